@@ -1,0 +1,156 @@
+"""The options of a layout: their defaults, parsing and validation."""
+
+import difflib
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from torch.distributed.tensor.parallel import ParallelStyle
+
+STYLE_NAMES = ("colwise", "rowwise", "data_parallel", "non_parallel")
+_SIZES = ("tp_size", "cp_size", "pp_size", "dp_shard_size", "dp_replicate_size")
+_SHORT_NAMES = {name.removesuffix("_size"): name for name in _SIZES}
+_CHOICES = {
+    "cp_method": ("ring", "ulysses"),
+    "pp_schedule": ("auto", "gpipe", "1f1b", "interleaved", "zbv", "dualpipev"),
+}
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """A sentence that names the choice nearest to `word`, or nothing if none is near."""
+    nearest = difflib.get_close_matches(str(word).lower(), list(choices), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelConfig:
+    tp_size: int = 1
+    cp_size: int = 1
+    pp_size: int = 1
+    dp_shard_size: int = 1
+    dp_replicate_size: int | None = None
+    sequence_parallel: bool = False
+    cp_method: str = "ring"
+    pp_schedule: str = "auto"
+    num_microbatches: int | None = None
+    plan: Mapping[str, str | ParallelStyle] | None = None
+
+    def __post_init__(self) -> None:
+        for name in (*_SIZES, "num_microbatches"):
+            value = getattr(self, name)
+            automatic = value is None and name in ("dp_replicate_size", "num_microbatches")
+            if not automatic and (type(value) is not int or value < 1):
+                raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+        if not isinstance(self.sequence_parallel, bool):
+            raise ValueError(f"sequence_parallel must be true or false, not {self.sequence_parallel!r}.")
+        for name, choices in _CHOICES.items():
+            _check_choice(name, getattr(self, name), choices)
+        if self.plan is not None:
+            check_styles(self.plan)
+
+    @classmethod
+    def from_spec(cls, text: str | Path) -> Self:
+        """Read a YAML or JSON file of fields, or an inline list such as `"tp=2,pp=2,pp_schedule=zbv"`."""
+        spec = str(text).strip()
+        if not spec:
+            raise ValueError("The parallel config is empty. Give a YAML or JSON file, or a list like 'tp=2,pp=2'.")
+        is_inline = "=" in spec and not spec.lower().endswith((".yaml", ".yml", ".json"))
+        pairs = _read_inline(spec) if is_inline else _read_file(Path(spec).expanduser())
+        known = [field.name for field in fields(cls)]
+        options: dict[str, Any] = {}
+        for key, value in pairs:
+            name = _SHORT_NAMES.get(key, key)
+            if name not in known:
+                raise ValueError(
+                    f"Unknown key {key!r} in the parallel config {spec!r}.{suggest(key, [*known, *_SHORT_NAMES])} "
+                    f"The keys are {', '.join(known)}."
+                )
+            if name in options:
+                raise ValueError(f"The parallel config {spec!r} gives {name} twice.")
+            options[name] = _typed(value)
+        return cls(**options)
+
+    def sizes(self, world_size: int) -> dict[str, int]:
+        """The degree of each axis on `world_size` ranks, outermost first."""
+        given = {short: getattr(self, name) for short, name in _SHORT_NAMES.items()}
+        needed = math.prod(size or 1 for size in given.values())
+        if world_size % needed or (self.dp_replicate_size and needed != world_size):
+            layout = " x ".join(f"{axis}={size}" for axis, size in given.items() if size and size > 1)
+            raise ValueError(
+                f"The layout {layout or 'dp_replicate=1'} needs {'' if self.dp_replicate_size else 'a multiple of '}"
+                f"{needed} ranks, but this run has {world_size}. Change the sizes, or launch with "
+                f"`accelerate launch --multi_gpu --num_processes {needed}` (on CPU too: `--cpu` starts one process)."
+            )
+        given["dp_replicate"] = self.dp_replicate_size or world_size // needed
+        return {axis: given[axis] for axis in ("pp", "dp_replicate", "dp_shard", "cp", "tp")}
+
+
+def check_styles(plan: object) -> None:
+    if not isinstance(plan, Mapping) or not all(isinstance(pattern, str) for pattern in plan):
+        raise ValueError(f"plan must map module patterns to styles, like {{'lm_head': 'non_parallel'}}, not {plan!r}.")
+    for pattern, style in plan.items():
+        if not isinstance(style, ParallelStyle):
+            _check_choice(f"style for {pattern!r}", style, STYLE_NAMES)
+
+
+def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"Unknown {name}: {value!r}.{suggest(value, choices)} The choices are {', '.join(choices)}.")
+
+
+def _typed(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"[+-]?\d+", value.strip()):
+        return int(value)
+    return {"true": True, "false": False, "none": None, "null": None}.get(value.strip().lower(), value.strip())
+
+
+def _read_inline(spec: str) -> list[tuple[str, Any]]:
+    pairs = []
+    for entry in filter(str.strip, spec.split(",")):
+        if entry.count("=") != 1:
+            raise ValueError(f"Cannot read {entry!r} in the parallel config {spec!r}. Write it like 'tp=2,pp=2'.")
+        key, value = entry.split("=")
+        pairs.append((key.strip(), value))
+    return pairs
+
+
+def _read_file(path: Path) -> list[tuple[str, Any]]:
+    if not path.is_file():
+        neighbours = [str(other) for other in path.parent.glob("*") if other.suffix in (".yaml", ".yml", ".json")]
+        raise ValueError(
+            f"The parallel config file {str(path)!r} does not exist.{suggest(path, neighbours)} "
+            "Give a YAML or JSON file, or a list like 'tp=2,pp=2'."
+        )
+    try:
+        # Both parsers find the encoding in bytes; both would let a repeated key pass.
+        if path.suffix.lower() == ".json":
+            content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        else:
+            content = yaml.load(path.read_bytes(), _StrictLoader)
+    except (yaml.YAMLError, ValueError) as error:
+        raise ValueError(f"Cannot read the parallel config file {str(path)!r}: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"The parallel config file {str(path)!r} must hold keys and values, like 'tp_size: 2'.")
+    if "distributed_type" in content:
+        raise ValueError(f"{str(path)!r} is an Accelerate file. Give it to `accelerate launch --config_file`.")
+    return list(content.items())
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    for key in keys:
+        if keys.count(key) > 1:
+            raise ValueError(f"it gives {key} twice.")
+    return dict(pairs)
+
+
+class _StrictLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        return _without_repeats(self.construct_pairs(node, deep))

@@ -1,0 +1,1 @@
+"""Context parallelism: each rank holds two chunks of every sequence."""

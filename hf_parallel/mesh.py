@@ -1,0 +1,143 @@
+"""The grid of ranks, and the groups that run along its axes."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup, ReduceOp
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A group of ranks as one of them sees it. With no group it is this rank alone, and nothing is sent."""
+
+    group: ProcessGroup | None = None
+
+    @property
+    def size(self) -> int:
+        return 1 if self.group is None else self.group.size()
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.group is None else self.group.rank()
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor, ReduceOp.SUM, self.group)
+        return tensor
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, along a new first dimension."""
+        if self.size == 1:
+            return tensor[None]
+        stacked = tensor.new_empty(self.size, *tensor.shape)
+        dist.all_gather_single(stacked.view(-1), tensor.contiguous().view(-1), self.group)
+        return stacked
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def broadcast_object(self, value: Any, source: int = 0) -> Any:
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, group=self.group, group_src=source)
+        return box[0]
+
+    def send(self, tensor: Tensor, peer: int) -> dist.P2POp:
+        return dist.P2POp(dist.isend, tensor, group=self.group, group_peer=peer)
+
+    def receive(self, tensor: Tensor, peer: int) -> dist.P2POp:
+        return dist.P2POp(dist.irecv, tensor, group=self.group, group_peer=peer)
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the body meets bad input or a file error on any rank, raise it on every rank."""
+        failure = None
+        try:
+            yield
+        except (ValueError, OSError) as error:
+            failure = error
+        failures = self.gather_objects(failure)
+        for first in (failure, *failures):
+            if first is not None:
+                raise first
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+def exchange(operations: list[dist.P2POp]) -> list[dist.Work]:
+    """Start sends and receives as one batch, so that their order cannot deadlock NCCL."""
+    return dist.batch_isend_irecv(operations) if operations else []
+
+
+def wait(transfers: list[dist.Work]) -> None:
+    for transfer in transfers:
+        transfer.wait()
+
+
+class Mesh:
+    """All ranks as a grid of `sizes`, outermost axis first.
+
+    `last_stage_first` numbers the pipeline axis backwards, so that the loss is computed on the rank that logs.
+    """
+
+    def __init__(
+        self, sizes: Mapping[str, int], device: torch.device, timeout: timedelta, *, last_stage_first: bool = False
+    ) -> None:
+        self.sizes = dict(sizes)
+        self.device = device
+        self._timeout = timeout
+        self._axes: dict[str, Axis] = {}
+        self._grid = torch.arange(math.prod(sizes.values()), device="cpu").view(*sizes.values())
+
+        self.world = self._along(*sizes)
+        self.tp = self._along("tp")
+        self.cp = self._along("cp")
+        self.dp_shard = self._along("dp_shard")
+        self.data = self._along("dp_replicate", "dp_shard")  # ranks that read different samples
+        self.replica = self._along("pp", "cp", "tp")  # ranks that share one batch
+        self.copies = self._along("dp_replicate", "cp")  # ranks that hold the same shards
+        pipelines = self._rows("pp").flip(1) if last_stage_first else self._rows("pp")
+        self.pp = self._axis(pipelines)
+        self.pp_ends = self._axis(pipelines[:, [0, -1]]) if sizes["pp"] > 2 else self.pp
+
+    @classmethod
+    def alone(cls, device: torch.device) -> Self:
+        """This rank on its own, whatever others there are."""
+        return cls(dict.fromkeys(("pp", "dp_replicate", "dp_shard", "cp", "tp"), 1), device, timedelta())
+
+    def __str__(self) -> str:
+        return " x ".join(f"{axis}={size}" for axis, size in self.sizes.items() if size > 1) or "one process"
+
+    def _along(self, *names: str) -> Axis:
+        return self._axis(self._rows(*names))
+
+    def _rows(self, *names: str) -> Tensor:
+        dims = [list(self.sizes).index(name) for name in names]
+        size = math.prod(self.sizes[name] for name in names)
+        return self._grid.movedim(dims, list(range(-len(dims), 0))).reshape(-1, size)
+
+    def _axis(self, rows: Tensor) -> Axis:
+        """One group for each row. Every rank makes every group, in one order, as NCCL requires."""
+        if rows.shape[1] == 1:
+            return Axis()
+        key = str(rows.tolist())
+        if key not in self._axes:
+            self._axes[key] = Axis()
+            for ranks in rows.tolist():
+                group = dist.new_group(ranks, timeout=self._timeout, sort_ranks=False)
+                if dist.get_rank() in ranks:
+                    self._axes[key] = Axis(group)
+            # NCCL wants all members in a group's first call, which a transfer between two would not be.
+            self._axes[key].sum_(torch.zeros(1, device=self.device))
+        return self._axes[key]

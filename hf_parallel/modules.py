@@ -1,0 +1,101 @@
+"""Small ways to look at a module, and to run code around its own `forward`."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Literal
+
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+# What a tensor subclass can answer without having its values.
+METADATA = {"shape", "dtype", "device", "ndim", "requires_grad", "is_cuda", "size", "dim", "numel", "is_floating_point"}
+
+
+def function_name(func: Any) -> str:
+    """The name of the function, method or property that `__torch_function__` was called for."""
+    return func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
+
+
+@contextmanager
+def temporarily(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def around_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """Make `module.forward(...)` call `wrapper(forward, ...)`, and keep the signature that the Trainer inspects.
+
+    Wrappers nest, the latest outermost. All of them run inside the module's hooks, and so inside FSDP's.
+    """
+    module.forward = functools.update_wrapper(functools.partial(wrapper, module.forward), module.forward)
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """Apply `function` to each tensor in nested tuples, lists, dicts and model outputs."""
+    return _pytree.tree_map_only(Tensor, function, tree)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def register_tensor_holder(dataclass: Any, field: str) -> None:
+    """Let `map_tensors` reach the tensor in one field of a dataclass."""
+    _pytree.register_pytree_node(
+        dataclass,
+        lambda holder: ([getattr(holder, field)], holder),
+        lambda tensors, holder: replace(holder, **{field: next(iter(tensors))}),
+    )
+
+
+def map_input(function: Callable[[Tensor], Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    """Apply `function` to the hidden states among a layer's arguments."""
+    if args:
+        return (function(args[0]), *args[1:]), kwargs
+    name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
+    return args, {**kwargs, name: function(kwargs[name])}
+
+
+def map_output(function: Callable[[Tensor], Tensor], output: Any) -> Any:
+    """Apply `function` to the hidden states that a layer returned, alone or first in a tuple."""
+    return (function(output[0]), *output[1:]) if isinstance(output, tuple) else function(output)
+
+
+def on_input(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+    def with_new_input(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_input(function, args, kwargs)
+        return forward(*args, **kwargs)
+
+    around_forward(module, with_new_input)
+
+
+def on_output(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+    around_forward(module, lambda forward, /, *args, **kwargs: map_output(function, forward(*args, **kwargs)))
+
+
+def parameter_slots(module: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
+    """Every place below `module` that refers to a parameter. A tied parameter has several."""
+    for owner in module.modules():
+        for name, parameter in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
+            yield owner, name, parameter
+
+
+def without_adapters(model: Any) -> Any:
+    """The Transformers model inside a PEFT wrapper."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def embedding_of(model: Any, which: Literal["input", "output"]) -> nn.Module | None:
+    """The model's input embedding or its language-model head, if it has one."""
+    try:
+        return getattr(model, f"get_{which}_embeddings")()
+    except (AttributeError, NotImplementedError):
+        return None

@@ -1,0 +1,173 @@
+"""Running micro-batches through the stages, on `torch.distributed.pipelining`."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import pipelining
+
+from hf_parallel.mesh import Axis, exchange, wait
+
+# Given a stage, the number of a micro-batch and what the stage received, returns an activation or the final result.
+Forward = Callable[[int, int, Tensor | None], Any]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`fallback` places its stages as `preferred` does, and takes the counts of micro-batches that `preferred` refuses."""
+
+    preferred: type
+    fallback: type
+    stages_per_rank: int = 1
+    v_shaped: bool = False
+
+    def ranks(self, pp_size: int) -> list[int]:
+        """The pipeline rank of each stage."""
+        down = list(range(pp_size))
+        return down + down[::-1] if self.v_shaped else down * self.stages_per_rank
+
+
+SCHEDULES = {
+    "gpipe": Schedule(pipelining.ScheduleGPipe, pipelining.ScheduleGPipe),
+    "1f1b": Schedule(pipelining.Schedule1F1B, pipelining.ScheduleGPipe),
+    "interleaved": Schedule(pipelining.ScheduleInterleaved1F1B, pipelining.ScheduleLoopedBFS, 2),
+    "zbv": Schedule(pipelining.ScheduleZBVZeroBubble, pipelining.ScheduleZBVZeroBubble, 2, v_shaped=True),
+    "dualpipev": Schedule(pipelining.ScheduleDualPipeV, pipelining.ScheduleZBVZeroBubble, 2, v_shaped=True),
+}
+
+
+class Pipeline:
+    """Activations pass between stages as `dtype`. `parameters` lists this rank's current parameters."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        axis: Axis,
+        device: torch.device,
+        dtype: torch.dtype,
+        parameters: Callable[[], Iterable[nn.Parameter]],
+    ) -> None:
+        self.ranks = schedule.ranks(axis.size)
+        self.axis, self.device, self.dtype, self.parameters = axis, device, dtype, parameters
+        self._schedule = schedule
+        self._built: dict[tuple[int, bool], tuple[Any, list[_Stage]]] = {}
+
+    def train(self, forward: Forward, shapes: Sequence[torch.Size], *, split_backward: bool) -> None:
+        """Run every micro-batch forward and backward. On the last stage `forward` returns a loss."""
+        key = len(shapes), split_backward
+        if key not in self._built:
+            self._built[key] = self._build(*key)
+        schedule, stages = self._built[key]
+        for stage in stages:
+            stage.submod.run, stage.shapes = forward, shapes  # type: ignore[assignment]
+        # The schedule cuts its arguments evenly, so it is given the numbers of the micro-batches and not their data.
+        numbers = torch.arange(len(shapes), device="cpu")
+        try:
+            schedule.step(number=numbers, target=numbers, return_outputs=False)
+        except RuntimeError as error:
+            if "failed to run forward" in str(error) and error.__cause__:
+                raise error.__cause__ from None
+            raise
+
+    def infer(self, forward: Forward, shapes: Sequence[torch.Size]) -> list[Any]:
+        """Run every micro-batch forward. The rank of the last stage gets the results."""
+        last, me = len(self.ranks) - 1, self.axis.rank
+        inbox: dict[tuple[int, int], Tensor] = {}
+        results = []
+        for front in self._fronts(len(shapes)):
+            transfers = []
+            for stage, number in front:
+                output = forward(stage, number, inbox.pop((stage, number), None)) if self.ranks[stage] == me else None
+                if stage == last:
+                    results.append(output)
+                    continue
+                sender, receiver = self.ranks[stage : stage + 2]
+                if sender == receiver == me:
+                    inbox[stage + 1, number] = output
+                elif sender == me:
+                    transfers.append(self.axis.send(output.to(self.dtype).contiguous(), receiver))
+                elif receiver == me:
+                    inbox[stage + 1, number] = self.buffer(shapes[number])
+                    transfers.append(self.axis.receive(inbox[stage + 1, number], sender))
+            wait(exchange(transfers))
+        return results
+
+    def buffer(self, shape: torch.Size) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def _fronts(self, count: int) -> Iterator[list[tuple[int, int]]]:
+        """The pairs of stage and micro-batch that can run at the same time."""
+        pairs = list(product(range(len(self.ranks)), range(count)))
+        for tick in range(len(self.ranks) + count - 1):
+            yield [pair for pair in pairs if sum(pair) == tick]
+
+    def _build(self, count: int, split_backward: bool) -> tuple[Any, list["_Stage"]]:
+        stages = [
+            _Stage(self, stage, split_backward) for stage, rank in enumerate(self.ranks) if rank == self.axis.rank
+        ]
+        arguments = (stages if self._schedule.stages_per_rank > 1 else stages[0]), count
+        options = {"loss_fn": lambda loss, target: loss, "scale_grads": False}
+        try:
+            return self._schedule.preferred(*arguments, **options), stages
+        except ValueError:
+            return self._schedule.fallback(*arguments, **options), stages
+
+
+class _StageModule(nn.Module):
+    run: Forward
+
+    def __init__(self, pipeline: Pipeline, stage: int) -> None:
+        super().__init__()
+        self.pipeline, self.stage = pipeline, stage
+
+    def forward(self, received: Tensor | None = None, *, number: Tensor) -> Tensor:
+        output = self.run(self.stage, int(number), received)
+        dtype = output.dtype if self.stage == len(self.pipeline.ranks) - 1 else self.pipeline.dtype
+        # Always a copy, as a split backward pass cannot take a view.
+        return output.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        return iter(self.pipeline.parameters())
+
+
+class _Stage(pipelining.PipelineStage):
+    """Lets each micro-batch have its own shape: a buffer is made when it is needed, and let go when it was used."""
+
+    shapes: Sequence[torch.Size]
+
+    def __init__(self, pipeline: Pipeline, stage: int, split_backward: bool) -> None:
+        # Declaring an example spares the extra forward pass that torch would run to find shapes.
+        example = pipeline.buffer(torch.Size([1])).requires_grad_()
+        super().__init__(
+            _StageModule(pipeline, stage),
+            *(stage, len(pipeline.ranks), pipeline.device),
+            input_args=example,
+            output_args=example,
+            group=pipeline.axis.group,
+            dw_builder=None if split_backward else lambda: lambda: None,
+        )
+        self._pipeline = pipeline
+
+    def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
+        if not self.is_first:
+            self.args_recv_info[fwd_chunk_id][0].buffer = self._pipeline.buffer(self.shapes[fwd_chunk_id])
+        return super().get_fwd_recv_ops(fwd_chunk_id)
+
+    def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
+        if not self.is_last:
+            self.grad_recv_info[bwd_chunk_id][0].buffer = self._pipeline.buffer(self.shapes[bwd_chunk_id])
+        return super().get_bwd_recv_ops(bwd_chunk_id)
+
+    def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
+        super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
+        if not self.is_first:
+            (gradient,) = self.bwd_cache[bwd_chunk_id]
+            if gradient is None:
+                gradient = self._pipeline.buffer(self.shapes[bwd_chunk_id]).zero_()
+            self.bwd_cache[bwd_chunk_id] = (gradient.contiguous(),)
+        for info in (*self.args_recv_info[bwd_chunk_id], *self.grad_recv_info[bwd_chunk_id]):
+            info.buffer = None

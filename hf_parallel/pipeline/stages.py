@@ -1,0 +1,144 @@
+"""A stage is the model's own `forward`, with stand-ins for the blocks that are not part of it.
+
+Every block keeps its place in the list, so per-layer masks stay right. Stand-ins before the stage return the
+activation that was received, and the first one after it ends the pass.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_parallel.modules import around_forward, map_input, parameter_slots
+
+
+@dataclass
+class _Pass:
+    """One micro-batch on one stage."""
+
+    blocks: range
+    shape: torch.Size
+    received: Tensor | None
+    calls: int = 0
+
+
+class _EndOfStage(Exception):
+    def __init__(self, hidden: Tensor) -> None:
+        self.hidden = hidden
+
+
+class _StandIn(nn.Module):
+    def __init__(self, block: nn.Module, forward: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = forward
+        # Models read plain attributes of their blocks, such as the type of attention.
+        vars(self).update({name: value for name, value in vars(block).items() if isinstance(value, str | int | float)})
+
+
+class Stages:
+    """Cuts `model` into stages, and drops the parameters of other ranks' stages.
+
+    `ranges` gives each stage's blocks and `ranks` its pipeline rank. `before` holds the modules that run before the
+    first block; all other modules outside the blocks go with the last stage. `enter` turns the input of the first
+    block into what passes between blocks.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: nn.ModuleList,
+        before: Sequence[nn.Module],
+        ranges: Sequence[range],
+        ranks: Sequence[int],
+        *,
+        returns_tuple: bool,
+    ) -> None:
+        self.ranges, self.ranks = list(ranges), list(ranks)
+        self.enter: Callable[[Tensor], Tensor] = lambda hidden: hidden
+        self.fault: str | None = None
+        self._model, self._blocks, self._returns_tuple = model, blocks, returns_tuple
+        self._pass: _Pass | None = None
+        self._stand_ins = [_StandIn(block, self._stand_in_for(place)) for place, block in enumerate(blocks)]
+        self._stage_of = {module: 0 for parent in before for module in parent.modules()}
+        for stage, places in enumerate(ranges):
+            self._stage_of.update({module: stage for place in places for module in blocks[place].modules()})
+
+    def holders(self) -> dict[Tensor, tuple[int, ...]]:
+        """The pipeline ranks that need each parameter and buffer: two for an embedding tied to a head elsewhere."""
+        ranks: dict[Tensor, set[int]] = {}
+        for owner in self._model.modules():
+            for tensor in (*owner.parameters(recurse=False), *owner.buffers(recurse=False)):
+                ranks.setdefault(tensor, set()).add(self._rank_of(owner))
+        return {tensor: tuple(sorted(holders)) for tensor, holders in ranks.items()}
+
+    def keep_only(self, rank: int, shapes: Mapping[Tensor, torch.Size], device: torch.device) -> None:
+        """`shapes` gives the shape that each parameter's shard would have."""
+        for place, block in enumerate(self._blocks):
+            if self._rank_of(block) != rank:
+                self._blocks[place] = self._stand_ins[place]
+        for owner, name, parameter in parameter_slots(self._model):
+            if self._rank_of(owner) != rank:
+                # Later stages still run the embedding, for its shape. One NaN takes no memory, and shows any other use.
+                delattr(owner, name)
+                ghost = torch.full((), math.nan, dtype=parameter.dtype, device=device)
+                setattr(owner, name, ghost.expand(shapes[parameter]))
+        self._stage_of.clear()
+        around_forward(self._model.base_model, self._count_call)  # type: ignore[arg-type]
+
+    def run(self, stage: int, function: Callable[[], Any], shape: torch.Size, received: Tensor | None) -> Any:
+        """Run `function`, which calls the model: to its end on the last stage, else to the next boundary."""
+        held = list(self._blocks)
+        self._pass = _Pass(self.ranges[stage], shape, received)
+        for place, stand_in in enumerate(self._stand_ins):
+            if place not in self._pass.blocks:
+                self._blocks[place] = stand_in
+        try:
+            result = function()
+        except _EndOfStage as end:
+            return end.hidden
+        finally:
+            self._pass = None
+            for place, block in enumerate(held):
+                self._blocks[place] = block
+        if stage < len(self.ranges) - 1:
+            raise RuntimeError(f"The loss was computed without running the blocks of stage {stage}.")
+        return result
+
+    def _rank_of(self, module: nn.Module) -> int:
+        return self.ranks[self._stage_of.get(module, -1)]
+
+    def _count_call(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._pass is None:
+            raise ValueError(
+                "This model is cut into pipeline stages, and only the Trainer can run it. "
+                "Use `trainer.predict`, or save the model and load it again."
+            )
+        self._pass.calls += 1
+        if self._pass.calls > 1:
+            self.fault = "The loss calls the model more than once for each batch"
+        return forward(*args, **kwargs)
+
+    def _stand_in_for(self, place: int) -> Callable[..., Any]:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = map_input(lambda hidden: self._stand_in(place, hidden), args, kwargs)
+            hidden = args[0] if args else kwargs["hidden_states"]
+            return (hidden, None) if self._returns_tuple else hidden
+
+        return forward
+
+    def _stand_in(self, place: int, hidden: Tensor) -> Tensor:
+        assert self._pass is not None
+        if 0 < place < self._pass.blocks.start:
+            return hidden
+        hidden = self.enter(hidden.detach()) if place == 0 else hidden
+        # A fault is raised after the step: raising here would leave the other stages waiting.
+        fits = hidden.shape == self._pass.shape
+        if not fits:
+            self.fault = "The loss changes the shape of the batch before it calls the model"
+        if place > 0:
+            raise _EndOfStage(hidden if fits else hidden.sum().expand(self._pass.shape))
+        assert self._pass.received is not None
+        return (self._pass.received if fits else self._pass.received.sum().expand(hidden.shape)).to(hidden.dtype)

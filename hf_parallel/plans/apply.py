@@ -1,0 +1,49 @@
+"""Attaching resolved rules to a model, and describing them."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from torch import nn
+
+from hf_parallel.mesh import Axis
+from hf_parallel.plans.resolve import Rule, generic, members
+from hf_parallel.tensor.dropout import swap_dropout
+from hf_parallel.tensor.regions import Region
+from hf_parallel.tensor.sequence import SequenceParallel
+from hf_parallel.tensor.sharding import Sharding
+
+
+def apply_rules(
+    model: nn.Module,
+    rules: Mapping[str, Rule],
+    axis: Axis,
+    sequence: SequenceParallel | None,
+    blocks: nn.ModuleList | None,
+) -> Sharding:
+    """With `sequence`, the tokens are split between the layers of `blocks`."""
+    sharding = Sharding(axis)
+    tops = {module for block in blocks for module in (block, *block.children())} if sequence and blocks else set()
+    take_token_shards = set()
+    for name, rule in rules.items():
+        module = model.get_submodule(name)
+        if isinstance(rule.style, Region) and module in tops:
+            rule.style.shard(module, sharding, sequence)
+            take_token_shards.update([module, *map(model.get_submodule, members(name, rule.style))])
+        else:
+            rule.style.shard(module, sharding)
+    if sequence and blocks:
+        sequence.attach(blocks, take_token_shards, sharding)
+    if rules:
+        swap_dropout(model, sharding)
+    return sharding
+
+
+def describe(rules: Mapping[str, Rule]) -> list[str]:
+    """One line for each style and reason, naming the modules that have it."""
+    groups: dict[str, dict[str, None]] = defaultdict(dict)
+    for name, rule in rules.items():
+        groups[f"{rule.style.label} ({rule.reason})" if rule.reason else rule.style.label][generic(name)] = None
+    return [
+        *(f"{label}: {', '.join(names)}" for label, names in groups.items()),
+        "NonParallel (no rule): all other layers",
+    ]

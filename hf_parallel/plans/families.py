@@ -1,0 +1,101 @@
+"""The plan of each family. The embedding, the head and stacked experts are found without being named."""
+
+from hf_parallel.plans.plan import Decoder, Plan
+from hf_parallel.tensor.attention import Attention
+from hf_parallel.tensor.regions import FeedForward
+
+_QKV = ("q_proj", "k_proj", "v_proj")
+_GATED = FeedForward(["gate_proj", "up_proj"], "down_proj")
+_GPT2_MLP = FeedForward(["c_fc"], "c_proj")
+_FC = FeedForward(["fc1"], "fc2")
+
+# Its config's `base_model_tp_plan` says all there is to say.
+LLAMA = Plan(decoder=Decoder())
+
+PHI3 = Plan(
+    {
+        "self_attn": Attention(["qkv_proj"], "o_proj", packing="stacked", reads_config=True),
+        "mlp": FeedForward(["gate_up_proj"], "down_proj"),
+    },
+    Decoder(),
+)
+
+OLMO2 = Plan({"self_attn": Attention(_QKV, "o_proj", wide_norms=["q_norm", "k_norm"])}, Decoder())
+
+QWEN2_MOE = Plan({"mlp.shared_expert": _GATED}, Decoder())
+
+GPT2 = Plan(
+    {
+        "attn": Attention(["c_attn"], "c_proj", packing="stacked", widths=["split_size"], dropouts=["attn_dropout"]),
+        "mlp": _GPT2_MLP,
+    },
+    Decoder(blocks="h"),
+)
+
+GPT_BIGCODE = Plan(
+    {"attn": Attention(["c_attn"], "c_proj", packing="grouped", widths=["embed_dim"]), "mlp": _GPT2_MLP},
+    Decoder(blocks="h"),
+)
+
+GPT_NEOX = Plan(
+    {"attention": Attention(["query_key_value"], "dense", packing="grouped", head_size="head_size")}, Decoder()
+)
+
+OPT = Plan(
+    {"self_attn": Attention(_QKV, "out_proj"), "layers.*": _FC},
+    Decoder(
+        blocks="decoder.layers",
+        before_blocks=["decoder.project_in"],
+        context_obstacle="it counts positions along the attention mask",
+    ),
+)
+
+FALCON = Plan(
+    {
+        "self_attention": Attention(["query_key_value"], "dense", packing="grouped"),
+        "mlp": FeedForward(["dense_h_to_4h"], "dense_4h_to_h"),
+    },
+    Decoder(blocks="h", returns_tuple=True, context_obstacle="it computes with the attention mask itself"),
+)
+
+_BERT_ATTENTION = Attention(
+    ["self.query", "self.key", "self.value"], "output.dense", head_size="attention_head_size", dropouts=["self.dropout"]
+)
+BERT = Plan(
+    {
+        "layer.*.attention": _BERT_ATTENTION,
+        "layer.*.crossattention": _BERT_ATTENTION,
+        "layer.*": FeedForward(["intermediate.dense"], "output.dense"),
+    }
+)
+
+_T5_ATTENTION = Attention(["q", "k", "v"], "o", head_size="key_value_proj_dim", head_tables=["relative_attention_bias"])
+T5 = Plan(
+    {
+        "SelfAttention": _T5_ATTENTION,
+        "EncDecAttention": _T5_ATTENTION,
+        "DenseReluDense": FeedForward(["wi*"], "wo", dropouts=["dropout"]),
+    }
+)
+
+BART = Plan({"self_attn": Attention(_QKV, "out_proj"), "encoder_attn": Attention(_QKV, "out_proj"), "layers.*": _FC})
+
+VIT = Plan({"layers.*.attention": Attention(_QKV, "o_proj"), "mlp": _FC})
+
+FAMILIES = {
+    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "granite"], LLAMA),
+    **dict.fromkeys(["mixtral", "qwen3_moe"], LLAMA),
+    "phi3": PHI3,
+    "olmo2": OLMO2,
+    "qwen2_moe": QWEN2_MOE,
+    "gpt2": GPT2,
+    "gpt_bigcode": GPT_BIGCODE,
+    "gpt_neox": GPT_NEOX,
+    "opt": OPT,
+    "falcon": FALCON,
+    "bert": BERT,
+    "roberta": BERT,
+    "t5": T5,
+    "bart": BART,
+    "vit": VIT,
+}

@@ -1,0 +1,115 @@
+"""What a model must be like for a layout to give one process's result."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_parallel.config import ParallelConfig
+from hf_parallel.modules import without_adapters
+from hf_parallel.plans.families import FAMILIES
+from hf_parallel.plans.registry import model_type_of, plan_for
+from hf_parallel.plans.resolve import Rule, is_within
+from hf_parallel.tensor.styles import DataParallel
+
+# Optimizers that update each value from its own history alone, and so work on shards as on whole parameters.
+_ELEMENTWISE_OPTIMIZERS = {
+    *("SGD", "Adam", "AdamW", "Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD"),
+    *("Lion", "AdEMAMix", "AdamWScheduleFree", "RAdamScheduleFree", "SGDScheduleFree"),
+}
+_INSTEAD = "dp_shard_size or dp_replicate_size"
+
+
+def sequence_axes(config: ParallelConfig) -> list[str]:
+    """The options in use that reach between the blocks of a decoder."""
+    used = {
+        "pp_size": config.pp_size > 1,
+        "cp_size": config.cp_size > 1,
+        "sequence_parallel": config.sequence_parallel and config.tp_size > 1,
+    }
+    return [option for option, is_used in used.items() if is_used]
+
+
+def check_model(model: Any, config: ParallelConfig, world_size: int) -> None:
+    inner, axes = without_adapters(model), sequence_axes(config)
+    kind, decoder = model_type_of(inner), plan_for(inner).decoder
+    settings = vars(getattr(inner, "config", object))
+    is_sharded = config.tp_size * config.pp_size * config.dp_shard_size > 1
+
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError("The model has weights on the meta device. Use plugin.from_pretrained or plugin.from_config.")
+    if (
+        getattr(inner, "is_distributed_loading_by_transformers", False)
+        or len(set(getattr(inner, "hf_device_map", {}).values())) > 1
+    ):
+        raise ValueError("The model is spread over devices already. Load it without device_map or distributed_config.")
+    if is_sharded and getattr(inner, "hf_quantizer", None) is not None:
+        raise ValueError("Quantized weights cannot be sharded. Use dp_replicate_size or cp_size, or load them plainly.")
+    if axes and (
+        decoder is None
+        or settings.get("add_cross_attention")
+        or not settings.get("is_causal", True)
+        or settings.get("use_bidirectional_attention")
+    ):
+        known = ", ".join(name for name, plan in FAMILIES.items() if plan.decoder)
+        raise ValueError(
+            f"{axes[0]} needs a causal decoder of a known family ({known}), which this {kind!r} model is not. "
+            f"Use {_INSTEAD}, or tp_size alone."
+        )
+    if config.cp_size > 1 and decoder and decoder.context_obstacle:
+        raise ValueError(f"cp_size does not work for {kind!r}: {decoder.context_obstacle}. Use tp_size or pp_size.")
+    if config.cp_size > 1 and config.cp_method != "ring":
+        raise ValueError(f"cp_method={config.cp_method!r} is not available in this version. Use cp_method='ring'.")
+    if axes and any(adapter.is_prompt_learning for adapter in getattr(model, "peft_config", {}).values()):
+        raise ValueError(
+            f"Prompt tuning changes the length of the sequence, which {axes[0]} cannot follow. Use {_INSTEAD}."
+        )
+    if (axes or config.dp_shard_size > 1) and any(
+        value for name, value in settings.items() if name.endswith("layerdrop")
+    ):
+        raise ValueError("With layerdrop, ranks would skip different blocks. Set it to 0, or use dp_replicate_size.")
+    norms = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+    cuts_batch = world_size > config.tp_size or (config.num_microbatches or 1) > 1
+    if cuts_batch and (name := next((n for n, m in model.named_modules() if isinstance(m, norms)), None)):
+        raise ValueError(f"{name} is a batch norm, whose statistics change when the batch is cut. Use tp_size alone.")
+    check_outputs(settings, config)
+
+
+def check_outputs(requests: Mapping[str, Any], config: ParallelConfig) -> None:
+    """Refuse the `output_*` options, of a config or a call, whose values would cover only a shard."""
+    axes = sequence_axes(config)
+    partial = {
+        "output_hidden_states": axes,
+        "output_attentions": [*axes, *["tp_size"] * (config.tp_size > 1)],
+        "output_router_logits": [axis for axis in axes if axis != "sequence_parallel"],
+    }
+    for option, causes in partial.items():
+        if causes and (requests.get(option) or requests.get(f"_{option}")):
+            raise ValueError(f"Under {causes[0]}, {option} would cover only a shard. Turn it off, or use {_INSTEAD}.")
+
+
+def check_rules(rules: Mapping[str, Rule], blocks_name: str, config: ParallelConfig) -> None:
+    for name, rule in rules.items():
+        is_block = config.sequence_parallel and name.rpartition(".")[0] == blocks_name
+        if isinstance(rule.style, DataParallel) and (is_block or is_within(blocks_name, name)):
+            raise ValueError(
+                f"{name} cannot be DataParallel under {sequence_axes(config)[-1]}, which splits what passes between "
+                "blocks. Name the layers inside a block instead."
+            )
+
+
+def check_optimizer(
+    optimizer: torch.optim.Optimizer, parameters: Iterable[nn.Parameter], config: ParallelConfig
+) -> None:
+    if not {parameter for group in optimizer.param_groups for parameter in group["params"]} <= {*parameters}:
+        raise ValueError(
+            "The optimizer holds parameters that are not the model's, and they would get no proper gradient. Make them "
+            "part of the model, and give the optimizer to the Trainer as `optimizers`, or build it after the Trainer."
+        )
+    names = {kind.__name__ for kind in type(optimizer).__mro__}
+    if config.tp_size * config.dp_shard_size > 1 and not names & _ELEMENTWISE_OPTIMIZERS:
+        raise ValueError(
+            f"{type(optimizer).__name__} may look at whole matrices, and a rank holds only shards. Use an optimizer "
+            "like AdamW or SGD; or pp_size, cp_size and dp_replicate_size, which keep each parameter whole."
+        )

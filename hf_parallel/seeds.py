@@ -1,0 +1,38 @@
+"""Random streams that differ where they must and replay when asked.
+
+Dropout, as a layer, a function or part of a kernel, reads the default generator. So we reseed that generator for a
+stretch of code and keep none of our own: activation checkpointing then replays every mask without knowing of us.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+def mix(*parts: object) -> int:
+    """A seed that depends on all of `parts`, and is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+def draw() -> int:
+    """A seed from the default CPU generator, which costs no wait for a GPU."""
+    return int(torch.randint(2**56, (), device="cpu"))
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Run the body on its own stream, then put the default generators back."""
+    generators = [torch.default_generator]
+    if device.type not in ("cpu", "meta"):
+        module = torch.get_device_module(device)
+        generators.append(module.default_generators[module.current_device() if device.index is None else device.index])
+    states = [generator.get_state() for generator in generators]
+    for generator in generators:
+        generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)

@@ -1,0 +1,1 @@
+"""Tensor parallelism: each rank holds slices of the large matrices."""

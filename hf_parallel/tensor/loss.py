@@ -1,0 +1,123 @@
+"""The head and the cross-entropy as one step, in chunks of tokens and over shards of the vocabulary."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hf_parallel.collectives import join
+from hf_parallel.mesh import Axis
+
+# The most logits in one chunk. A GPU needs large chunks to stay busy; on a CPU they only cost memory.
+_CHUNK_LOGITS = {"cpu": 2**24}
+_ACCELERATOR_CHUNK_LOGITS = 2**27
+_FEWEST_CHUNK_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Logits:
+    """A recipe for logits: `hidden` times this rank's rows of the head, then `steps` on each value."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype  # of the matrix product
+    axis: Axis
+    spans: list[range]  # each rank's part of the vocabulary
+    steps: tuple[Callable[[Tensor], Tensor], ...] = ()
+
+    @property
+    def span(self) -> range:
+        return self.spans[self.axis.rank]
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([*self.hidden.shape[:-1], self.spans[-1].stop])
+
+    def compute(self) -> Tensor:
+        """All logits, on every rank."""
+        bias = None if self.bias is None else self.bias.to(self.dtype)
+        mine = self._finish(functional.linear(self.hidden.to(self.dtype), self.weight.to(self.dtype), bias))
+        return join(mine, self.axis, -1, [len(span) for span in self.spans])
+
+    def summed_cross_entropy(self, targets: Tensor, ignore_index: int) -> Tensor:
+        """Never holds more than a chunk of logits, and computes none for ignored targets."""
+        labelled = targets != ignore_index
+        hidden, targets = self.hidden[labelled], targets[labelled]
+        outside = (targets < 0) | (targets >= self.shape[-1])
+        if outside.any():
+            raise IndexError(f"Target {int(targets[outside][0])} is outside the vocabulary of {self.shape[-1]} tokens.")
+
+        # The gradients are found now, while each chunk is at hand, which saves computing it again.
+        sources = {"hidden": hidden, "weight": self.weight, "bias": self.bias}
+        wanted = {
+            name: x for name, x in sources.items() if x is not None and x.requires_grad and torch.is_grad_enabled()
+        }
+        gradients = {name: torch.zeros_like(source, dtype=torch.float32) for name, source in wanted.items()}
+        with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
+            weight = self.weight.to(self.dtype)
+            loss = hidden.new_zeros((), dtype=torch.float32)
+            for chunk in self._chunks(len(targets)):
+                inputs = hidden[chunk].to(self.dtype)
+                chunk_loss, grad_logits = self._chunk_loss(inputs, weight, targets[chunk], bool(wanted))
+                loss += chunk_loss
+                if "hidden" in wanted:
+                    gradients["hidden"][chunk] = grad_logits @ weight
+                if "weight" in wanted and self.dtype == torch.float32:
+                    gradients["weight"].addmm_(grad_logits.T, inputs)
+                elif "weight" in wanted:
+                    gradients["weight"] += grad_logits.T @ inputs
+                if "bias" in wanted:
+                    gradients["bias"] += grad_logits.sum(0, dtype=torch.float32)
+        # One node for each source: a split backward pass then runs each once.
+        for name, source in wanted.items():
+            loss = loss + _KnownGradient.apply(source, gradients[name])
+        return loss
+
+    def _chunks(self, tokens: int) -> Iterator[slice]:
+        # Every rank must cut alike, so the widest shard decides.
+        most = _CHUNK_LOGITS.get(self.hidden.device.type, _ACCELERATOR_CHUNK_LOGITS) // len(self.spans[0])
+        size = max(_FEWEST_CHUNK_TOKENS, min(most, -(-tokens // 4)))
+        return (slice(start, start + size) for start in range(0, tokens, size))
+
+    def _chunk_loss(
+        self, inputs: Tensor, weight: Tensor, targets: Tensor, with_gradient: bool
+    ) -> tuple[Tensor, Tensor]:
+        raw = functional.linear(inputs, weight, None if self.bias is None else self.bias.to(self.dtype))
+        with torch.set_grad_enabled(with_gradient):
+            finished = self._finish(raw.requires_grad_(with_gradient))
+        logits = finished.detach().float()
+
+        mine = (targets >= self.span.start) & (targets < self.span.stop)
+        columns = ((targets - self.span.start) * mine)[:, None]
+        parts = self.axis.stack(torch.stack([logits.logsumexp(-1), logits.gather(1, columns)[:, 0].where(mine, 0)]))
+        normaliser = parts[:, 0].logsumexp(0)
+        loss = (normaliser - parts[:, 1].sum(0)).sum()
+        if not with_gradient:
+            return loss, raw
+
+        gradient = (logits - normaliser[:, None]).exp_().scatter_add_(1, columns, -mine[:, None].float())
+        if finished is not raw:
+            (gradient,) = torch.autograd.grad(finished, raw, gradient.to(finished.dtype))
+        return loss, gradient.to(self.dtype)
+
+    def _finish(self, logits: Tensor) -> Tensor:
+        for step in self.steps:
+            logits = step(logits)
+        return logits
+
+
+class _KnownGradient(torch.autograd.Function):
+    """Adds nothing to a loss but its gradient with respect to `source`."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(gradient)
+        return gradient.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0] * scale, None

@@ -1,0 +1,76 @@
+"""The embedding and the head, split by rows of the vocabulary."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_parallel.collectives import share, total
+from hf_parallel.layout import Cut, balanced
+from hf_parallel.mesh import Axis
+from hf_parallel.modules import around_forward
+from hf_parallel.tensor.deferred import DeferredLogits
+from hf_parallel.tensor.linear import even_spans, too_few
+from hf_parallel.tensor.loss import Logits
+from hf_parallel.tensor.sharding import Sharding, Style
+
+
+class Vocabulary(Style):
+    """For an embedding, or for a head that `Head` then runs. Shards may be uneven, so no row is padding."""
+
+    label = "split by vocabulary"
+
+    def obstacle(self, module: Any, tp_size: int) -> str | None:
+        is_lookup = type(module) is nn.Embedding or type(module).__name__.endswith("ScaledWordEmbedding")
+        if not (type(module) is nn.Linear or is_lookup) or not isinstance(module.weight, nn.Parameter):
+            return f"{type(module).__name__} is not a plain embedding or head"
+        if is_lookup and (module.max_norm is not None or module.scale_grad_by_freq):
+            return "it uses max_norm or scale_grad_by_freq"
+        return too_few(len(module.weight), "rows", tp_size)
+
+    def shard(self, module: Any, sharding: Sharding) -> None:
+        axis, size = sharding.axis, len(module.weight)
+        cut = Cut(0, even_spans(size, axis.size))
+        sharding.cut(module.weight, cut)
+        if isinstance(module, nn.Linear):
+            sharding.cut(module.bias, cut)
+            return
+        (mine,) = cut.spans[axis.rank]
+        module.padding_idx = module.padding_idx - mine.start if module.padding_idx in mine else None
+
+        def look_up(forward: Callable[..., Tensor], ids: Tensor) -> Tensor:
+            here = (ids >= mine.start) & (ids < mine.stop)
+            # An id that no rank has becomes -1, so that every rank fails as one process would.
+            rows = torch.where(here, ids - mine.start, -((ids < 0) | (ids >= size)).to(ids.dtype))
+            return total(forward(rows).masked_fill(~here[..., None], 0), axis)
+
+        around_forward(module, look_up)
+
+
+class Head:
+    """Runs a language-model head whose vocabulary is split over `axis`, which may be one rank."""
+
+    def __init__(self, layer: nn.Linear, axis: Axis) -> None:
+        self._layer, self._axis = layer, axis
+        self._spans = balanced(layer.out_features, axis.size)
+        self._deferring = False
+        self.is_split, self.calls = axis.size > 1, 0
+        around_forward(layer, self._logits)
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """In the body, logits are computed only if someone looks at them."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+
+    def _logits(self, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        self.calls += 1
+        layer, device = self._layer, hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else layer.weight.dtype
+        logits = Logits(share(hidden, self._axis), layer.weight, layer.bias, dtype, self._axis, self._spans)
+        return DeferredLogits.of(logits) if self._deferring else logits.compute()

@@ -1,0 +1,1 @@
+"""One optimizer step over the global batch. Nothing here knows the Trainer."""

@@ -1,0 +1,64 @@
+"""Writing safetensors files one tensor at a time. The library's own writer wants all of a file in memory."""
+
+import json
+import struct
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+def write(folder: Path, skeleton: Mapping[str, Tensor], tensors: Iterator[tuple[str, Tensor]], file_bytes: int) -> None:
+    """`skeleton` gives the shape and dtype of all that `tensors` will yield."""
+    groups: list[dict[str, Tensor]] = [{}]
+    for name, tensor in skeleton.items():
+        if groups[-1] and sum(other.nbytes for other in groups[-1].values()) + tensor.nbytes > file_bytes:
+            groups.append({})
+        groups[-1][name] = tensor
+    several = [f"model-{number + 1:05d}-of-{len(groups):05d}.safetensors" for number in range(len(groups))]
+    places: dict[str, tuple[Path, int]] = {}
+    for file, group in zip(several if len(groups) > 1 else [SAFE_WEIGHTS_NAME], groups, strict=True):
+        places.update(_write_header(folder / file, group))
+    if len(groups) > 1:
+        size = sum(tensor.nbytes for tensor in skeleton.values())
+        index = {"metadata": {"total_size": size}, "weight_map": {name: at[0].name for name, at in places.items()}}
+        (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+    for name, tensor in tensors:
+        path, offset = places.pop(name)
+        with path.open("r+b") as stream:
+            stream.seek(offset)
+            stream.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        del tensor
+    assert not places, f"Never written: {list(places)}"
+
+
+def _write_header(path: Path, group: Mapping[str, Tensor]) -> dict[str, tuple[Path, int]]:
+    codes = {dtype: code for code, dtype in DTYPES.items()}
+    entries, starts, end = {}, {}, 0
+    # Widest elements first, so that each tensor is aligned.
+    for name, tensor in sorted(group.items(), key=lambda entry: -entry[1].element_size()):
+        starts[name], end = end, end + tensor.nbytes
+        entries[name] = {"dtype": codes[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [starts[name], end]}
+    header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+    header += b" " * (-len(header) % 8)
+    path.write_bytes(struct.pack("<Q", len(header)) + header)
+    return {name: (path, 8 + len(header) + start) for name, start in starts.items()}

@@ -1,0 +1,109 @@
+"""Tiny random models of each family, and data for each head."""
+
+import torch
+import transformers
+from transformers import AutoConfig
+
+VOCABULARY = 67
+_COMMON = {"vocab_size": VOCABULARY, "pad_token_id": 3, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2}
+_ENCODER = {"hidden_size": 24, "num_attention_heads": 3, "num_hidden_layers": 2, "intermediate_size": 41}
+_LLAMA = {**_ENCODER, "num_attention_heads": 6, "num_key_value_heads": 3, "num_hidden_layers": 4, "head_dim": 4}
+_WINDOW = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 40}
+_QWEN_EXPERTS = {**_EXPERTS, "num_experts": 4, "moe_intermediate_size": 24, "mlp_only_layers": [1]}
+_GPT2 = {"n_embd": 24, "n_head": 3, "n_layer": 4, "n_positions": 32, "attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}
+_BERT = {**_ENCODER, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "max_position_embeddings": 32}
+_BART_SIDE = {"layers": 2, "attention_heads": 3, "ffn_dim": 41}
+CONFIGS = {
+    "llama": _LLAMA,
+    "mistral": {**_LLAMA, "sliding_window": 3},
+    "qwen2": {**_LLAMA, **_WINDOW, "use_sliding_window": True},
+    "qwen3": _LLAMA,
+    "gemma2": {**_LLAMA, **_WINDOW, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0},
+    "gemma3_text": {**_LLAMA, **_WINDOW},
+    "phi3": _LLAMA,
+    "olmo2": _LLAMA,
+    "granite": {**_LLAMA, "embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.5},
+    "gpt2": _GPT2,
+    "gpt_bigcode": _GPT2,
+    "gpt_neox": {**_ENCODER, "num_hidden_layers": 4},
+    "opt": {**_ENCODER, "num_hidden_layers": 4, "ffn_dim": 41, "word_embed_proj_dim": 24, "dropout": 0.0},
+    "falcon": {"hidden_size": 24, "num_attention_heads": 6, "num_hidden_layers": 4, "bias": True},
+    "mixtral": {**_LLAMA, **_EXPERTS, "num_local_experts": 4},
+    "qwen2_moe": {**_LLAMA, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 21},
+    "qwen3_moe": {**_LLAMA, **_QWEN_EXPERTS},
+    "bert": _BERT,
+    "roberta": _BERT,
+    "t5": {"d_model": 24, "d_kv": 4, "d_ff": 41, "num_layers": 2, "num_heads": 3, "dropout_rate": 0.0}
+    | {"decoder_start_token_id": 3},
+    "bart": {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in _BART_SIDE.items()}
+    | {"d_model": 24, "dropout": 0.0, "max_position_embeddings": 32, "scale_embedding": True, "init_std": 0.2},
+    "vit": {**_ENCODER, "image_size": 8, "patch_size": 4},
+}
+ENCODERS = {
+    "bert": "MaskedLM",
+    "roberta": "MaskedLM",
+    "t5": "Seq2SeqLM",
+    "bart": "Seq2SeqLM",
+    "vit": "ImageClassification",
+}
+DECODERS = [family for family in CONFIGS if family not in ENCODERS]
+
+
+def tiny_config(family="llama", **changes):
+    return AutoConfig.for_model(family, **{**_COMMON, **CONFIGS.get(family, _LLAMA), **changes})
+
+
+def auto_class(head):
+    return getattr(transformers, f"AutoModelFor{head}")
+
+
+def tiny_model(family="llama", head=None, **changes):
+    torch.manual_seed(0)
+    model = auto_class(head or ENCODERS.get(family, "CausalLM")).from_config(tiny_config(family, **changes))
+    with torch.no_grad():  # Zero biases and unit norms would hide their being counted twice.
+        for name, tensor in model.state_dict().items():
+            if tensor.is_floating_point() and (tensor.ndim == 1 or name.endswith("final_logits_bias")):
+                tensor.add_(0.2 * torch.randn_like(tensor))
+    return model
+
+
+def with_lora(model, **options):
+    import peft
+
+    options = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False, **options}
+    return peft.get_peft_model(model, peft.LoraConfig(**options))
+
+
+def samples(lengths, head="CausalLM", seed=0):
+    """One sample of each length. Each has another number of labels, and the last token of the vocabulary is one."""
+    generator = torch.Generator().manual_seed(seed)
+    made = []
+    for number, length in enumerate(lengths):
+        ids = torch.randint(4, VOCABULARY, (length,), generator=generator).tolist()
+        ids[-2:] = [VOCABULARY - 1, 2]
+        skipped = number % (length - 1)
+        labels = [-100] * skipped + ids[skipped:]
+        targets = {
+            "SequenceClassification": {"labels": number % 2},
+            "TokenClassification": {"labels": [label if label < 0 else label % 2 for label in labels]},
+            "QuestionAnswering": {"start_positions": number % length, "end_positions": length - 1},
+            "Seq2SeqLM": {"labels": ids[skipped:]},
+        }
+        sample = {"input_ids": ids, "attention_mask": [1] * length, **targets.get(head, {"labels": labels})}
+        if head == "ImageClassification":
+            sample = {"pixel_values": torch.randn(3, 8, 8, generator=generator), "labels": number % 2}
+        made.append(sample)
+    return made
+
+
+def collate(rows, side="right"):
+    batch = {}
+    for name, first in rows[0].items():
+        values = [torch.as_tensor(row[name]) for row in rows]
+        filler = {"input_ids": 3, "labels": -100, "shift_labels": -100}.get(name, 0)
+        is_sequence = isinstance(first, list)
+        batch[name] = (
+            torch.nn.utils.rnn.pad_sequence(values, True, filler, side) if is_sequence else torch.stack(values)
+        )
+    return batch

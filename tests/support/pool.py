@@ -1,0 +1,124 @@
+"""Real gloo ranks that stay alive between tests. Each case gets a fresh process group, of any size."""
+
+import faulthandler
+import gc
+import multiprocessing
+import os
+import signal
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import dill
+import torch
+import torch.distributed as dist
+import torch.distributed.tensor.debug
+from accelerate.state import AcceleratorState, GradientState
+
+TIME_LIMIT = 120
+
+
+class RankFailure(AssertionError):
+    pass
+
+
+class Pool:
+    def __init__(self):
+        # Ranks fork from a server that has done the slow imports, so starting one takes a moment.
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(["hf_parallel", "peft", "tests.support.parity"])
+        self._ranks = []
+
+    def run(self, size, function, *args, time_limit=TIME_LIMIT, **kwargs):
+        """Call `function` on `size` ranks, and return their results. A failure or a hang ends all ranks."""
+        while len(self._ranks) < size:
+            ours, theirs = self._context.Pipe()
+            process = self._context.Process(target=_serve, args=(theirs,))
+            process.start()
+            theirs.close()
+            self._ranks.append((process, ours))
+        with tempfile.TemporaryDirectory() as folder:
+            pipes = [pipe for _, pipe in self._ranks[:size]]
+            for rank, pipe in enumerate(pipes):
+                pipe.send_bytes(dill.dumps((rank, size, Path(folder, "store"), function, args, kwargs)))
+            try:
+                return self._collect(pipes, time.monotonic() + time_limit)
+            except BaseException:
+                self.close()
+                raise
+
+    def refusal(self, size, function, *args, **kwargs):
+        """The message of the ValueError that `function` must raise, the same on every rank."""
+        messages = self.run(size, _message_of_refusal, function, args, kwargs)
+        assert len(set(messages)) == 1, messages
+        assert messages[0] is not None, "No rank refused."
+        return messages[0]
+
+    def close(self):
+        for process, _ in self._ranks:
+            process.kill()
+            process.join()
+        self._ranks = []
+
+    def _collect(self, pipes, deadline):
+        results = {}
+        while waiting := [pipe for pipe in pipes if pipe not in results]:
+            ready = wait(waiting, max(deadline - time.monotonic(), 0))
+            if not ready:
+                for pipe in waiting:
+                    os.kill(self._ranks[pipes.index(pipe)][0].pid, signal.SIGUSR1)
+                time.sleep(0.5)
+                raise RankFailure(f"Ranks {[pipes.index(pipe) for pipe in waiting]} hang; stderr has their stacks.")
+            for pipe in ready:
+                try:
+                    failed, results[pipe] = dill.loads(pipe.recv_bytes())
+                except EOFError:
+                    raise RankFailure(f"Rank {pipes.index(pipe)} died.") from None
+                if failed:
+                    raise RankFailure(f"Rank {pipes.index(pipe)} failed:\n{results[pipe]}")
+        return [results[pipe] for pipe in pipes]
+
+
+def _message_of_refusal(function, args, kwargs):
+    try:
+        function(*args, **kwargs)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def _serve(pipe):
+    faulthandler.register(signal.SIGUSR1)
+    multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a script
+    torch.set_num_threads(1)
+    gc.freeze()
+    environment = dict(os.environ, ACCELERATE_USE_CPU="true", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    while True:
+        try:
+            rank, size, store, function, args, kwargs = dill.loads(pipe.recv_bytes())
+        except EOFError:
+            return
+        os.environ.clear()
+        os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+        os.environ.update(LOCAL_WORLD_SIZE=str(size))
+        try:
+            timeout = timedelta(seconds=TIME_LIMIT)
+            dist.init_process_group("gloo", store.as_uri(), timeout, world_size=size, rank=rank)
+            result = dill.dumps((False, function(*args, **kwargs)))
+            dist.barrier()
+            dist.destroy_process_group()
+            _forget_process_group()
+        except BaseException:
+            result = dill.dumps((True, traceback.format_exc()))
+        pipe.send_bytes(result)
+
+
+def _forget_process_group():
+    """The next group will reuse the names of this one, which equal meshes in DTensor's caches still point to."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    torch.distributed.tensor.debug._clear_sharding_prop_cache()
+    gc.collect()
