@@ -1,5 +1,6 @@
 """Tensor, sequence, context, pipeline and data parallelism for the Hugging Face Trainer."""
 
+from hf_parallel import init
 from hf_parallel.context.zigzag import merge_sequence, split_sequence
 from hf_parallel.pipeline.microbatch import Batch, NoChunk, gather, scatter
 from hf_parallel.plans.registry import register_plan
@@ -21,6 +22,7 @@ __all__ = [
     "Trainer",
     "TrainingArguments",
     "gather",
+    "init",
     "merge_sequence",
     "register_plan",
     "scatter",

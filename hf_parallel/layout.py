@@ -45,6 +45,16 @@ def index(box: Box, within: Box | None = None) -> tuple[slice, ...]:
     return tuple(slice(span.start - at, span.start - at + len(span)) for span, at in zip(box, origin, strict=True))
 
 
+def slabs(box: Box, elements: int = 2**24) -> Iterator[Box]:
+    """`box` in runs of rows, each small enough to copy without a thought for memory."""
+    if not box:
+        yield box
+        return
+    rows = max(1, elements // max(box_shape(box[1:]).numel(), 1))
+    for start in range(0, len(box[0]), rows):
+        yield (box[0][start : start + rows], *box[1:])
+
+
 def local(tensor: Tensor) -> Tensor:
     """The values that this rank stores, sharing their memory."""
     tensor = tensor.detach()

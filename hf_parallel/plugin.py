@@ -1,9 +1,13 @@
 """The facade: a layout, and ways to make a model for it."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from hf_parallel import launch
 from hf_parallel.config import ParallelConfig
+from hf_parallel.weights.from_config import from_config
+from hf_parallel.weights.from_pretrained import from_pretrained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,3 +30,20 @@ class ParallelPlugin(ParallelConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         launch.start_process_group()
+
+    def from_pretrained(self, auto_class: Any, name: str | Path, **kwargs: Any) -> Any:
+        """Like `auto_class.from_pretrained(name, **kwargs)`, but each rank will read only its share of the weights.
+
+        It reads them when the Trainer is built. Until then the model can be changed as usual, and what that needs is
+        read whole.
+        """
+        self.sizes(launch.world_size())
+        return from_pretrained(auto_class, name, **kwargs)
+
+    def from_config(self, auto_class: Any, config: Any, seed: int = 0, **kwargs: Any) -> Any:
+        """Like `auto_class.from_config(config, **kwargs)`, but each rank will draw only its share of the weights.
+
+        One seed gives the same model in every layout.
+        """
+        self.sizes(launch.world_size())
+        return from_config(auto_class, config, seed, **kwargs)

@@ -2,10 +2,10 @@
 
 import transformers
 
-from hf_parallel.trainer.saving import Saving
+from hf_parallel.trainer.resuming import Resuming
 
 
-class Trainer(Saving):
+class Trainer(Resuming):
     """`transformers.Trainer`, with the argument `parallel_plugin`. Without a plugin it is the stock class.
 
     The plugin is the first that is given of `parallel_plugin`, `args.parallel_config` and `HF_PARALLEL_CONFIG`.

@@ -34,7 +34,7 @@ def export(
 
     It is given no weights, which are streamed afterwards, or the adapters if the model has some.
     """
-    world, adapters = weights.mesh.world, adapter_names(weights)
+    world, adapters = weights.mesh.world, adapter_names(weights, with_embeddings=True)
     writers = [rank for rank, it_writes in enumerate(world.gather_objects(writes)) if it_writes]
     skeleton = _without_ties(weights)
     tensors = _whole_tensors(weights, adapters or {weights.names[name] for name in skeleton}, writers)
@@ -84,13 +84,13 @@ def save_pretrained_collectively(weights: ShardedWeights) -> None:
     model.save_pretrained = save_pretrained
 
 
-def adapter_names(weights: ShardedWeights) -> set[str]:
-    """If the model has PEFT adapters: the names of all that PEFT might save with them."""
+def adapter_names(weights: ShardedWeights, *, with_embeddings: bool) -> set[str]:
+    """If the model has PEFT adapters: their weights and all that is trained. PEFT may also save the embeddings."""
     model: Any = weights.model
     adapters = set(getattr(model, "peft_config", ()))
     if not adapters:
         return set()
-    ends = [embedding_of(model, "input"), embedding_of(model, "output")]
+    ends = [embedding_of(model, "input"), embedding_of(model, "output")] if with_embeddings else []
     prefixes = tuple(f"{name}." for name, module in model.named_modules() if any(module is end for end in ends))
     trained = {name for name, parameter in weights.parameters().items() if parameter.requires_grad}
     named = {

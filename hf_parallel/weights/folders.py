@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+STAGING = ".saving"
+
 
 @contextmanager
 def staging(parent: Path) -> Iterator[Path]:
     """An empty folder on the same file system, to write in first. What an earlier crash left there is removed."""
-    folder = parent / ".saving"
+    folder = parent / STAGING
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     try:

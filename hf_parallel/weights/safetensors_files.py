@@ -1,13 +1,19 @@
-"""Writing safetensors files one tensor at a time. The library's own writer wants all of a file in memory."""
+"""Safetensors files, read by boxes and written one tensor at a time."""
 
 import json
 import struct
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any, Self
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from hf_parallel.layout import Box, index
+from hf_parallel.weights.pending import Pending
 
 DTYPES = {
     "F64": torch.float64,
@@ -26,8 +32,50 @@ DTYPES = {
 }
 
 
+class SafetensorsFile:
+    """Stands in for `safetensors.safe_open`, and gives pending tensors."""
+
+    def __init__(self, path: str | Path, *args: object, **kwargs: object) -> None:
+        self._path = Path(path).absolute()
+        with self._opened() as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 - not a dict
+            self._tensors = {name: (part.get_shape(), DTYPES[part.get_dtype()]) for name, part in slices.items()}
+            self.metadata = partial(dict, file.metadata() or {})
+        self._version = self._current_version()
+
+    def keys(self) -> list[str]:
+        return list(self._tensors)
+
+    def get_slice(self, name: str) -> Tensor:
+        return Pending.of(*self._tensors[name], partial(self._read, name))
+
+    get_tensor = get_slice
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def _read(self, name: str, box: Box) -> Tensor:
+        if self._current_version() != self._version:
+            raise ValueError(f"{self._path} has changed since the model was loaded from it. Load the model again.")
+        # Mapped anew for each read, so that the pages it touched do not stay with the process.
+        with self._opened() as file:
+            return file.get_tensor(name)[index(box)].clone(memory_format=torch.contiguous_format)
+
+    def _opened(self) -> Any:
+        try:
+            return safe_open(self._path, "pt")
+        except (SafetensorError, FileNotFoundError) as error:
+            raise ValueError(f"Cannot read {self._path}: it is missing, cut short or damaged ({error}).") from None
+
+    def _current_version(self) -> tuple[int, int] | None:
+        return (self._path.stat().st_size, self._path.stat().st_mtime_ns) if self._path.exists() else None
+
+
 def write(folder: Path, skeleton: Mapping[str, Tensor], tensors: Iterator[tuple[str, Tensor]], file_bytes: int) -> None:
-    """`skeleton` gives the shape and dtype of all that `tensors` will yield."""
+    """The library's writer wants a whole file in memory. `skeleton` describes all that `tensors` will yield."""
     groups: list[dict[str, Tensor]] = [{}]
     for name, tensor in skeleton.items():
         if groups[-1] and sum(other.nbytes for other in groups[-1].values()) + tensor.nbytes > file_bytes:
@@ -39,8 +87,8 @@ def write(folder: Path, skeleton: Mapping[str, Tensor], tensors: Iterator[tuple[
         places.update(_write_header(folder / file, group))
     if len(groups) > 1:
         size = sum(tensor.nbytes for tensor in skeleton.values())
-        index = {"metadata": {"total_size": size}, "weight_map": {name: at[0].name for name, at in places.items()}}
-        (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        contents = {"metadata": {"total_size": size}, "weight_map": {name: at[0].name for name, at in places.items()}}
+        (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(contents, indent=2, sort_keys=True) + "\n")
 
     for name, tensor in tensors:
         path, offset = places.pop(name)

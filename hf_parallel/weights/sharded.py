@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from hf_parallel.layout import Block, Layout
+from hf_parallel.layout import Block, Layout, index, slabs
 from hf_parallel.mesh import Mesh
 from hf_parallel.weights.pending import read
 
@@ -55,7 +55,8 @@ class ShardedWeights:
     def fill(self, name: str, tensor: Tensor, source: Tensor) -> None:
         """Copy this rank's blocks of the whole `source` into `tensor`, which is sharded like the parameter `name`."""
         for block in self.blocks(name, tensor):
-            block.values.copy_(read(source, block.box))
+            for box in slabs(block.box):
+                block.values[index(box, block.box)] = read(source, box)
 
     def skeleton(self) -> dict[str, Tensor]:
         """The whole model's state dict on the meta device, ties kept."""

@@ -1,0 +1,94 @@
+"""Loading a model without reading its weights.
+
+Transformers' own `from_pretrained` runs, with its key conversions and its report, but the tensors that it takes from
+safetensors files are pending. Each rank later reads just its boxes.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import modeling_utils
+
+from hf_parallel.layout import Box, index, overlap, slabs, whole
+from hf_parallel.modules import function_name, map_tensors, temporarily
+from hf_parallel.weights.pending import Pending, read, realise
+from hf_parallel.weights.safetensors_files import SafetensorsFile
+
+
+def from_pretrained(auto_class: Any, name: str | Path, **kwargs: Any) -> Any:
+    if kwargs.get("device_map") is not None:
+        raise ValueError("Remove device_map: the Trainer puts each rank's share on its device.")
+    with temporarily(modeling_utils, "safe_open", SafetensorsFile), temporarily(Pending, "postpone", _postponed):
+        loaded = auto_class.from_pretrained(name, **kwargs)
+    for buffer in (loaded[0] if isinstance(loaded, tuple) else loaded).buffers():
+        realise(buffer)
+    return loaded
+
+
+def _postponed(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The pending result of a step of loading or key conversion."""
+    name, first = function_name(func), args[0] if args else None
+    if name == "equal":
+        return _equal(*args)
+    changes_in_place = name.endswith("_") and not name.endswith("__") or name == "__setitem__" or "out" in kwargs
+    if changes_in_place or name == "data" or (isinstance(first, nn.Parameter) and name != "detach"):
+        return None
+    if isinstance(first, Pending) and name == "to":
+        sample = func(torch.empty(0, dtype=first.dtype), *args[1:], **kwargs)
+        return (
+            Pending.of(first.shape, sample.dtype, partial(_read_as, first.read, sample.dtype))
+            if sample.is_cpu
+            else None
+        )
+    if isinstance(first, Pending) and (name in ("detach", "contiguous", "clone") or args[1:] == (...,)):
+        return Pending.of(first.shape, first.dtype, first.read)
+
+    try:
+        sketch = func(*map_tensors(_on_meta, args), **map_tensors(_on_meta, kwargs))
+    except (RuntimeError, NotImplementedError):  # It needs values.
+        return None
+    if name in ("cat", "stack"):
+        dim = (args[1] if len(args) > 1 else kwargs.get("dim", 0)) % sketch.ndim
+        return Pending.of(sketch.shape, sketch.dtype, partial(_read_joined, list(args[0]), dim, name == "stack"))
+
+    def compute(box: Box, number: int | None = None) -> Tensor:
+        whole_args, whole_kwargs = map_tensors(lambda tensor: read(tensor, whole(tensor.shape)), (args, kwargs))
+        result = func(*whole_args, **whole_kwargs)
+        return (result if number is None else result[number])[index(box)]
+
+    if isinstance(sketch, Tensor):
+        return Pending.of(sketch.shape, sketch.dtype, compute)
+    if isinstance(sketch, tuple) and all(isinstance(part, Tensor) for part in sketch):
+        return tuple(Pending.of(part.shape, part.dtype, partial(compute, number=n)) for n, part in enumerate(sketch))
+    return None
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _read_as(reader: Any, dtype: torch.dtype, box: Box) -> Tensor:
+    return reader(box).to(dtype)
+
+
+def _read_joined(parts: Sequence[Tensor], dim: int, stacked: bool, box: Box) -> Tensor:
+    """Read a box of concatenated or stacked tensors, such as experts, from just the parts that it touches."""
+    if stacked:
+        return torch.stack([read(parts[number], (*box[:dim], *box[dim + 1 :])) for number in box[dim]], dim)
+    pieces, start = [], 0
+    for part in parts:
+        (span,) = overlap((range(box[dim].start - start, box[dim].stop - start),), (range(part.shape[dim]),))
+        if span:
+            pieces.append(read(part, (*box[:dim], span, *box[dim + 1 :])))
+        start += part.shape[dim]
+    return torch.cat(pieces, dim)
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    """Transformers compares weights that a file holds twice before it ties them."""
+    boxes = slabs(whole(first.shape))
+    return first.shape == second.shape and all(torch.equal(read(first, box), read(second, box)) for box in boxes)

@@ -1,0 +1,114 @@
+import pytest
+import torch
+
+from tests.support import models
+from tests.support.parity import Case, assert_close, assert_parity, plugin_for, refusal
+
+SCHEDULES = ["gpipe", "1f1b", "interleaved", "zbv", "dualpipev"]
+BOTH = ["pp=2,pp_schedule=1f1b", "pp=2,pp_schedule=zbv"]
+TIED = {"tie_word_embeddings": True}
+# Windows of 4, 4 and 1 rows, in batches whose lengths all differ.
+RAGGED = Case(config=TIED, batch=4, accumulation=2, train_data=models.samples([16, 9, 23, 16, 5, 7, 30, 4, 11]))
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_changing_lengths_and_fewer_rows_than_stages(pool, schedule):
+    assert_parity(pool, RAGGED, f"pp=2,pp_schedule={schedule}")
+
+
+@pytest.mark.parametrize("layout", ["pp=3,pp_schedule=1f1b", "pp=4,pp_schedule=1f1b", "pp=3,pp_schedule=zbv"])
+def test_longer_pipelines(pool, layout):
+    assert_parity(pool, Case(config={**TIED, "num_hidden_layers": 7}, predict=True), layout)
+
+
+@pytest.mark.parametrize("layout", ["pp=2,num_microbatches=3", "num_microbatches=3", "dp_shard=2,num_microbatches=3"])
+def test_a_given_number_of_microbatches(pool, layout):
+    assert_parity(pool, Case(), layout)
+
+
+def _frozen_but(*trained):
+    def prepare(model):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(any(part in name for part in trained))
+        return model
+
+    return prepare
+
+
+@pytest.mark.parametrize("layout", [*BOTH, "pp=2,pp_schedule=1f1b,dp_shard=2", "pp=2,dp_shard=2"])
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        _frozen_but("layers.3", "lm_head"),
+        _frozen_but("embed_tokens"),
+        lambda model: models.with_lora(model, layers_to_transform=[3], target_modules=["q_proj", "down_proj"]),
+    ],
+    ids=["first stage frozen", "last stage frozen", "LoRA on the last block"],
+)
+def test_frozen_stages(pool, layout, prepare):
+    assert_parity(pool, Case(prepare=prepare), layout)
+
+
+@pytest.mark.parametrize("layout", BOTH)
+@pytest.mark.parametrize("family", ["gemma2", "granite"])
+def test_scales_caps_and_masks_stay_in_place(pool, family, layout):
+    kinds = {"layer_types": (["sliding_attention", "full_attention"] * 3)[:5]} if family == "gemma2" else {}
+    ranks = assert_parity(pool, Case(family, config={"num_hidden_layers": 5, **kinds}), layout)
+    if "1f1b" in layout:
+        assert next(name for name in ranks[0]["shapes"] if "layers" in name).startswith("model.layers.3.")
+
+
+@pytest.mark.parametrize("layout", [*BOTH, "pp=2,dp_shard=2", "pp=2,tp=2,sequence_parallel=true", "pp=2,cp=2"])
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_activation_checkpointing(pool, layout, reentrant):
+    options = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": reentrant}}
+    assert_parity(pool, Case(config=TIED, accumulation=2, args=options), layout)
+
+
+def _modes(layout, folder):
+    trainer = RAGGED.trainer(folder, layout and plugin_for(layout))
+    seen = [trainer.evaluate()["eval_loss"], trainer.train().training_loss]
+    predictions = trainer.predict(trainer.eval_dataset).predictions
+    return [*seen, trainer.train().training_loss], predictions
+
+
+@pytest.mark.parametrize(("layout", "ranks"), [(BOTH[0], 2), (BOTH[1], 2), ("pp=2,dp_shard=2", 4)])
+def test_evaluate_train_predict_train(pool, tmp_path, layout, ranks):
+    expected = _modes(None, tmp_path)
+    for result in pool.run(ranks, _modes, layout, tmp_path):
+        assert_close(result[0], expected[0], "losses")
+        assert_close(result[1], expected[1], "predictions")
+
+
+def test_tied_copies_stay_equal_under_adamw(pool, tmp_path):
+    def embedding():
+        case = Case(config=TIED, args={"optim": "adamw_torch_fused", "num_train_epochs": 4, "max_grad_norm": 1.0})
+        trainer = case.trainer(tmp_path, plugin_for("pp=2,pp_schedule=1f1b"))
+        trainer.train()
+        return trainer._parallel.weights.parameters()["model.embed_tokens.weight"].detach()
+
+    first, *others = pool.run(4, embedding)
+    assert all(torch.equal(first, other) for other in others)
+
+
+def _with_loss(compute_loss):
+    return Case(subclass=lambda base: type("Custom", (base,), {"compute_loss": compute_loss}))
+
+
+@pytest.mark.parametrize("layout", BOTH)
+def test_a_loss_that_calls_the_model_twice_is_refused(pool, layout):
+    case = _with_loss(lambda self, model, inputs, **_: model(**inputs).loss + model(**inputs).loss)
+    assert "more than once" in refusal(pool, case, layout)
+
+
+@pytest.mark.parametrize("layout", BOTH)
+def test_a_loss_that_reshapes_the_batch_is_refused(pool, layout):
+    case = _with_loss(lambda self, model, inputs, **_: model(**{k: v[:, :4] for k, v in inputs.items()}).loss)
+    assert "changes the shape of the batch" in refusal(pool, case, layout)
+
+
+def test_calling_a_stage_directly_is_refused(pool, tmp_path):
+    def call():
+        Case().trainer(tmp_path, plugin_for("pp=2")).model(torch.ones(1, 3, dtype=torch.long))
+
+    assert "only the Trainer can run it" in pool.refusal(2, call)

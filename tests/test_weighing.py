@@ -1,0 +1,127 @@
+"""Loss, gradients and the clipping norm are those of the global batch, however it is cut."""
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+from tests.support import models
+from tests.support.parity import Case, assert_parity, refusal
+
+AXES = ["tp=2", "cp=2", "pp=2", "dp_shard=2", "dp_replicate=2"]
+IN_ORDER = {"train_sampling_strategy": "sequential"}
+
+
+def _with_labels(counts, head="CausalLM"):
+    rows = models.samples([27] * len(counts), head)
+    return [
+        {**row, "labels": [-100] * (27 - n) + row["input_ids"][27 - n :]} for row, n in zip(rows, counts, strict=True)
+    ]
+
+
+UNEVEN = Case(batch=6, accumulation=3, train_data=_with_labels([2, 25, 7, 1, 19, 3, 25, 2, 9]), args=IN_ORDER)
+UNLABELLED_ROWS = _with_labels([0, 0, 1, 3, 0, 26, 0, 0, 4])
+
+
+@pytest.mark.parametrize("layout", AXES)
+def test_accumulation_with_a_short_last_window(pool, layout):
+    assert_parity(pool, UNEVEN, layout)
+
+
+@pytest.mark.parametrize("layout", AXES)
+def test_a_rank_shard_or_microbatch_without_labels(pool, layout):
+    assert_parity(pool, Case(batch=4, train_data=UNLABELLED_ROWS, args=IN_ORDER), layout)
+
+
+@pytest.mark.parametrize("layout", ["dp_replicate=2", "dp_shard=2"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("bert", accumulation=2),
+        Case("bert", batch=4, train_data=UNLABELLED_ROWS, args=IN_ORDER),
+        Case("t5", accumulation=2),
+        Case("gpt2", accumulation=2),
+        Case("bert", "SequenceClassification", accumulation=2),
+        Case("llama", "SequenceClassification"),
+        Case("llama", "TokenClassification"),
+        Case("bert", "QuestionAnswering"),
+    ],
+    ids=lambda case: f"{case.family}-{case.head}",
+)
+def test_heads_that_take_their_own_mean(pool, case, layout):
+    assert_parity(pool, case, layout)
+
+
+@pytest.mark.parametrize("layout", [*AXES, "pp=2,pp_schedule=1f1b", "pp=2,pp_schedule=1f1b,tp=2,dp_shard=2"])
+@pytest.mark.parametrize("tied", [True, False])
+def test_clipping_uses_the_norm_of_the_whole_model(pool, layout, tied):
+    args = {"max_grad_norm": 0.01, "learning_rate": 10.0}
+    assert_parity(pool, Case(config={"tie_word_embeddings": tied, "num_key_value_heads": 1}, args=args), layout)
+
+
+def _token_losses(outputs, labels):
+    return cross_entropy(outputs.logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="none"), labels[:, 1:] != -100
+
+
+LOSSES = {
+    "over the given count": lambda losses, labelled, count: losses.sum() / count,
+    "over the count as a number": lambda losses, labelled, count: losses.sum() / float(count),
+    "mean of labels": lambda losses, labelled, count: losses.sum() / labelled.sum(),
+    "mean of rows": lambda losses, labelled, count: (losses.sum(1) / labelled.sum(1)).mean(),
+    "sum": lambda losses, labelled, count: losses.sum() / 100,
+}
+
+
+@pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2,dp_replicate=2", "cp=2,tp=2"])
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_users_loss_function(pool, name, layout):
+    def loss(outputs, labels, num_items_in_batch):
+        return LOSSES[name](*_token_losses(outputs, labels), num_items_in_batch)
+
+    assert_parity(pool, Case(accumulation=2, trainer_options=lambda model: {"compute_loss_func": loss}), layout)
+
+
+def _doubling(base):
+    class Doubling(base):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+            return (2 * loss, outputs) if return_outputs else 2 * loss
+
+    return Doubling
+
+
+@pytest.mark.parametrize("layout", AXES)
+def test_an_override_of_compute_loss(pool, layout):
+    assert_parity(pool, Case(subclass=_doubling, batch=4, train_data=UNLABELLED_ROWS, args=IN_ORDER), layout)
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "tp=2,sequence_parallel=true", "dp_shard=2", "dp_replicate=2"])
+def test_a_router_loss_equals_one_process_on_the_same_microbatches(pool, layout):
+    data, pieces = models.samples([12] * 8), 1 if "tp" in layout else 2
+    config = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+    case = Case("mixtral", config=config, train_data=data, eval_data=data[:1], reference_accumulation=pieces)
+    assert_parity(pool, case, layout)
+
+
+@pytest.mark.parametrize("layout", ["pp=2", "cp=2"])
+def test_a_router_loss_that_would_see_one_shard_is_refused(pool, layout):
+    assert "output_router_logits" in refusal(pool, Case("mixtral", config={"output_router_logits": True}), layout)
+
+
+def test_a_loss_that_uses_the_split_head_weight_itself_is_refused(pool):
+    def compute_loss(self, model, inputs, **_):
+        return (model.model(inputs["input_ids"]).last_hidden_state @ model.lm_head.weight.T).logsumexp(-1).mean()
+
+    case = Case(subclass=lambda base: type("Custom", (base,), {"compute_loss": compute_loss}))
+    assert "does not call the model's head" in refusal(pool, case, "tp=2")
+
+
+@pytest.mark.parametrize(
+    "backward", [lambda trainer, loss: trainer.accelerator.backward(loss), lambda _, loss: loss.backward()]
+)
+def test_a_training_step_that_runs_its_own_backward_pass_is_refused(pool, backward):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        backward(self, model(**inputs).loss)
+        return torch.zeros(())
+
+    case = Case(subclass=lambda base: type("Custom", (base,), {"training_step": training_step}))
+    assert "super().training_step" in refusal(pool, case, "dp_replicate=2")
