@@ -73,11 +73,12 @@ def check_model(model: Any, config: ParallelConfig, world_size: int) -> None:
     cuts_batch = world_size > config.tp_size or (config.num_microbatches or 1) > 1
     if cuts_batch and (name := next((n for n, m in model.named_modules() if isinstance(m, norms)), None)):
         raise ValueError(f"{name} is a batch norm, whose statistics change when the batch is cut. Use tp_size alone.")
-    check_outputs(settings, config)
+    if cause := partial_output(settings, config):
+        raise ValueError(f"{cause} Use {_INSTEAD}.")
 
 
-def check_outputs(requests: Mapping[str, Any], config: ParallelConfig) -> None:
-    """Refuse the `output_*` options, of a config or a call, whose values would cover only a shard."""
+def partial_output(requests: Mapping[str, Any], config: ParallelConfig) -> str | None:
+    """Why an `output_*` option, of a config or of a call, cannot be met, if one cannot."""
     axes = sequence_axes(config)
     partial = {
         "output_hidden_states": axes,
@@ -86,7 +87,8 @@ def check_outputs(requests: Mapping[str, Any], config: ParallelConfig) -> None:
     }
     for option, causes in partial.items():
         if causes and (requests.get(option) or requests.get(f"_{option}")):
-            raise ValueError(f"Under {causes[0]}, {option} would cover only a shard. Turn it off, or use {_INSTEAD}.")
+            return f"Under {causes[0]}, {option} would cover only a shard; turn it off if nothing needs it."
+    return None
 
 
 def check_rules(rules: Mapping[str, Rule], blocks_name: str, config: ParallelConfig) -> None:

@@ -177,18 +177,21 @@ def test_masked_blocks_are_skipped_and_transfers_overlap_the_rest(pool):
     assert sum(events.count("kernel") for events in pool.run(4, _events, 3)) == 8 + 7
 
 
-def test_the_gradient_of_attention_dropout_matches_its_mask():
-    def directional_change(step):
-        torch.manual_seed(0)
-        *inputs, grad = _problem(8)
-        moved = [(tensor + step * tensor.flip(2)).requires_grad_() for tensor in inputs]
-        ring = Ring(Axis(), visibility.Visibility({"input_ids": torch.zeros(2, 8)}, 1, None), torch.arange(2))
-        value = (ring.attend(*moved, 0.3, dropout=0.5, softcap=2.0) * grad).sum()
-        slopes = torch.autograd.grad(value, moved)
-        return value.detach(), sum((slope * tensor.flip(2)).sum() for slope, tensor in zip(slopes, inputs, strict=True))
+def test_the_gradients_of_attention_dropout_follow_its_mask():
+    query, key, value, grad = _problem(8)
+    ring = Ring(Axis(), visibility.Visibility({"input_ids": torch.zeros(2, 8)}, 1, None), torch.arange(2))
 
-    difference = (directional_change(0.01)[0] - directional_change(-0.01)[0]) / 0.02
-    assert_close(directional_change(0)[1], difference, "slope", tolerance=1e-3)
+    def attend(value):
+        torch.manual_seed(0)
+        return ring.attend(query, key, value, 0.3, dropout=0.5, softcap=2.0)
+
+    kept = attend(torch.eye(8).expand_as(value)) != 0  # With these values the output is the weights.
+    assert 0.4 < kept.sum() / (8 * 36) < 0.6
+    inputs = [tensor.requires_grad_() for tensor in (query, key, value)]
+    scores = 2 * (query @ key.repeat_interleave(2, 1).mT * 0.3 / 2).tanh() + torch.full((8, 8), -torch.inf).triu(1)
+    expected = (2 * kept * scores.softmax(-1)) @ value.repeat_interleave(2, 1)
+    for pair in zip(*(torch.autograd.grad(out, inputs, grad) for out in (attend(value), expected)), strict=True):
+        assert_close(*pair, "gradient")
 
 
 @pytest.mark.parametrize("kind", [kernels.CudaFlash, kernels.CudaEfficient])

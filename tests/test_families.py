@@ -64,7 +64,7 @@ def test_other_heads(pool, family, head):
     if (family, head) == ("bart", "TokenClassification"):
         head = "CausalLM"  # the head that BART has instead
     layout = "tp=2,sequence_parallel=true" if family in models.DECODERS else "tp=2"
-    assert_parity(pool, Case(family, head, config={"classifier_dropout": 0.0} if family != "gpt2" else {}), layout)
+    assert_parity(pool, Case(family, head), layout)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "phi3", "falcon", "mixtral", "t5"])
@@ -81,7 +81,7 @@ def test_gated_t5(pool):
     assert_sharded(pool, Case("t5", config={"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}), "tp=2")
 
 
-@pytest.mark.parametrize("family", ["gemma", "cohere", "stablelm", "starcoder2", "phi", "olmo", "glm4", "diffllama"])
+@pytest.mark.parametrize("family", ["gemma", "cohere", "helium", "starcoder2", "phi", "olmo", "glm4", "smollm3"])
 def test_families_with_only_a_plan_in_their_config(pool, family):
     assert_sharded(pool, Case(family, config={"num_key_value_heads": 2}), "tp=2")
 

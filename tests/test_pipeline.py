@@ -68,7 +68,7 @@ def test_activation_checkpointing(pool, layout, reentrant):
 def _modes(layout, folder):
     trainer = RAGGED.trainer(folder, layout and plugin_for(layout))
     seen = [trainer.evaluate()["eval_loss"], trainer.train().training_loss]
-    predictions = trainer.predict(trainer.eval_dataset).predictions
+    predictions = trainer.predict(models.samples([13] * 7)).predictions
     return [*seen, trainer.train().training_loss], predictions
 
 

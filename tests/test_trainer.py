@@ -184,9 +184,9 @@ def test_ranks_that_start_apart_take_the_weights_of_rank_zero(pool):
 def test_one_process_builds_trainers_with_different_layouts(pool, tmp_path):
     def losses():
         trainers = [Case().trainer(tmp_path, plugin_for(layout)) for layout in AXES]
-        again = Case().trainer(tmp_path, plugin_for(AXES[0]), model=trainers[0].model)
         with pytest.raises(ValueError, match="sharded already"):
             Case().trainer(tmp_path, plugin_for(AXES[1]), model=trainers[0].model)
+        again = Case().trainer(tmp_path, plugin_for(AXES[0]), model=trainers[0].model)
         return [trainer.evaluate()["eval_loss"] for trainer in (*trainers, again)]
 
     assert_close(pool.run(2, losses)[0], [Case().trainer(tmp_path).evaluate()["eval_loss"]] * 6, "losses")
@@ -239,7 +239,7 @@ def with_scaler(trainer):
     """Accelerate makes no scaler on a CPU, so this sets one up as it would on a GPU."""
     accelerator = trainer.accelerator
     accelerator.scaler = torch.amp.GradScaler("cpu")
-    accelerator.unscale_gradients = lambda: accelerator.scaler.unscale_(trainer.optimizer.optimizer)
+    accelerator.unscale_gradients = lambda: accelerator.scaler.unscale_(trainer.optimizer.optimizer)  # for stock
     return trainer
 
 

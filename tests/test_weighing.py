@@ -19,6 +19,8 @@ def _with_labels(counts, head="CausalLM"):
 
 
 UNEVEN = Case(batch=6, accumulation=3, train_data=_with_labels([2, 25, 7, 1, 19, 3, 25, 2, 9]), args=IN_ORDER)
+ANSWERS = models.samples([12] * 11, "QuestionAnswering")
+ANSWERS[4].update(start_positions=12, end_positions=12)  # beyond the end, so ignored
 UNLABELLED_ROWS = _with_labels([0, 0, 1, 3, 0, 26, 0, 0, 4])
 
 
@@ -43,7 +45,8 @@ def test_a_rank_shard_or_microbatch_without_labels(pool, layout):
         Case("bert", "SequenceClassification", accumulation=2),
         Case("llama", "SequenceClassification"),
         Case("llama", "TokenClassification"),
-        Case("bert", "QuestionAnswering"),
+        # Its softmax runs over the padding too, so the collator must pad every batch alike.
+        Case("bert", "QuestionAnswering", train_data=ANSWERS, eval_data=ANSWERS[:7]),
     ],
     ids=lambda case: f"{case.family}-{case.head}",
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 
 def partition(costs: Sequence[int], head_cost: int, stages: int) -> list[range]:
@@ -23,3 +24,13 @@ def partition(costs: Sequence[int], head_cost: int, stages: int) -> list[range]:
             for stop in range(stage, len(costs) + 1)
         }
     return [range(start, stop) for start, stop in pairwise(best[len(costs)][2])]
+
+
+def cost_of(module: Any) -> int:
+    """Multiplications for each token: one for each weight, but a token meets only some of the stacked experts."""
+    if module is None:
+        return 0
+    own = sum(parameter.numel() for parameter in module.parameters(recurse=False))
+    if hasattr(module, "is_concatenated"):
+        own = own * module.config.num_experts_per_tok // module.num_experts
+    return own + sum(map(cost_of, module.children()))

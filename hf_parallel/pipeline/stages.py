@@ -5,14 +5,15 @@ activation that was received, and the first one after it ends the pass.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hf_parallel.modules import around_forward, map_input, parameter_slots
+from hf_parallel.modules import around_forward, map_input, parameter_slots, temporarily
 
 
 @dataclass
@@ -50,16 +51,18 @@ class Stages:
         self,
         model: nn.Module,
         blocks: nn.ModuleList,
+        *,
         before: Sequence[nn.Module],
         ranges: Sequence[range],
         ranks: Sequence[int],
-        *,
         returns_tuple: bool,
+        enter: Callable[[Tensor], Tensor],
+        note_fault: Callable[[str], None],
     ) -> None:
-        self.ranges, self.ranks = list(ranges), list(ranks)
-        self.enter: Callable[[Tensor], Tensor] = lambda hidden: hidden
-        self.fault: str | None = None
-        self._model, self._blocks, self._returns_tuple = model, blocks, returns_tuple
+        self._model, self._blocks, self._all_blocks = model, blocks, list(blocks)
+        self._ranges, self._ranks, self._returns_tuple = ranges, ranks, returns_tuple
+        self._enter, self._note_fault = enter, note_fault
+        self._dropped: list[tuple[nn.Module, str, nn.Parameter]] = []
         self._pass: _Pass | None = None
         self._stand_ins = [_StandIn(block, self._stand_in_for(place)) for place, block in enumerate(blocks)]
         self._stage_of = {module: 0 for parent in before for module in parent.modules()}
@@ -76,39 +79,51 @@ class Stages:
 
     def keep_only(self, rank: int, shapes: Mapping[Tensor, torch.Size], device: torch.device) -> None:
         """`shapes` gives the shape that each parameter's shard would have."""
-        for place, block in enumerate(self._blocks):
-            if self._rank_of(block) != rank:
-                self._blocks[place] = self._stand_ins[place]
         for owner, name, parameter in parameter_slots(self._model):
             if self._rank_of(owner) != rank:
+                hollow = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+                self._dropped.append((owner, name, nn.Parameter(hollow, parameter.requires_grad)))
                 # Later stages still run the embedding, for its shape. One NaN takes no memory, and shows any other use.
                 delattr(owner, name)
                 ghost = torch.full((), math.nan, dtype=parameter.dtype, device=device)
                 setattr(owner, name, ghost.expand(shapes[parameter]))
-        self._stage_of.clear()
+        for place, block in enumerate(self._blocks):
+            if self._rank_of(block) != rank:
+                self._blocks[place] = self._stand_ins[place]
         around_forward(self._model.base_model, self._count_call)  # type: ignore[arg-type]
+
+    @contextmanager
+    def all_modules(self) -> Iterator[None]:
+        """In the body the model has every module and parameter, those of other ranks on the meta device."""
+        for owner, name, parameter in self._dropped:
+            owner._parameters[name] = parameter
+        try:
+            with self._holding(self._all_blocks):
+                yield
+        finally:
+            for owner, name, _ in self._dropped:
+                del owner._parameters[name]
 
     def run(self, stage: int, function: Callable[[], Any], shape: torch.Size, received: Tensor | None) -> Any:
         """Run `function`, which calls the model: to its end on the last stage, else to the next boundary."""
-        held = list(self._blocks)
-        self._pass = _Pass(self.ranges[stage], shape, received)
-        for place, stand_in in enumerate(self._stand_ins):
-            if place not in self._pass.blocks:
-                self._blocks[place] = stand_in
+        mine = self._ranges[stage]
+        blocks = [(self._blocks if place in mine else self._stand_ins)[place] for place in range(len(self._blocks))]
         try:
-            result = function()
+            with temporarily(self, "_pass", _Pass(mine, shape, received)), self._holding(blocks):
+                result = function()
         except _EndOfStage as end:
             return end.hidden
-        finally:
-            self._pass = None
-            for place, block in enumerate(held):
-                self._blocks[place] = block
-        if stage < len(self.ranges) - 1:
+        if stage < len(self._ranges) - 1:
             raise RuntimeError(f"The loss was computed without running the blocks of stage {stage}.")
         return result
 
+    @contextmanager
+    def _holding(self, blocks: Sequence[nn.Module]) -> Iterator[None]:
+        with temporarily(self._blocks, "_modules", {str(place): block for place, block in enumerate(blocks)}):
+            yield
+
     def _rank_of(self, module: nn.Module) -> int:
-        return self.ranks[self._stage_of.get(module, -1)]
+        return self._ranks[self._stage_of.get(module, -1)]
 
     def _count_call(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._pass is None:
@@ -118,7 +133,7 @@ class Stages:
             )
         self._pass.calls += 1
         if self._pass.calls > 1:
-            self.fault = "The loss calls the model more than once for each batch"
+            self._note_fault("The loss calls the model more than once for each batch, which a pipeline cannot do.")
         return forward(*args, **kwargs)
 
     def _stand_in_for(self, place: int) -> Callable[..., Any]:
@@ -133,11 +148,10 @@ class Stages:
         assert self._pass is not None
         if 0 < place < self._pass.blocks.start:
             return hidden
-        hidden = self.enter(hidden.detach()) if place == 0 else hidden
-        # A fault is raised after the step: raising here would leave the other stages waiting.
+        hidden = self._enter(hidden.detach()) if place == 0 else hidden
         fits = hidden.shape == self._pass.shape
         if not fits:
-            self.fault = "The loss changes the shape of the batch before it calls the model"
+            self._note_fault("The loss changes the shape of the batch before it calls the model, so stages disagree.")
         if place > 0:
             raise _EndOfStage(hidden if fits else hidden.sum().expand(self._pass.shape))
         assert self._pass.received is not None

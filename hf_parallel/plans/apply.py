@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from torch import nn
 
 from hf_parallel.mesh import Axis
+from hf_parallel.modules import embedding_of
 from hf_parallel.plans.resolve import Rule, generic, members
 from hf_parallel.tensor.dropout import swap_dropout
 from hf_parallel.tensor.regions import Region
 from hf_parallel.tensor.sequence import SequenceParallel
 from hf_parallel.tensor.sharding import Sharding
+from hf_parallel.tensor.styles import NonParallel
+from hf_parallel.tensor.vocabulary import Head, Vocabulary
 
 
 def apply_rules(
@@ -36,6 +39,18 @@ def apply_rules(
     if rules:
         swap_dropout(model, sharding)
     return sharding
+
+
+def attach_head(model: nn.Module, rules: Mapping[str, Rule], axis: Axis) -> Head | None:
+    """Take over the language-model head, if it is a plain one that no other style claims."""
+    layer = embedding_of(model, "output")
+    if type(layer) is not nn.Linear:
+        return None
+    around = [rule.style for name, rule in rules.items() if layer in model.get_submodule(name).modules()]
+    if any(isinstance(style, Vocabulary) for style in around):
+        return Head(layer, axis)
+    is_free = all(isinstance(style, NonParallel) for style in around) and "forward" not in vars(layer)
+    return Head(layer, Axis()) if is_free else None
 
 
 def describe(rules: Mapping[str, Rule]) -> list[str]:

@@ -1,7 +1,6 @@
 """The embedding and the head, split by rows of the vocabulary."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,22 +54,13 @@ class Head:
     def __init__(self, layer: nn.Linear, axis: Axis) -> None:
         self._layer, self._axis = layer, axis
         self._spans = balanced(layer.out_features, axis.size)
-        self._deferring = False
+        self.defers = False  # whether logits are computed only if someone looks at them
         self.is_split, self.calls = axis.size > 1, 0
         around_forward(layer, self._logits)
-
-    @contextmanager
-    def deferring(self) -> Iterator[None]:
-        """In the body, logits are computed only if someone looks at them."""
-        self._deferring = True
-        try:
-            yield
-        finally:
-            self._deferring = False
 
     def _logits(self, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         self.calls += 1
         layer, device = self._layer, hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else layer.weight.dtype
         logits = Logits(share(hidden, self._axis), layer.weight, layer.bias, dtype, self._axis, self._spans)
-        return DeferredLogits.of(logits) if self._deferring else logits.compute()
+        return DeferredLogits.of(logits) if self.defers else logits.compute()

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
 from hf_parallel.collectives import join, pad
+from hf_parallel.modules import temporarily
 from hf_parallel.training.data import deal_out, is_dealt_out
 from hf_parallel.training.gradients import gradient_norm, scale_gradients
 from hf_parallel.weights.sharded import ShardedWeights
@@ -67,10 +68,7 @@ class DataParallelAccelerator(Accelerator):
         """Clip by the norm of the whole model, whichever parameters are named."""
         norm = gradient_norm(self.weights)
         if self.scaler is not None:
-            # Each rank's scaler looks only at its own gradients. This makes them NaN if any rank's are not finite.
-            scale_gradients(self.weights, norm * 0 + 1)
-            norm = norm / self.scaler.get_scale()
-            self.unscale_gradients()
+            norm = self._unscale(norm)
         if max_norm != float("inf"):
             scale_gradients(self.weights, (max_norm / (norm + 1e-6)).clamp(max=1))
         return norm
@@ -108,6 +106,15 @@ class DataParallelAccelerator(Accelerator):
             return extended.roll(longest - value.shape[dim], dim) if pad_first else extended
 
         return recursively_apply(padded, tensor, error_on_other_type=True)
+
+    def _unscale(self, norm: Tensor) -> Tensor:
+        """A scaler looks only at this rank's gradients, if it has any. Shown the global norm too, all decide alike."""
+        witness = nn.Parameter(torch.zeros_like(norm))
+        witness.grad = norm.clone()
+        for optimizer in self._optimizers:
+            with temporarily(optimizer, "param_groups", [*optimizer.param_groups, {"params": [witness]}]):
+                self.scaler.unscale_(optimizer.optimizer)
+        return witness.grad
 
     def _joined(self, tensor: Tensor) -> Tensor:
         data, tensor = self.weights.mesh.data, torch.atleast_1d(tensor.detach())

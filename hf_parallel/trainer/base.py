@@ -8,7 +8,7 @@ import torch.distributed as dist
 import transformers
 from torch import nn
 
-from hf_parallel.parallelize import ParallelModel, parallelize
+from hf_parallel.parallelize import ParallelModel
 from hf_parallel.plugin import ParallelPlugin
 from hf_parallel.trainer.accelerator import DataParallelAccelerator
 from hf_parallel.trainer.arguments import TrainingArguments, check_arguments, choose_plugin, join_ranks
@@ -58,7 +58,7 @@ class ParallelBase(transformers.Trainer):
         if dist.group.WORLD is not None:
             dist.group.WORLD.set_timeout(timeout)
         if not hasattr(model, _TRANSFORMED):
-            parallel = parallelize(model, self.parallel_plugin, self.args.device, timeout, self._given_optimizer)
+            parallel = ParallelModel(model, self.parallel_plugin, self.args.device, timeout, self._given_optimizer)
             save_pretrained_collectively(parallel.weights)
             setattr(model, _TRANSFORMED, parallel)
         self._parallel = parallel = getattr(model, _TRANSFORMED)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
+from hf_parallel.mesh import Mesh
 from hf_parallel.trainer.saving import RANDOM_STATE_NAME, Saving
 from hf_parallel.weights import folders, stock_checkpoint
 from hf_parallel.weights.checkpoint import MANIFEST, Checkpoint, is_checkpoint, read_plain
@@ -85,4 +86,4 @@ class Resuming(Saving):
             return self._parallel.weights
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
             raise ValueError("A checkpoint of hf_parallel cannot resume under fsdp or deepspeed. Use dp_shard_size.")
-        return ShardedWeights.unsharded(self.model, self.args.device)
+        return ShardedWeights.of(self.model, Mesh.alone(self.args.device))

@@ -51,7 +51,6 @@ class Stepper:
         self._shifts_labels, self._custom_loss = shifts_labels, custom_loss
         self._reduction = None if custom_loss else Reduction.MEAN_OF_LABELS
         self._guessed = False  # whether a loss was weighted without knowing its reduction
-        self._fault: str | None = None
 
     def train(self, batches: Sequence[Inputs], loss_of: LossFunction, seed: int, loss_scale: float = 1.0) -> Tensor:
         """Leave the gradient of the global batch, times `loss_scale`, on the parameters. Returns its loss."""
@@ -68,18 +67,18 @@ class Stepper:
         pieces, total = self._cut([batch])
         results = self._infer(pieces, predict)
         outputs = [output for piece, (_, output) in zip(pieces, results, strict=True) if piece.size.rows]
-        if results[0][0] is None:
-            return None, outputs or [results[0][1]]
+        outputs = outputs or [results[0][1]]  # A filler still has to show the shapes.
+        has_loss = results[0][0] is not None
 
         def global_loss() -> Tensor:
-            losses = [self._weighted(loss, piece, total)[1] for piece, (loss, _) in zip(pieces, results, strict=True)]
-            # Every stage and tensor-parallel rank has these losses.
-            return self._sum_over_ranks(losses, counts=self._mesh.pp.rank == 0)
+            pairs = zip(pieces, results, strict=True) if has_loss else ()
+            losses = [self._weighted(loss, piece, total)[1] for piece, (loss, _) in pairs]
+            return self._sum_over_ranks(losses, counts=self._mesh.pp.rank == 0)  # Every stage has these losses.
 
         loss = global_loss()
         if self._learn_reduction(pieces, predict):
             loss = global_loss()
-        return loss if total.labels else loss * math.nan, outputs or [results[0][1]]
+        return (loss if total.labels else loss * math.nan) if has_loss else None, outputs
 
     def _cut(self, batches: Sequence[Inputs]) -> tuple[list[_Piece], Size]:
         """This rank's micro-batches, as many as any other data rank has, and the size of the global batch."""
@@ -155,7 +154,7 @@ class Stepper:
             calls = model.head.calls if model.head else 0
             result = function(piece)
             if model.head and model.head.is_split and model.head.calls == calls:
-                self._fault = "The loss does not call the model's head, whose weight is split by tp_size"
+                model.note_fault("The loss does not call the model's head, whose weight is split by tp_size.")
             return result
 
         def one_stage() -> Any:
@@ -174,7 +173,7 @@ class Stepper:
             length = padded_length(length, self._mesh.cp.size) // self._mesh.cp.size
         if model.sequence:
             length = model.sequence.shard_length(length)
-        return torch.Size([rows, length, model.module.config.hidden_size])  # type: ignore[union-attr, list-item]
+        return torch.Size([rows, length, model.module.config.hidden_size])
 
     def _weighted(self, loss: Tensor, piece: _Piece, total: Size) -> tuple[Tensor, Tensor]:
         """The piece's term of the global loss: to differentiate, and to report."""
@@ -192,8 +191,7 @@ class Stepper:
 
     def _sum_over_ranks(self, losses: list[Tensor], *, counts: bool) -> Tensor:
         """The global loss. On the way, ranks learn of each other's faults and guesses."""
-        mesh, stages = self._mesh, self.model.stages
-        fault = self._fault or (stages.fault if stages else None)
+        mesh, fault, self.model.fault = self._mesh, self.model.fault, None
         report = torch.tensor([0, fault is not None, self._guessed], dtype=torch.float32, device=mesh.device)
         if losses and counts and mesh.tp.rank == 0:
             report[0] = torch.stack(losses).sum()
@@ -201,10 +199,7 @@ class Stepper:
         self._guessed = guesses > 0
         if faults:
             self.model.module.zero_grad()
-            fault = next(filter(None, mesh.world.gather_objects(fault)))
-            raise ValueError(
-                f"{fault}, so this layout cannot give the right result. Use dp_shard_size or dp_replicate_size."
-            )
+            raise ValueError(next(filter(None, mesh.world.gather_objects(fault))))
         return report[0].clone()
 
     def _learn_reduction(self, pieces: list[_Piece], predict: Predictor) -> bool:

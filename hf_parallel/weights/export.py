@@ -37,11 +37,13 @@ def export(
     world, adapters = weights.mesh.world, adapter_names(weights, with_embeddings=True)
     writers = [rank for rank, it_writes in enumerate(world.gather_objects(writes)) if it_writes]
     skeleton = _without_ties(weights)
-    tensors = _whole_tensors(weights, adapters or {weights.names[name] for name in skeleton}, writers)
+    tensors = _whole_tensors(
+        weights, weights.tensors(), adapters or {weights.names[name] for name in skeleton}, writers
+    )
     with world.failing_together():
         try:
             if writes:
-                with folders.staging(folder) as staged:
+                with folders.staging(folder) as staged, weights.all_modules():
                     if adapters:
                         gathered = dict(tensors)
                         write_rest(
@@ -155,13 +157,13 @@ def _replace_files(staged: Path, folder: Path) -> None:
 
 
 def _whole_tensors(
-    weights: ShardedWeights, names: Collection[str], writers: Sequence[int]
+    weights: ShardedWeights, held: StateDict, names: Collection[str], writers: Sequence[int]
 ) -> Iterator[tuple[str, Tensor]]:
     """Send the blocks of each tensor to the writers, which yield it on the CPU. All ranks must exhaust this."""
     mesh, world = weights.mesh, weights.mesh.world
     mine = {
         name: [block for block in weights.blocks(name, tensor) if block.primary]
-        for name, tensor in weights.tensors().items()
+        for name, tensor in held.items()
         if name in names
     }
     everyone = world.gather_objects({name: [block.box for block in blocks] for name, blocks in mine.items()})

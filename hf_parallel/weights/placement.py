@@ -13,10 +13,11 @@ from hf_parallel.weights.pending import Pending, realise
 from hf_parallel.weights.sharded import ShardedWeights
 
 
-def start_from_rank_zero(tensors: Mapping[str, Tensor], mesh: Mesh) -> None:
+def start_from_rank_zero(model: nn.Module, mesh: Mesh) -> None:
     """Give all ranks rank 0's values where they differ, as a new head or adapter does if no seed was set."""
     if mesh.world.size == 1:
         return
+    tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     everyone = mesh.world.gather_objects({name: (tuple(t.shape), _checksum(t)) for name, t in tensors.items()})
     for other in everyone:
         for name in sorted({*other, *everyone[0]}):

@@ -1,13 +1,14 @@
 """A model's weights as they lie on the mesh."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from hf_parallel.layout import Block, Layout, index, slabs
+from hf_parallel.layout import Block, Cut, Layout, index, slabs
 from hf_parallel.mesh import Mesh
 from hf_parallel.weights.pending import read
 
@@ -17,27 +18,38 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
 
 
-def first_names(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """For each name, the first name of the same tensor: tied weights go by that one."""
-    first: dict[int, str] = {}
-    return {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
-
-
-@dataclass(frozen=True)
+@dataclass
 class ShardedWeights:
     model: nn.Module
     mesh: Mesh
+    names: dict[str, str]  # from every name of a tensor to its first, by which a tied weight goes
     layouts: dict[str, Layout]  # of the whole model, by first name
-    names: dict[str, str]  # from every name to the first
     parameter_names: tuple[str, ...]  # the first names that are not buffers
+    # For code that walks the model, as PEFT's saving does: a context in which no stage is missing.
+    all_modules: Callable[[], AbstractContextManager[None]] = nullcontext
 
     @classmethod
-    def unsharded(cls, model: nn.Module, device: torch.device) -> Self:
-        tensors = stored_tensors(model)
-        names = first_names(tensors)
-        layouts = {name: Layout(tensors[name].shape, tensors[name].dtype) for name in names.values()}
-        parameters = tuple(name for name in layouts if isinstance(tensors[name], nn.Parameter))
-        return cls(model, Mesh.alone(device), layouts, names, parameters)
+    def of(
+        cls,
+        model: nn.Module,
+        mesh: Mesh,
+        cuts: Mapping[Tensor, Cut] | None = None,
+        partial: Collection[Tensor] = frozenset(),
+        pp_ranks: Mapping[Tensor, tuple[int, ...]] | None = None,
+    ) -> Self:
+        """Describe a model that is still whole."""
+        first: dict[Tensor, str] = {}
+        names = {name: first.setdefault(tensor, name) for name, tensor in stored_tensors(model).items()}
+        everywhere = tuple(range(mesh.pp.size))
+        layouts = {
+            name: Layout(t.shape, t.dtype, (cuts or {}).get(t), t in partial, (pp_ranks or {}).get(t, everywhere))
+            for t, name in first.items()
+        }
+        return cls(model, mesh, names, layouts, tuple(name for t, name in first.items() if isinstance(t, nn.Parameter)))
+
+    def shard_shapes(self) -> dict[Tensor, torch.Size]:
+        """The shape that each parameter has, or will have, under tensor parallelism."""
+        return {p: self.layouts[name].shard_shape(self.mesh.tp.rank) for name, p in self.parameters().items()}
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """Those that this rank holds, by first name, in the same order on all ranks."""

@@ -6,11 +6,12 @@ from transformers import AutoConfig
 
 VOCABULARY = 67
 _COMMON = {"vocab_size": VOCABULARY, "pad_token_id": 3, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2}
+_COMMON |= {"classifier_dropout": 0.0, "max_position_embeddings": 256}
 _ENCODER = {"hidden_size": 24, "num_attention_heads": 3, "num_hidden_layers": 2, "intermediate_size": 41}
 _LLAMA = {**_ENCODER, "num_attention_heads": 6, "num_key_value_heads": 3, "num_hidden_layers": 4, "head_dim": 4}
 _WINDOW = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 40}
-_QWEN_EXPERTS = {**_EXPERTS, "num_experts": 4, "moe_intermediate_size": 24, "mlp_only_layers": [1]}
+_QWEN_EXPERTS = {**_EXPERTS, "num_experts": 4, "moe_intermediate_size": 40, "mlp_only_layers": [1]}
 _GPT2 = {"n_embd": 24, "n_head": 3, "n_layer": 4, "n_positions": 32, "attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}
 _BERT = {**_ENCODER, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "max_position_embeddings": 32}
 _BART_SIDE = {"layers": 2, "attention_heads": 3, "ffn_dim": 41}
@@ -27,7 +28,8 @@ CONFIGS = {
     "gpt2": _GPT2,
     "gpt_bigcode": _GPT2,
     "gpt_neox": {**_ENCODER, "num_hidden_layers": 4},
-    "opt": {**_ENCODER, "num_hidden_layers": 4, "ffn_dim": 41, "word_embed_proj_dim": 24, "dropout": 0.0},
+    "opt": {**_ENCODER, "num_hidden_layers": 4, "ffn_dim": 41, "word_embed_proj_dim": 24, "dropout": 0.0}
+    | {"max_position_embeddings": 32, "init_std": 0.2},
     "falcon": {"hidden_size": 24, "num_attention_heads": 6, "num_hidden_layers": 4, "bias": True},
     "mixtral": {**_LLAMA, **_EXPERTS, "num_local_experts": 4},
     "qwen2_moe": {**_LLAMA, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 21},
