@@ -232,7 +232,7 @@ def _resume_on_a_full_disk(folder, rank, name):
 
     def failing_open(path, mode="r", *args, **kwargs):
         if dist.get_rank() == rank and name in path.name and mode != "r" and mode != "rb":
-            return stock_open(Path("/dev/full"), "wb", buffering=0)
+            path = Path("/dev/full")
         return stock_open(path, mode, *args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space left") as caught:

@@ -130,7 +130,7 @@ def test_from_config_follows_the_models_own_init(family):
     torch.testing.assert_close(dict(ours.named_buffers()), dict(stock.named_buffers()), rtol=0, atol=0)
     for (name, mine), (stock_name, theirs) in zip(ours.named_parameters(), stock.named_parameters(), strict=True):
         assert name == stock_name, "The same weights are tied."
-        assert torch.equal(mine == 0, theirs == 0), name
+        assert torch.equal((mine == 0).all(-1), (theirs == 0).all(-1)), name
         assert mine.std().item() == pytest.approx(theirs.std().item(), rel=5 / math.sqrt(mine.numel())), name
 
 

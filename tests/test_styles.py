@@ -42,6 +42,7 @@ def _compare(whole, parallel, call):
     for module in (whole, parallel):
         torch.manual_seed(1)
         inputs, output = call(module)
+        torch.manual_seed(2)
         sum((tensor * torch.randn_like(tensor)).sum() for tensor in tensors_in(output)).backward()
         gradients = [tensor.grad for tensor in (*inputs, *module.parameters())]
         results.append([*tensors_in(output), *(g.full_tensor() if isinstance(g, DTensor) else g for g in gradients)])
@@ -62,6 +63,7 @@ def _data_parallel_layer(rows, length):
         ]
         output = module(inputs[0], inputs[1:3], gate=inputs[3], power=2, name="kept")
         assert output["name"] == "kept"
+        output["table"] = output["table"].expand(rows, -1, -1)  # With one row on each rank it looks like a batch.
         return inputs, output
 
     _compare(whole, parallel, call)

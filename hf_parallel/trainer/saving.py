@@ -45,7 +45,6 @@ class Saving(Steps):
                 shutil.rmtree(staging, ignore_errors=True)
         try:
             with (
-                world.failing_together(),
                 temporarily(self, "_get_output_dir", lambda trial: str(staging)),
                 temporarily(self.args, "push_to_hub", False),
             ):

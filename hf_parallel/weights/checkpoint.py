@@ -90,12 +90,12 @@ class Checkpoint:
     def load_optimizer(self, optimizer: Optimizer) -> None:
         assert self._reader is not None
         weights, path = self._weights, self._folder / _STATE / _OPTIMIZER
-        saved, parameters = read_plain(path), weights.parameters()
+        members, saved, parameters = group_members(weights, optimizer), read_plain(path), weights.parameters()
         if saved["type"] != type(optimizer).__name__:
             raise ValueError(
                 f"{path} holds the state of {saved['type']}, but this run uses {type(optimizer).__name__}."
             )
-        if [group["params"] for group in saved["groups"]] != group_members(weights, optimizer):
+        if [group["params"] for group in saved["groups"]] != members:
             raise ValueError(f"{path} trains other parameters, or groups them otherwise, than this run's optimizer.")
         states, tensors = saved["state"], {}
         for key, (_, dtype) in self._reader.tensors.items():

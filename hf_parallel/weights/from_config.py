@@ -30,13 +30,17 @@ _ARITHMETIC = {"mul_", "div_", "add_", "sub_"}
 
 def from_config(auto_class: Any, config: Any, seed: int, **kwargs: Any) -> Any:
     build = partial(getattr(auto_class, "from_config", None) or auto_class._from_config, config, **kwargs)
-    model, unfilled = _build(build, seed, real=set())
-    # A matrix that only its constructor fills, as with `torch.randn`, must keep those values.
-    return _build(build, seed, real=unfilled)[0] if unfilled else model
+    # A matrix whose values come from its constructor, as with `torch.randn`, is made for real in a further attempt.
+    real: set[int] = set()
+    while True:
+        model, unfilled = _attempt(build, seed, real)
+        if not unfilled:
+            return model
+        real |= unfilled
 
 
-def _build(build: Callable[[], nn.Module], seed: int, real: set[int]) -> tuple[nn.Module, set[int]]:
-    """Parameters are numbered as they are made, and those in `real` stay so. Also returns those that got no values."""
+def _attempt(build: Callable[[], nn.Module], seed: int, real: set[int]) -> tuple[nn.Module | None, set[int]]:
+    """Matrices are numbered as they are made, and those in `real` stay so. Also returns those that lack values."""
     made: list[Tensor] = []
 
     def postponed(module: nn.Module, name: str, parameter: nn.Parameter) -> Tensor:
@@ -58,11 +62,9 @@ def _build(build: Callable[[], nn.Module], seed: int, real: set[int]) -> tuple[n
         try:
             model = build()
         except _NotFilled as error:
-            number = next(number for number, parameter in enumerate(made) if parameter is error.args[0])
-            return _build(build, seed, real | {number})
+            return None, {number for number, parameter in enumerate(made) if parameter is error.args[0]}
     used = {id(parameter) for parameter in model.parameters()}
-    unfilled = {n for n, p in enumerate(made) if id(p) in used and isinstance(p, Pending) and p.read is _not_filled}
-    return model, unfilled and unfilled | real
+    return model, {n for n, p in enumerate(made) if id(p) in used and isinstance(p, Pending) and p.read is _not_filled}
 
 
 class _NotFilled(Exception):

@@ -37,6 +37,8 @@ class Pending(Tensor):
         if name in METADATA or name in _BOOKKEEPING:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
+        if name == "is_contiguous":
+            return True
         if cls.postpone and (result := cls.postpone(func, args, kwargs)) is not None:
             return result
         map_tensors(realise, (args, kwargs))

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from transformers import PreTrainedModel
-from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_NAME
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from hf_parallel.seeds import seeded
 from hf_parallel.weights.checkpoint import check_shapes, group_members, read_plain, restore_optimizer
@@ -31,7 +31,7 @@ def load_weights(weights: ShardedWeights, folder: Path) -> None:
 
 def load_optimizer(weights: ShardedWeights, optimizer: Optimizer, path: Path) -> None:
     """The file numbers its parameters: group after group, each in the model's order."""
-    saved, members = read_plain(path, mmap=True), group_members(weights, optimizer)
+    members, saved = group_members(weights, optimizer), read_plain(path, mmap=True)
     if [len(group["params"]) for group in saved["param_groups"]] != [len(names) for names in members]:
         raise ValueError(f"{path} trains other parameters, or groups them otherwise, than this run's optimizer.")
     parameters, states = weights.parameters(), {}
@@ -47,8 +47,14 @@ def _whole_model(weights: ShardedWeights, folder: Path) -> dict[str, Tensor]:
     if not isinstance(model, PreTrainedModel):
         return _pending(folder / SAFE_WEIGHTS_NAME)
     try:
-        with seeded(0, weights.mesh.device):
-            loaded, report = from_pretrained(type(model), folder, dtype=model.dtype, output_loading_info=True)
+        kind = PreTrainedConfig.get_config_dict(folder)[0].get("model_type")
+        if kind != model.config.model_type:
+            raise ValueError(
+                f"{folder / CONFIG_NAME} is of a {kind!r} model, not of a {model.config.model_type!r} one."
+            )
+        options = {"config": model.config, "dtype": model.dtype, "attn_implementation": "eager"}
+        with seeded(0, weights.mesh.device):  # What the file lacks is drawn, which must not disturb the run.
+            loaded, report = from_pretrained(type(model), folder, **options, output_loading_info=True)
     except (OSError, RuntimeError) as error:
         raise ValueError(f"Cannot load {folder} as a {type(model).__name__}: {error}") from None
     return {name: tensor for name, tensor in stored_tensors(loaded).items() if name not in report["missing_keys"]}

@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -127,7 +128,7 @@ def run_case(case, layout, folder):
     return result
 
 
-_references = {}
+_references = weakref.WeakKeyDictionary()
 
 
 def reference(case):

@@ -18,6 +18,8 @@ import torch.distributed as dist
 import torch.distributed.tensor.debug
 from accelerate.state import AcceleratorState, GradientState
 
+from tests.support.launching import free_port
+
 TIME_LIMIT = 120
 
 
@@ -30,7 +32,7 @@ class Pool:
         # Ranks fork from a server that has done the slow imports, so starting one takes a moment.
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(["hf_parallel", "peft", "tests.support.parity"])
-        self._ranks = []
+        self._ranks, self._alone = [], []
 
     def run(self, size, function, *args, time_limit=TIME_LIMIT, **kwargs):
         """Call `function` on `size` ranks, and return their results. A failure or a hang ends all ranks."""
@@ -57,11 +59,21 @@ class Pool:
         assert messages[0] is not None, "No rank refused."
         return messages[0]
 
+    def start_alone(self, size, function, *args):
+        """Start ranks outside the pool, for a case that ends them. Nothing but their own errors stops them."""
+        variables = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        task = dill.dumps((function, args))
+        processes = [self._context.Process(target=_run_once, args=(rank, variables, task)) for rank in range(size)]
+        for process in processes:
+            process.start()
+        self._alone += processes
+        return processes
+
     def close(self):
-        for process, _ in self._ranks:
+        for process in (*(process for process, _ in self._ranks), *self._alone):
             process.kill()
             process.join()
-        self._ranks = []
+        self._ranks, self._alone = [], []
 
     def _collect(self, pipes, deadline):
         results = {}
@@ -88,6 +100,13 @@ def _message_of_refusal(function, args, kwargs):
     except ValueError as error:
         return str(error)
     return None
+
+
+def _run_once(rank, variables, task):
+    os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    function, args = dill.loads(task)
+    function(*args)
 
 
 def _serve(pipe):

@@ -1,0 +1,127 @@
+"""The recipe, launched as users launch it, on a tiny model."""
+
+import csv
+import json
+import re
+import sys
+
+import datasets
+import pytest
+import tokenizers
+import transformers
+
+from tests.support import models
+from tests.support.launching import ROOT, launch
+from tests.support.parity import assert_close
+
+sys.path.insert(0, str(ROOT / "recipes"))
+from text_data import DataArguments, load_texts
+
+TEXTS = ['A "quoted" text, with a comma;\nand two lines.', "NA", "Ünïcode 123"]
+
+
+@pytest.fixture(scope="module")
+def tiny_llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    letters = {
+        letter: number for number, letter in enumerate(["?", "<s>", "</s>", "<pad>", *"abcdefghijklmnopqrstuvwxyz "])
+    }
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, [], unk_token="?"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(folder)
+    models.tiny_model(tie_word_embeddings=True).save_pretrained(folder)
+    return folder
+
+
+def run_recipe(folder, *flags, **options):
+    """Returns the logged losses, the held-out loss before and after, and all that was printed."""
+    code, output = launch("recipes/llama.py", "--output_dir", folder, *flags, **options)
+    assert code == 0, output
+    history = json.loads((folder / "trainer_state.json").read_text())["log_history"]
+    held_out = re.search(r"Held-out loss: ([\d.]+) before, ([\d.]+) after", output)
+    _, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    return [entry["loss"] for entry in history if "loss" in entry], [*map(float, held_out.groups())], output
+
+
+def test_two_ranks_log_the_losses_of_one(tiny_llama, tmp_path):
+    flags = ["--model_name_or_path", tiny_llama, "--learning_rate", 0.01]
+    expected, (before, after), _ = run_recipe(tmp_path / "one", *flags, ranks=1)
+    options = ["--config_file", "configs/accelerate/one_node.yaml"]
+    losses, held_out, output = run_recipe(
+        tmp_path / "two", *flags, "--parallel_config", "configs/pp2.yaml", options=options
+    )
+    assert after < before
+    assert_close([*losses, *held_out], [*expected, before, after], "losses")
+    assert output.count("Layout: pp=2") == 1
+    assert re.search(r"Tokens per second: \d+\nPeak memory: rank 0 [\d.]+ GiB, rank 1 [\d.]+ GiB", output)
+    assert set(re.findall(r"\| \d+/(\d+) \[", output)) == {"10"}, "There is one progress bar."
+
+
+def test_pretraining_from_a_config_on_a_file(tiny_llama, tmp_path):
+    (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog " * 50)
+    flags = ["--config_name", tiny_llama / "config.json", "--tokenizer_name", tiny_llama, "--learning_rate", 0.01]
+    flags += ["--train_file", tmp_path / "text.txt", "--block_size", 31, "--parallel_config", "tp=2"]
+    _, (before, after), _ = run_recipe(tmp_path, *flags)
+    assert after < before
+
+
+def test_bad_input_ends_all_ranks_with_one_message(tiny_llama):
+    code, output = launch("recipes/llama.py", "--model_name_or_path", tiny_llama, "--parallel_config", "tp=3")
+    assert code != 0
+    assert output.count("needs a multiple of 3 ranks, but this run has 2") == 1
+
+
+def _write_table(path, delimiter, encoding="utf-8"):
+    with path.open("w", newline="", encoding=encoding) as stream:
+        csv.writer(stream, delimiter=delimiter).writerows([("number", "Text"), *enumerate(TEXTS), (9, "")])
+
+
+WRITERS = {
+    "a.jsonl": lambda path: path.write_text("\n".join(json.dumps({"text": text, "title": "x"}) for text in TEXTS)),
+    "a.parquet": lambda path: datasets.Dataset.from_dict({"content": TEXTS}).to_parquet(path),
+    "a.csv": lambda path: _write_table(path, ","),
+    "spreadsheet.CSV": lambda path: _write_table(path, ";", "utf-8-sig"),
+    "a.tsv": lambda path: _write_table(path, "\t", "utf-16"),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_gives_the_same_texts(tmp_path, name):
+    WRITERS[name](tmp_path / name)
+    assert list(load_texts(DataArguments(train_file=str(tmp_path / name)))[0]["text"]) == TEXTS
+
+
+def test_a_dataset_brings_its_own_held_out_split(tmp_path):
+    for split in ("train", "validation"):
+        (tmp_path / f"{split}.jsonl").write_text(json.dumps({"text": split}))
+    assert [list(texts["text"]) for texts in load_texts(DataArguments(dataset_name=str(tmp_path)))] == [
+        ["train"],
+        ["validation"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", None, "does not exist"),
+        ("a.xlsx", b"x", "Cannot tell the format"),
+        ("a.txt", b" \n", "holds no text"),
+        ("a.txt", "é".encode("latin-1"), "Cannot read"),
+        ("a.csv", b"question,answer\nq,a\n", "Give --text_column"),
+        ("a.jsonl", b'{"text": "a"}\n{"text', "Cannot read"),
+    ],
+)
+def test_bad_data_files_name_their_cause(tmp_path, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        load_texts(DataArguments(train_file=str(tmp_path / name)))
+
+
+@pytest.mark.pretrained
+def test_smollm2_logs_the_same_losses_in_every_layout(tmp_path):
+    expected, (before, after), _ = run_recipe(tmp_path / "one", "--max_steps", 5, ranks=1)
+    assert after < before
+    for layout in ("pp=2", "tp=2", "cp=2"):
+        losses, held_out, _ = run_recipe(tmp_path / "two", "--max_steps", 5, "--parallel_config", layout)
+        assert_close([*losses, *held_out], [*expected, before, after], layout)

@@ -1,0 +1,79 @@
+"""The shape of the package: its imports, and the private names of other libraries that it leans on."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+from accelerate import Accelerator
+from torch.distributed.pipelining import PipelineStage
+
+import hf_parallel
+from hf_parallel.pipeline.schedules import _Stage
+from hf_parallel.trainer.accelerator import DataParallelAccelerator
+from hf_parallel.weights import from_config
+
+PACKAGE = Path(hf_parallel.__file__).parent
+# A part may import from those on later lines.
+LAYERS = [
+    {"trainer", "init"},
+    {"plugin"},
+    {"training"},
+    {"parallelize"},
+    {"blueprint"},
+    {"refusals"},
+    {"plans"},
+    {"tensor", "context", "pipeline", "weights"},
+    {"collectives", "layout"},
+    {"mesh", "config", "launch", "modules", "seeds"},
+]
+
+
+def test_imports_point_one_way():
+    depth = {part: number for number, parts in enumerate(LAYERS) for part in parts}
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("hf_parallel"):
+                for imported in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
+                    assert imported == part or depth[imported] > depth[part], f"{path} imports {imported}"
+
+
+def test_importing_patches_nothing():
+    script = """
+import transformers, accelerate
+owners = [transformers.Trainer, transformers.TrainingArguments, accelerate.Accelerator]
+def look(): return [dict(vars(owner)) for owner in owners], list(transformers.AttentionInterface())
+before = look()
+import hf_parallel
+assert look() == before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def _methods_calling_super(kind):
+    for node in ast.walk(ast.parse(Path(sys.modules[kind.__module__].__file__).read_text())):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "super()":
+            yield node.attr
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        *((kind, transformers.Trainer) for kind in hf_parallel.Trainer.__mro__[1:-2]),
+        (DataParallelAccelerator, Accelerator),
+        (_Stage, PipelineStage),
+    ],
+    ids=lambda kind: kind.__name__,
+)
+def test_every_method_that_we_override_still_exists(ours, theirs):
+    """If one moved, our override would never be called, and nothing else would say so."""
+    overridden = set(_methods_calling_super(ours))
+    assert overridden
+    assert not {name for name in overridden if not hasattr(theirs, name)}
+
+
+def test_transformers_still_initialises_through_its_table_of_functions():
+    assert {"normal_", "trunc_normal_", "zeros_"} <= from_config._FILLS.keys()
