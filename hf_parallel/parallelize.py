@@ -64,7 +64,7 @@ class ParallelModel:
         self.rope = RopeReach(inner)
         around_forward(getattr(inner, "base_model", inner), self._with_whole_outputs_only)
         self.weights = ShardedWeights.of(
-            model, mesh, sharding.cuts, sharding.partial, self.stages and self.stages.holders()
+            model, mesh, sharding.cuts, sharding.partial, self.stages.holders() if self.stages else None
         )
         optimizer_names = {} if optimizer is None else {p: name for name, p in self.weights.parameters().items()}
 

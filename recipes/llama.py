@@ -50,7 +50,8 @@ class TrainingArguments(hf_parallel.TrainingArguments):
         if self.bf16 is None:
             self.bf16 = not (self.fp16 or self.use_cpu) and torch.cuda.is_available() and torch.cuda.is_bf16_supported()
         if self.num_train_epochs is None:
-            self.num_train_epochs, self.max_steps = 1, self.max_steps if self.max_steps > 0 else 10
+            self.num_train_epochs = 1
+            self.max_steps: int = self.max_steps if self.max_steps > 0 else 10
         super().__post_init__()
 
 

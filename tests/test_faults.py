@@ -131,7 +131,7 @@ SAVING = {"optim": "adamw_torch", "save_strategy": "steps", "save_steps": 1, "sa
 
 
 def _saving_run(folder, last_step=None):
-    trainer = Case(config={"hidden_size": 256}).trainer(folder, plugin_for("tp=2"), **SAVING)
+    trainer = Case(config={"hidden_size": 240}).trainer(folder, plugin_for("tp=2"), **SAVING)
     for checkpoint in folder.glob("checkpoint-*"):
         Checkpoint(checkpoint, trainer._parallel.weights)  # It raises if the folder is not whole.
 
@@ -158,8 +158,7 @@ def test_20_kills_lose_no_complete_checkpoint(pool, tmp_path):
     for _ in range(20):
         step = _newest(folder, "checkpoint-") + 2
         processes = pool.start_alone(2, _saving_run, folder)
-        _wait_for((folder / f"saving-{step - 1}").exists, 120)
-        _wait_for((folder / f"saving-{step}").exists, 120)
+        _wait_for((folder / f"saving-{step}").exists, 60)
         one_save = (folder / f"saved-{step - 1}").stat().st_mtime - (folder / f"saving-{step - 1}").stat().st_mtime
         time.sleep(moments.uniform(0, 1.2 * one_save))
         for process in processes:

@@ -110,7 +110,8 @@ class _RingAttention(torch.autograd.Function):
         ring: Ring = ctx.ring
         grad_query = torch.zeros_like(query, dtype=torch.float32)
         # The gradients of keys and values follow them around the ring, one step behind, and so end at home.
-        arriving, transfers = None, []
+        arriving: Tensor | None = None
+        transfers: list[Any] = []
         for source, (keys, values) in ring.circulate(key, value):
             grad_pair = grad_query.new_zeros(2, *key.shape)
             for kernel, at_queries, at_keys in ring.kernels(source, query, ctx.options):

@@ -18,7 +18,7 @@ Forward = Callable[[int, int, Tensor | None], Any]
 
 @dataclass(frozen=True)
 class Schedule:
-    """`fallback` places its stages as `preferred` does, and takes the counts of micro-batches that `preferred` refuses."""
+    """`fallback` places its stages alike, and takes the counts of micro-batches that `preferred` refuses."""
 
     preferred: type
     fallback: type
@@ -81,7 +81,8 @@ class Pipeline:
         for front in self._fronts(len(shapes)):
             transfers = []
             for stage, number in front:
-                output = forward(stage, number, inbox.pop((stage, number), None)) if self.ranks[stage] == me else None
+                received = inbox.pop((stage, number), None)
+                output: Any = forward(stage, number, received) if self.ranks[stage] == me else None
                 if stage == last:
                     results.append(output)
                     continue

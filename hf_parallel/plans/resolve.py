@@ -1,4 +1,4 @@
-"""Working out the style of each module, from the config's plan, the family's and the user's. Nothing is changed here."""
+"""The style of each module, from the config's plan, the family's and the user's. Nothing is changed here."""
 
 import re
 from collections import defaultdict
@@ -44,8 +44,8 @@ def resolve(model: nn.Module, overrides: Mapping[str, str | ParallelStyle], tp_s
         linear = [generic(name) for name, module in resolver.modules.items() if isinstance(module, nn.Linear)]
         example = f" such as plan={{{linear[0]!r}: 'colwise'}}," if linear else ""
         raise ValueError(
-            f"No layer of {type(model).__name__} can be sharded: no plan for {model_type_of(model)!r} names one. Give it "
-            f"a plan,{example} or call register_plan; or use dp_shard_size={tp_size} in place of tp_size."
+            f"No layer of {type(model).__name__} can be sharded: no plan for {model_type_of(model)!r} names one. "
+            f"Give it a plan,{example} or call register_plan; or use dp_shard_size={tp_size} in place of tp_size."
         )
     return {name: resolver.rules[name] for name in resolver.modules if name in resolver.rules}
 

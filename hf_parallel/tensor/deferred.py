@@ -1,7 +1,7 @@
 """Logits that are computed only if someone looks at them.
 
 The head returns a `DeferredLogits`, and the model's own `forward` goes on with it. Scaling, capping, reshaping and
-shifting are noted down, and `cross_entropy` runs in chunks. Any other use computes the real tensor and goes on with that.
+shifting are noted down, and `cross_entropy` runs in chunks. Any other use computes the real tensor.
 """
 
 from collections.abc import Callable

@@ -29,7 +29,7 @@ class Heads:
     size: int
 
     def shares(self, tp_size: int) -> list[Share]:
-        """Whole groups for each rank. With fewer groups than ranks, several ranks hold a key head and split its queries."""
+        """Whole groups for each rank. If groups run out, several ranks hold a key head and split its queries."""
         group = self.queries // self.keys
         if self.keys >= tp_size:
             return [Share(_scaled(keys, group), keys, self.size) for keys in balanced(self.keys, tp_size)]

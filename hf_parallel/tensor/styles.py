@@ -190,8 +190,8 @@ class _ByRows:
         if set(lengths) == {1}:
             return self._counted_once(tensor)
         raise ValueError(
-            f"{self._name} returns a tensor of shape {tuple(tensor.shape)} that has no batch dimension, so DataParallel "
-            "cannot gather it. Use NonParallel for this layer."
+            f"{self._name} returns a tensor of shape {tuple(tensor.shape)} that has no batch dimension, so "
+            "DataParallel cannot gather it. Use NonParallel for this layer."
         )
 
     def _counted_once(self, tensor: Tensor) -> Tensor:

@@ -4,9 +4,7 @@ import os
 from dataclasses import dataclass, field
 
 import torch
-import torch.distributed as dist
 import transformers
-from accelerate.utils import DistributedType
 
 from hf_parallel import launch
 from hf_parallel.config import ParallelConfig
@@ -25,8 +23,8 @@ class TrainingArguments(transformers.TrainingArguments):
     )
 
     def __post_init__(self) -> None:
-        launch.choose_cpu_without_accelerator()
-        self.use_cpu = self.use_cpu or not torch.accelerator.is_available()
+        launch.prepare_environment()
+        self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()
         super().__post_init__()
         if self.parallel_config is not None:
             ParallelPlugin.from_spec(self.parallel_config)  # Fail before a model is loaded.
@@ -43,16 +41,15 @@ def choose_plugin(given: ParallelPlugin | None, args: transformers.TrainingArgum
 
 def join_ranks(args: transformers.TrainingArguments, plugin: ParallelPlugin | None) -> None:
     """Stock arguments that were made first, on a machine without a GPU, believe that their process is alone."""
-    state = args.distributed_state
-    if launch.launched_processes() == 1 or (state is not None and state.distributed_type != DistributedType.NO):
+    if launch.world_size() == 1 or args.world_size > 1:
         return
     if plugin is None:
         raise ValueError(
-            f"{launch.launched_processes()} processes were launched, but each believes it is alone and would train its "
+            f"{launch.world_size()} processes were launched, but each believes it is alone and would train its "
             "own copy. Give a parallel_plugin, use hf_parallel.TrainingArguments, or set use_cpu=True."
         )
     launch.start_process_group()
-    args.use_cpu = args.use_cpu or dist.get_backend() == "gloo"
+    args.use_cpu = args.use_cpu or not torch.accelerator.is_available()
     del args._setup_devices
     args._setup_devices  # noqa: B018 - a cached property that builds Accelerate's state
 

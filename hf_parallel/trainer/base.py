@@ -34,7 +34,8 @@ class ParallelBase(transformers.Trainer):
         earlier = getattr(self.model, _TRANSFORMED, None)
         if earlier is not None and earlier.config != plugin:
             raise ValueError(
-                f"This model is sharded already, as {earlier.mesh}. Use the same plugin, or save the model and load it again."
+                f"This model is sharded already, as {earlier.mesh}. "
+                "Use the same plugin, or save the model and load it again."
             )
         if plugin is None:
             return super().create_accelerator_and_postprocess()

@@ -85,8 +85,7 @@ class Loaders(ParallelBase):
             or self.compute_loss_func is not None
             or not type(model).__module__.startswith("transformers.models.")
             or "_loss_function" in vars(model)
-            or self._parallel is not None
-            and self._parallel.forward_was_replaced
+            or (self._parallel is not None and self._parallel.forward_was_replaced)
         )
 
     def _loss_takes_shift_labels(self) -> bool:

@@ -33,7 +33,7 @@ class Resuming(Saving):
             if saved != (batch := self.get_total_train_batch_size(self.args)):
                 raise ValueError(
                     f"{folder / MANIFEST} was saved with a global batch of {saved}, and this run has {batch}, so it "
-                    "would repeat or skip data. Change the batch size or accumulation to match, or set ignore_data_skip."
+                    "would repeat or skip data. Make the batch size or accumulation match, or set ignore_data_skip."
                 )
         self._load_weights(folder)
 

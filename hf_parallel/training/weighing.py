@@ -68,8 +68,8 @@ def size_of(inputs: Inputs, *, shifts_labels: bool) -> Size:
         )
         if starts != ends:
             raise ValueError(
-                "An answer starts inside its input and ends beyond it, so the two halves of the loss cannot be weighted "
-                "together. Put both positions inside or both outside, or use tp_size alone."
+                "An answer starts inside its input and ends beyond it, so the two halves of the loss cannot be "
+                "weighted together. Put both positions inside or both outside, or use tp_size alone."
             )
         return Size(rows, starts)
     return Size(rows, rows)
@@ -89,7 +89,9 @@ def find_reduction(inputs: Inputs, loss_of: Callable[[Inputs], float], *, shifts
     """Try a user's loss on a few rows, on the same rows with fewer labels, and on both together."""
     rows = rows_of(inputs)
     first = scatter_inputs(inputs, rows, -(-rows // 2))[0]
-    second = {**first, **{name: _with_fewer(first[name]) for name in ("labels", "shift_labels") if name in first}}
+    second = {
+        name: _with_fewer(value) if name in ("labels", "shift_labels") else value for name, value in first.items()
+    }
     both = {name: _stacked(first[name], second[name], rows_of(first)) for name in first}
     *apart, together = (loss_of(batch) for batch in (first, second, both))
     sizes = [size_of(batch, shifts_labels=shifts_labels) for batch in (first, second)]

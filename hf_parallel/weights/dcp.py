@@ -57,7 +57,8 @@ class Reader(dcp.FileSystemReader):
         for file in files:
             if Path(file).name != file or not (folder / file).is_file():
                 raise ValueError(
-                    f"{path} refers to {file}, which is not a file in its folder. All ranks must save to one file system."
+                    f"{path} refers to {file}, which is not a file in its folder. "
+                    "All ranks must save to one file system."
                 )
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
@@ -93,7 +94,7 @@ class _Saver(dcp.DefaultSavePlanner):
         self._values: dict[tuple[str, torch.Size], Tensor] = {}
         for key, (shape, blocks) in entries.items():
             # In slabs, because a reader loads all of each chunk that it needs a part of.
-            for block, box in ((block, box) for block in blocks if block.primary for box in slabs(block.box)):
+            for block, box in [(mine, slab) for mine in blocks if mine.primary for slab in slabs(mine.box)]:
                 data = TensorWriteData(_chunk(box), TensorProperties(dtype=block.values.dtype), shape)
                 self._items.append(
                     WriteItem(MetadataIndex(key, data.chunk.offsets), WriteItemType.SHARD, tensor_data=data)
@@ -107,7 +108,7 @@ class _Saver(dcp.DefaultSavePlanner):
     def resolve_data(self, write_item: WriteItem) -> Tensor:
         assert write_item.index.offset is not None
         values = self._values[write_item.index.fqn, write_item.index.offset]
-        # The writer copies a view of a larger storage, and keeps every copy. DLPack gives the same memory its own storage.
+        # The writer copies views of a larger storage, and keeps the copies. DLPack makes one a storage of its own.
         return torch.from_dlpack(values) if values.is_cpu and values.is_contiguous() else values
 
 

@@ -110,7 +110,7 @@ def _without_ties(weights: ShardedWeights) -> StateDict:
     return {
         name: tensor
         for name, tensor in weights.skeleton().items()
-        if name not in ignored and (name not in derived or weights.names[name] == name and name not in kept)
+        if name not in ignored and (name not in derived or (weights.names[name] == name and name not in kept))
     }
 
 

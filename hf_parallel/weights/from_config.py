@@ -43,7 +43,7 @@ def _attempt(build: Callable[[], nn.Module], seed: int, real: set[int]) -> tuple
     """Matrices are numbered as they are made, and those in `real` stay so. Also returns those that lack values."""
     made: list[Tensor] = []
 
-    def postponed(module: nn.Module, name: str, parameter: nn.Parameter) -> Tensor:
+    def postponed(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.ndim < 2 or any(parameter is earlier for earlier in made):
             return parameter
         if len(made) not in real:

@@ -34,7 +34,7 @@ def _postponed(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name, first = function_name(func), args[0] if args else None
     if name == "equal":
         return _equal(*args)
-    changes_in_place = name.endswith("_") and not name.endswith("__") or name == "__setitem__" or "out" in kwargs
+    changes_in_place = (name.endswith("_") and not name.endswith("__")) or name == "__setitem__" or "out" in kwargs
     if changes_in_place or name == "data" or (isinstance(first, nn.Parameter) and name != "detach"):
         return None
     if isinstance(first, Pending) and name == "to":

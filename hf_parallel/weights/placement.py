@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from hf_parallel.mesh import Mesh
 from hf_parallel.modules import parameter_slots
@@ -40,7 +41,8 @@ def _checksum(tensor: Tensor) -> int | None:
 
 def hollow_out(weights: ShardedWeights, *, everything: bool) -> dict[str, Tensor]:
     """Put a meta parameter of the shard's shape in place of each that will be sharded. Returns the originals."""
-    originals, shells = {}, {}
+    originals: dict[str, Tensor] = {}
+    shells = {}
     for name, parameter in weights.parameters().items():
         layout = weights.layouts[name]
         if everything or layout.cut or isinstance(parameter, Pending):
@@ -60,14 +62,14 @@ def fill_shards(weights: ShardedWeights, originals: dict[str, Tensor]) -> None:
         torch.utils.swap_tensors(shell, nn.Parameter(torch.empty_like(shell, device=device), shell.requires_grad))
         weights.fill(name, shell, original)
     for tensor in (*weights.model.parameters(), *weights.model.buffers()):
-        if tensor.device.type != device.type or device.type != "cpu" and tensor.device != device:
+        if not isinstance(tensor, DTensor):
             tensor.data = tensor.data.to(device)
 
 
-def repoint(optimizer: torch.optim.Optimizer, names: dict[Tensor, str], weights: ShardedWeights) -> None:
+def repoint(optimizer: torch.optim.Optimizer, names: Mapping[nn.Parameter, str], weights: ShardedWeights) -> None:
     """Make an optimizer that was built on the whole parameters, named by `names`, work on the shards."""
     parameters = weights.parameters()
-    states = {names[old]: optimizer.state.pop(old) for old in list(optimizer.state)}
+    states = {names[old]: optimizer.state.pop(old) for old in names if old in optimizer.state}
     for group in optimizer.param_groups:
         kept = [place for place, old in enumerate(group["params"]) if names[old] in parameters]
         group["params"] = [parameters[names[group["params"][place]]] for place in kept]

@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -40,7 +40,7 @@ class SafetensorsFile:
         with self._opened() as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 - not a dict
             self._tensors = {name: (part.get_shape(), DTYPES[part.get_dtype()]) for name, part in slices.items()}
-            self.metadata = partial(dict, file.metadata() or {})
+            self.metadata: Callable[[], dict[str, str]] = partial(dict, file.metadata() or {})
         self._version = self._current_version()
 
     def keys(self) -> list[str]:

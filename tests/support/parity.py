@@ -33,9 +33,9 @@ class Case:
     train_data: object = None
     eval_data: object = None
     collator: Callable = models.collate
-    prepare: Callable = lambda model: model  # noqa: E731
-    subclass: Callable = lambda trainer_class: trainer_class  # noqa: E731
-    trainer_options: Callable = lambda model: {}  # noqa: E731
+    prepare: Callable = lambda model: model
+    subclass: Callable = lambda trainer_class: trainer_class
+    trainer_options: Callable = lambda model: {}
     reference_accumulation: int = 1  # only for what is not additive over micro-batches
     predict: bool = False
 
