@@ -45,7 +45,7 @@ def index(box: Box, within: Box | None = None) -> tuple[slice, ...]:
     return tuple(slice(span.start - at, span.start - at + len(span)) for span, at in zip(box, origin, strict=True))
 
 
-def slabs(box: Box, elements: int = 2**24) -> Iterator[Box]:
+def slabs(box: Box, elements: int = 2**22) -> Iterator[Box]:
     """`box` in runs of rows, each small enough to copy without a thought for memory."""
     if not box:
         yield box

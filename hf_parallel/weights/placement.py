@@ -56,11 +56,12 @@ def hollow_out(weights: ShardedWeights, *, everything: bool) -> dict[str, Tensor
 def fill_shards(weights: ShardedWeights, originals: dict[str, Tensor]) -> None:
     """Give the meta parameters their values. `originals` is emptied on the way, so that each can be freed."""
     device, parameters = weights.mesh.device, weights.parameters()
+    # All memory is reserved first. Between short-lived copies, the shards would keep the allocator from freeing those.
+    for shell in (parameters[name] for name in originals):
+        torch.utils.swap_tensors(shell, nn.Parameter(torch.empty_like(shell, device=device), shell.requires_grad))
     while originals:
         name, original = originals.popitem()
-        shell = parameters[name]
-        torch.utils.swap_tensors(shell, nn.Parameter(torch.empty_like(shell, device=device), shell.requires_grad))
-        weights.fill(name, shell, original)
+        weights.fill(name, parameters[name], original)
     for tensor in (*weights.model.parameters(), *weights.model.buffers()):
         if not isinstance(tensor, DTensor):
             tensor.data = tensor.data.to(device)
