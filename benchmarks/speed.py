@@ -40,6 +40,7 @@ def measure_rank(layout: str, folder: str) -> None:
         per_device_train_batch_size=ROWS // data_ranks,
         max_steps=STEPS,
         save_strategy="no",
+        logging_steps=1,  # Else the stock Trainer reports the loss of its own rank.
         ddp_find_unused_parameters=False,
     )
     auto_class, clock = transformers.AutoModelForCausalLM, Clock()

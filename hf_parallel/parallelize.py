@@ -93,9 +93,9 @@ class ParallelModel:
                 stack.enter_context(self.context.active(whole))
             return self.fsdp.run(function) if self.fsdp else function()
 
-    def note_fault(self, cause: str) -> None:
+    def note_fault(self, cause: str, instead: str = "dp_shard_size or dp_replicate_size") -> None:
         """Raising on one stage would leave the others waiting, so the step goes on and is refused at its end."""
-        self.fault = self.fault or f"{cause} Use dp_shard_size or dp_replicate_size."
+        self.fault = self.fault or f"{cause} Use {instead}."
 
     def _cut_stages(self, model: Any, blueprint: Blueprint) -> Stages:
         decoder = blueprint.decoder

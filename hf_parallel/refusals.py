@@ -34,7 +34,7 @@ def sequence_axes(config: ParallelConfig) -> list[str]:
 def check_model(model: Any, config: ParallelConfig, world_size: int) -> None:
     inner, axes = without_adapters(model), sequence_axes(config)
     kind, decoder = model_type_of(inner), plan_for(inner).decoder
-    settings = vars(getattr(inner, "config", object))
+    settings = getattr(getattr(inner, "config", None), "__dict__", {})
     is_sharded = config.tp_size * config.pp_size * config.dp_shard_size > 1
 
     if any(parameter.is_meta for parameter in model.parameters()):

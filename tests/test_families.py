@@ -72,8 +72,8 @@ def test_fused_projections_under_sharded_data_parallelism(pool, family):
     assert_parity(pool, CASES[family], "tp=2,dp_shard=2")
 
 
-@pytest.mark.parametrize("family", ["gpt2", "phi3", "bert"])
-def test_lora_on_fused_and_transposed_layers(pool, family):
+@pytest.mark.parametrize("family", ["gpt2", "phi3", "bert", "mixtral"])
+def test_lora_on_fused_transposed_and_expert_layers(pool, family):
     assert_parity(pool, Case(family, prepare=models.with_lora), "tp=2")
 
 

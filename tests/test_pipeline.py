@@ -107,6 +107,15 @@ def test_a_loss_that_reshapes_the_batch_is_refused(pool, layout):
     assert "changes the shape of the batch" in refusal(pool, case, layout)
 
 
+def test_an_added_layer_that_runs_before_the_blocks_is_refused(pool):
+    def prepare(model):
+        model.extra = torch.nn.Linear(24, 24)
+        model.model.embed_tokens.register_forward_hook(lambda _, args, output: model.extra(output))
+        return model
+
+    assert "runs before the blocks" in refusal(pool, Case(prepare=prepare), BOTH[0])
+
+
 def test_calling_a_stage_directly_is_refused(pool, tmp_path):
     def call():
         Case().trainer(tmp_path, plugin_for("pp=2")).model(torch.ones(1, 3, dtype=torch.long))

@@ -110,6 +110,15 @@ def test_a_router_loss_that_would_see_one_shard_is_refused(pool, layout):
     assert "output_router_logits" in refusal(pool, Case("mixtral", config={"output_router_logits": True}), layout)
 
 
+@pytest.mark.parametrize("layout", ["tp=2", "pp=2", "dp_shard=2"])
+def test_a_penalty_on_all_weights_is_refused_where_they_are_sharded(pool, layout):
+    def compute_loss(self, model, inputs, **_):
+        return model(**inputs).loss + 1e-6 * sum(parameter.numel() for parameter in model.parameters())
+
+    case = Case(subclass=lambda base: type("Custom", (base,), {"compute_loss": compute_loss}))
+    assert "goes over the model's parameters" in refusal(pool, case, layout)
+
+
 def test_a_loss_that_uses_the_split_head_weight_itself_is_refused(pool):
     def compute_loss(self, model, inputs, **_):
         return (model.model(inputs["input_ids"]).last_hidden_state @ model.lm_head.weight.T).logsumexp(-1).mean()

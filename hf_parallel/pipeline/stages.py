@@ -87,6 +87,8 @@ class Stages:
                 delattr(owner, name)
                 ghost = torch.full((), math.nan, dtype=parameter.dtype, device=device)
                 setattr(owner, name, ghost.expand(shapes[parameter]))
+                if owner not in self._stage_of:
+                    owner.register_forward_pre_hook(self._ran_too_early)
         for place, block in enumerate(self._blocks):
             if self._rank_of(block) != rank:
                 self._blocks[place] = self._stand_ins[place]
@@ -124,6 +126,9 @@ class Stages:
 
     def _rank_of(self, module: nn.Module) -> int:
         return self._ranks[self._stage_of.get(module, -1)]
+
+    def _ran_too_early(self, module: nn.Module, args: object) -> None:
+        self._note_fault(f"A {type(module).__name__} runs before the blocks, but the pipeline put it after them.")
 
     def _count_call(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._pass is None:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
@@ -82,25 +83,18 @@ class _Resolver:
         self._pair({name: role for name, role in roles.items() if role in ("colwise", "rowwise", HEAD_NORM)})
         if roles:
             for name, module in self.modules.items():
-                if hasattr(module, "is_concatenated"):
+                if hasattr(module, "is_concatenated") and name.endswith(".base_layer"):
+                    self.rules[name] = Rule(NonParallel(), "its experts have adapters")
+                elif hasattr(module, "is_concatenated"):
                     self._add_or_fall_back(name, Experts())
 
     def add_vocabulary(self) -> None:
-        ends = [
-            end for end in (embedding_of(self.model, "input"), embedding_of(self.model, "output")) if end is not None
-        ]
-        weights = {id(end.weight) for end in ends if hasattr(end, "weight")}
+        ends: list[Any] = [embedding_of(self.model, "input"), embedding_of(self.model, "output")]
+        weights = [end.weight for end in ends if getattr(getattr(end, "weight", None), "ndim", 0) == 2]
         for name, module in self.modules.items():
-            # T5 and BART have several embeddings on one weight.
-            is_twin = id(getattr(module, "weight", None)) in weights and not any(
-                module in end.modules() for end in ends
-            )
-            is_text = (
-                any(isinstance(layer, nn.Embedding | nn.Linear) for layer in module.modules())
-                if module in ends
-                else False
-            )
-            if (is_text or is_twin) and not self._whole_parent(name) and name not in self.rules:
+            # By weight, as T5 and BART have several embeddings on one. An adapter's base layer follows its wrapper.
+            is_end = any(getattr(module, "weight", None) is weight for weight in weights)
+            if is_end and name not in self.rules and not self._whole_parent(name):
                 self._add_or_fall_back(name, Vocabulary())
 
     def lay_over(self, styles: Mapping[str, str | ParallelStyle], *, by_suffix: bool, strict: bool) -> None:

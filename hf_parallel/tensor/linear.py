@@ -13,6 +13,8 @@ from hf_parallel.modules import around_forward, on_input, on_output
 from hf_parallel.seeds import draw, mix, seeded
 from hf_parallel.tensor.sharding import Sharding, Style
 
+_LORA = "peft.tuners.lora.layer.Linear"
+
 
 def linear_obstacle(layer: Any) -> str | None:
     """Why `layer` is not a matrix product that we know how to cut, if it is not."""
@@ -22,7 +24,7 @@ def linear_obstacle(layer: Any) -> str | None:
         return f"{type(base).__name__} is not a linear layer"
     if type(base) not in (nn.Linear, Conv1D) and type(base).__name__ != "FalconLinear":
         return f"{type(base).__name__} has its own forward"
-    if base is not layer and (type(layer).__module__ != "peft.tuners.lora.layer" or layer.lora_variant):
+    if base is not layer and (f"{type(layer).__module__}.{type(layer).__name__}" != _LORA or layer.lora_variant):
         return "its adapter is not plain LoRA"
     return None
 

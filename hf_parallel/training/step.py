@@ -16,6 +16,7 @@ from hf_parallel.pipeline.microbatch import scatter_inputs
 from hf_parallel.seeds import mix
 from hf_parallel.training.data import Filler
 from hf_parallel.training.gradients import reduce_gradients
+from hf_parallel.training.guards import watching_the_loss
 from hf_parallel.training.weighing import (
     Inputs,
     ItemCount,
@@ -151,11 +152,8 @@ class Stepper:
         model, mesh = self.model, self._mesh
 
         def whole_model() -> Any:
-            calls = model.head.calls if model.head else 0
-            result = function(piece)
-            if model.head and model.head.is_split and model.head.calls == calls:
-                model.note_fault("The loss does not call the model's head, whose weight is split by tp_size.")
-            return result
+            with watching_the_loss(model) if self._custom_loss else nullcontext():
+                return function(piece)
 
         def one_stage() -> Any:
             return (
