@@ -27,11 +27,12 @@ class Blueprint:
 def draw_blueprint(model: nn.Module, config: ParallelConfig, world_size: int) -> Blueprint:
     inner, sizes = without_adapters(model), config.sizes(world_size)
     refusals.check_model(model, config, world_size)
-    rules = resolve(inner, config.plan or {}, config.tp_size) if config.tp_size > 1 else {}
+    # At tp_size=1 a plan does nothing, but its mistakes are still reported.
+    rules = resolve(inner, config.plan or {}, config.tp_size) if config.tp_size > 1 or config.plan else {}
+    rules = rules if config.tp_size > 1 else {}
     decoder = plan_for(inner).decoder if refusals.sequence_axes(config) else None
     blocks = blocks_of(inner, decoder)
-    if decoder:
-        refusals.check_rules(rules, next(name for name, module in inner.named_modules() if module is blocks), config)
+    refusals.check_rules(inner, rules, blocks, config)
 
     schedule = config.pp_schedule
     if schedule == "auto":

@@ -75,6 +75,10 @@ class ParallelConfig:
             options[name] = _typed(value)
         return cls(**options)
 
+    @property
+    def shards_weights(self) -> bool:
+        return self.tp_size * self.pp_size * self.dp_shard_size > 1
+
     def sizes(self, world_size: int) -> dict[str, int]:
         """The degree of each axis on `world_size` ranks, outermost first."""
         given = {short: getattr(self, name) for short, name in _SHORT_NAMES.items()}

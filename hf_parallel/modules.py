@@ -30,6 +30,17 @@ def temporarily(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, before)
 
 
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
 def around_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     """Make `module.forward(...)` call `wrapper(forward, ...)`, and keep the signature that the Trainer inspects.
 

@@ -82,19 +82,26 @@ class ParallelModel:
         del optimizer_names  # the last reference to the whole parameters but `originals`
         placement.fill_shards(self.weights, originals)
 
-    def run(self, function: Callable[[], Any], seed: int, whole: dict[str, Any] | None) -> Any:
+    @property
+    def has_router_loss(self) -> bool:
+        return getattr(getattr(self.module, "config", None), "output_router_logits", False)
+
+    def run(self, function: Callable[[], Any], seed: int, whole: dict[str, Any] | None, *, custom_loss: bool) -> Any:
         """Run `function`, which calls the model on one micro-batch. `whole` is that batch if the collator cut it."""
         with ExitStack() as stack:
             stack.enter_context(seeded(seed, self.mesh.device))
             stack.enter_context(temporarily(self.rope, "in_step", True))
-            if self.head:
+            # A user's loss may look at logits on some ranks only, and those of a split head take all ranks to compute.
+            if self.head and not (custom_loss and self.head.is_split):
                 stack.enter_context(temporarily(self.head, "defers", True))
             if self.context:
                 stack.enter_context(self.context.active(whole))
             return self.fsdp.run(function) if self.fsdp else function()
 
     def note_fault(self, cause: str, instead: str = "dp_shard_size or dp_replicate_size") -> None:
-        """Raising on one stage would leave the others waiting, so the step goes on and is refused at its end."""
+        """Raising on one stage would leave the others waiting, so there the step goes on and is refused at its end."""
+        if not self.stages:
+            raise ValueError(f"{cause} Use {instead}.")
         self.fault = self.fault or f"{cause} Use {instead}."
 
     def _cut_stages(self, model: Any, blueprint: Blueprint) -> Stages:
@@ -118,9 +125,6 @@ class ParallelModel:
     def _with_whole_outputs_only(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if cause := refusals.partial_output(kwargs, self.config):
             self.note_fault(cause)
-            if not self.stages:
-                fault, self.fault = self.fault, None
-                raise ValueError(fault)
         return forward(*args, **kwargs)
 
 

@@ -10,8 +10,9 @@ from hf_parallel.config import ParallelConfig
 from hf_parallel.modules import without_adapters
 from hf_parallel.plans.families import FAMILIES
 from hf_parallel.plans.registry import model_type_of, plan_for
-from hf_parallel.plans.resolve import Rule, is_within
+from hf_parallel.plans.resolve import Rule
 from hf_parallel.tensor.styles import DataParallel
+from hf_parallel.weights.pending import Pending
 
 # Optimizers that update each value from its own history alone, and so work on shards as on whole parameters.
 _ELEMENTWISE_OPTIMIZERS = {
@@ -35,7 +36,6 @@ def check_model(model: Any, config: ParallelConfig, world_size: int) -> None:
     inner, axes = without_adapters(model), sequence_axes(config)
     kind, decoder = model_type_of(inner), plan_for(inner).decoder
     settings = getattr(getattr(inner, "config", None), "__dict__", {})
-    is_sharded = config.tp_size * config.pp_size * config.dp_shard_size > 1
 
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("The model has weights on the meta device. Use plugin.from_pretrained or plugin.from_config.")
@@ -44,7 +44,7 @@ def check_model(model: Any, config: ParallelConfig, world_size: int) -> None:
         or len(set(getattr(inner, "hf_device_map", {}).values())) > 1
     ):
         raise ValueError("The model is spread over devices already. Load it without device_map or distributed_config.")
-    if is_sharded and getattr(inner, "hf_quantizer", None) is not None:
+    if config.shards_weights and getattr(inner, "hf_quantizer", None) is not None:
         raise ValueError("Quantized weights cannot be sharded. Use dp_replicate_size or cp_size, or load them plainly.")
     if axes and (
         decoder is None
@@ -61,10 +61,20 @@ def check_model(model: Any, config: ParallelConfig, world_size: int) -> None:
         raise ValueError(f"cp_size does not work for {kind!r}: {decoder.context_obstacle}. Use tp_size or pp_size.")
     if config.cp_size > 1 and config.cp_method != "ring":
         raise ValueError(f"cp_method={config.cp_method!r} is not available in this version. Use cp_method='ring'.")
-    if axes and any(adapter.is_prompt_learning for adapter in getattr(model, "peft_config", {}).values()):
+    learns_prompts = any(adapter.is_prompt_learning for adapter in getattr(model, "peft_config", {}).values())
+    if learns_prompts and (axes or config.dp_shard_size > 1):
         raise ValueError(
-            f"Prompt tuning changes the length of the sequence, which {axes[0]} cannot follow. Use {_INSTEAD}."
+            "Prompt tuning lengthens the sequence and runs its encoder to save, so it takes only dp_replicate_size, "
+            "and tp_size without sequence_parallel."
         )
+    if config.tp_size * config.dp_shard_size > 1:
+        for name, parameter in model.named_parameters():
+            if not isinstance(parameter, Pending) and (
+                parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+            ):
+                raise ValueError(
+                    f"{name} has a gradient hook, which expects the whole parameter. Use pp_size or dp_replicate_size."
+                )
     if (axes or config.dp_shard_size > 1) and any(
         value for name, value in settings.items() if name.endswith("layerdrop")
     ):
@@ -91,13 +101,19 @@ def partial_output(requests: Mapping[str, Any], config: ParallelConfig) -> str |
     return None
 
 
-def check_rules(rules: Mapping[str, Rule], blocks_name: str, config: ParallelConfig) -> None:
-    for name, rule in rules.items():
-        is_block = config.sequence_parallel and name.rpartition(".")[0] == blocks_name
-        if isinstance(rule.style, DataParallel) and (is_block or is_within(blocks_name, name)):
+def check_rules(model: Any, rules: Mapping[str, Rule], blocks: nn.ModuleList, config: ParallelConfig) -> None:
+    has_router_loss = getattr(getattr(model, "config", None), "output_router_logits", False)
+    for name in (name for name, rule in rules.items() if isinstance(rule.style, DataParallel)):
+        module, *inside = model.get_submodule(name).modules()
+        if module is blocks or blocks in inside or (config.sequence_parallel and module in blocks):
             raise ValueError(
                 f"{name} cannot be DataParallel under {sequence_axes(config)[-1]}, which splits what passes between "
                 "blocks. Name the layers inside a block instead."
+            )
+        if has_router_loss and any(hasattr(part, "is_concatenated") for part in inside):
+            raise ValueError(
+                f"{name} cannot be DataParallel with output_router_logits: the router loss would see only one rank's "
+                "rows. Use 'non_parallel'."
             )
 
 

@@ -5,6 +5,7 @@ import pickle
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -93,6 +94,49 @@ def test_resuming_other_models(pool, tmp_path, case, first):
     assert_resumes(pool, tmp_path, case, first, "tp=3,pp=2")
 
 
+def _with_another_head(model):
+    model.classifier = torch.nn.Sequential(torch.nn.Linear(24, 5), torch.nn.Linear(5, 2))
+    return model
+
+
+def _with_added_adapter(model):
+    model.add_adapter(peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False))
+    return model
+
+
+def _backwards(model):
+    return {"optimizers": (torch.optim.AdamW([*model.parameters()][::-1], 0.01, eps=1e-3), None)}
+
+
+UNUSUAL = {
+    "a replaced head": Case("bert", "SequenceClassification", batch=4, args=ADAMW, prepare=_with_another_head),
+    "DoRA": Case(batch=4, args=ADAMW, prepare=lambda model: models.with_lora(model, use_dora=True)),
+    "add_adapter": Case(batch=4, args=ADAMW, prepare=_with_added_adapter),
+    "another order": Case(batch=4, args=ADAMW, trainer_options=_backwards),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_resuming_unusual_stock_checkpoints(pool, tmp_path, name):
+    assert_resumes(pool, tmp_path, UNUSUAL[name], STOCK, "tp=2")
+
+
+def test_new_rows_of_a_frozen_embedding_come_back(pool, tmp_path):
+    models.tiny_model().save_pretrained(tmp_path / "base")
+
+    def case(seed):
+        def resized(_):
+            model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+            torch.manual_seed(seed)
+            model.resize_token_embeddings(90, mean_resizing=False)
+            return models.with_lora(model)
+
+        return Case(batch=4, args=ADAMW, prepare=resized)
+
+    expected = train(pool, case(0), "tp=2", tmp_path / "first")
+    assert train(pool, case(1), "tp=2", tmp_path / "second", str(tmp_path / "first/checkpoint-4")) == expected
+
+
 def test_a_checkpoint_of_format_1_still_resumes(pool, tmp_path):
     """The folder was written by the first release, on tp=2,dp_shard=2, and must never be written again."""
     case = Case(config={"num_hidden_layers": 1, "tie_word_embeddings": True}, batch=4, args=ADAMW)
@@ -177,8 +221,9 @@ def _same_size(name, write):
 SHARD = "parallel_state/__1_0.distcp"
 DAMAGE = {
     "__1_0.distcp is missing": lambda checkpoint: (checkpoint / SHARD).unlink(),
+    "trainer_state.json is cut short": lambda checkpoint: os.truncate(checkpoint / "trainer_state.json", 50),
     "__1_0.distcp is truncated": lambda checkpoint: os.truncate(checkpoint / SHARD, 1000),
-    "is damaged": _same_size(SHARD, lambda path, _: path.write_bytes(bytes(path.stat().st_size))),
+    "__1_0.distcp is damaged": _same_size(SHARD, lambda path, _: path.write_bytes(bytes(path.stat().st_size))),
     "parallel_checkpoint.json: it has format version 2": lambda checkpoint: _edit_manifest(
         checkpoint, format_version=2
     ),
@@ -220,6 +265,11 @@ def test_a_checkpoint_of_another_run_is_refused(pool, run, case, message):
 def test_a_stock_checkpoint_of_another_model_is_refused(pool, tmp_path):
     train(pool, Case("gpt2", batch=4, args=ADAMW), STOCK, tmp_path)
     assert "checkpoint-7" in pool.refusal(2, _train, TIED, "tp=2", tmp_path, True)
+
+
+def test_a_checkpoint_of_weights_alone_with_more_layers_is_refused(pool, tmp_path):
+    train(pool, Case(config={**TIED.config, "num_hidden_layers": 5}, batch=4, args=ADAMW), STOCK, tmp_path)
+    assert "model.layers.4" in pool.refusal(2, _train, TIED, "tp=2", tmp_path, True)
 
 
 def test_the_stock_trainer_does_not_resume_without_the_optimizer_state(pool, run):

@@ -4,6 +4,7 @@ import gc
 import inspect
 import json
 import math
+import pickle
 import weakref
 
 import pytest
@@ -81,6 +82,20 @@ def test_a_rank_draws_only_the_tiles_of_its_shard():
     assert sum(drawn) == 1024 * 256
 
 
+def _filled_again(layout, folder):
+    trainer = Case("gpt2").trainer(folder, plugin_for(layout))
+    torch.manual_seed(5)
+    for parameter in trainer.model.parameters():
+        (init.xavier_uniform_ if parameter.ndim > 1 else init.normal_)(parameter)
+    trainer.save_model()
+
+
+def test_the_parameters_of_a_sharded_model_can_be_filled_again(pool, tmp_path):
+    for layout in ("tp=1", "tp=2,dp_shard=2"):
+        pool.run(ranks_for(layout), _filled_again, layout, tmp_path / layout)
+    torch.testing.assert_close(saved_weights(tmp_path / layout), saved_weights(tmp_path / "tp=1"), rtol=0, atol=0)
+
+
 def test_partial_tensors_are_refused(pool):
     def fill():
         init.ones_(DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (2,)), [Partial()]))
@@ -143,6 +158,17 @@ def test_the_seed_decides_and_the_global_generator_is_left_alone():
     assert torch.equal(heads[0], heads[1])
     assert not torch.equal(heads[0], heads[2])
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_ranks_that_drew_from_different_seeds_take_the_model_of_rank_zero(pool, tmp_path):
+    pool.run(1, _from_config, "llama", "tp=1", tmp_path / "one", 0)
+    pool.run(2, lambda: _from_config("llama", "tp=2", tmp_path / "two", dist.get_rank()))
+    torch.testing.assert_close(saved_weights(tmp_path / "two"), saved_weights(tmp_path / "one"), rtol=0, atol=0)
+
+
+def test_a_pending_model_can_be_pickled():
+    model = ParallelPlugin().from_config(AutoModelForCausalLM, models.tiny_config())
+    torch.testing.assert_close(pickle.loads(pickle.dumps(model)).state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_from_config_keeps_what_only_a_constructor_sets():

@@ -88,3 +88,9 @@ def test_no_chunk_takes_only_tensors():
 )
 def test_stages_are_cut_by_cost(costs, head, stages, sizes):
     assert [len(blocks) for blocks in partition(costs, head, stages)] == sizes
+
+
+def test_a_tensor_that_a_call_hands_on_whole_comes_back_once():
+    pieces = scatter(torch.ones(4, 3), NoChunk(torch.ones(5)), chunks=2)
+    table, doubled = gather([piece.call(lambda rows, table: (table, 2 * rows)) for piece in pieces])
+    assert (table.shape, doubled.shape) == ((5,), (4, 3))

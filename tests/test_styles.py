@@ -153,6 +153,16 @@ def test_data_parallel_layers_with_another_axis(pool, pattern, axis):
     assert_parity(pool, Case(args=args), layout)
 
 
+@pytest.mark.parametrize("block", [0, 1])
+def test_attention_layers_that_share_a_position_bias_stay_alike(pool, block):
+    plan = {f"encoder.block.{block}.layer.0.SelfAttention": "non_parallel"}
+    assert_parity(pool, Case("t5", config={"num_heads": 2}), {"tp_size": 2, "plan": plan})
+
+
+def test_a_plan_is_checked_also_where_it_does_nothing(pool):
+    assert "matches no module" in refusal(pool, Case(), {"pp_size": 2, "plan": {"model.lyers": "colwise"}})
+
+
 def test_a_plan_in_yaml_replaces_the_rules_below_it(pool):
     shapes = assert_parity(pool, Case(), "configs/tp2_own_plan.yaml")[1]["shapes"]
     assert shapes["model.layers.2.self_attn.q_proj.weight"] == (24, 24)

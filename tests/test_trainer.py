@@ -104,6 +104,11 @@ def test_ranks_of_one_replica_see_the_same_random_batches(pool, tmp_path, draw, 
     assert seen[0] == seen[1] != seen[2] == seen[3]
 
 
+@pytest.mark.parametrize("layout", ["cp=2", "dp_replicate=2"])
+def test_samples_that_a_collator_joins_into_one_row_are_each_counted(pool, layout):
+    assert_parity(pool, Case(collator=transformers.DataCollatorWithFlattening()), layout)
+
+
 def test_a_loader_that_was_not_prepared_is_refused(pool):
     def loader(self):
         return DataLoader(self.train_dataset, 2, collate_fn=self.data_collator)
@@ -147,7 +152,9 @@ def test_an_optimizer_of_another_model_is_refused(pool):
 
 def test_an_optimizer_that_needs_whole_matrices_gets_them_or_is_refused(pool):
     case = Case(args={"optim": "adafactor", "learning_rate": 0.01})
-    assert "Adafactor" in refusal(pool, case, "tp=2")
+    assert "adafactor" in refusal(pool, case, "tp=2")
+    given = Case(trainer_options=lambda model: {"optimizers": (torch.optim.Adafactor(model.parameters()), None)})
+    assert "Adafactor" in refusal(pool, given, "tp=2")
     assert_parity(pool, case, "pp=2")
 
 
@@ -190,6 +197,48 @@ def test_one_process_builds_trainers_with_different_layouts(pool, tmp_path):
         return [trainer.evaluate()["eval_loss"] for trainer in (*trainers, again)]
 
     assert_close(pool.run(2, losses)[0], [Case().trainer(tmp_path).evaluate()["eval_loss"]] * 6, "losses")
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda model, folder: model.model.save_pretrained(folder), "a part of a sharded model"),
+        (lambda model, folder: models.with_lora(model).merge_and_unload().model.save_pretrained(folder), "a part of"),
+        (lambda model, folder: model.save_pretrained(folder, state_dict=model.state_dict()), "one rank's shards"),
+        (lambda model, folder: model.save_pretrained(folder, variant="fp32"), "variant"),
+        (lambda model, folder: Case().trainer(folder, plugin_for("tp=2"), models.with_lora(model)), "wraps one"),
+        (lambda model, folder: Case().trainer(folder, plugin_for("tp=2"), _resized(model)), "added or resized"),
+    ],
+)
+def test_what_would_take_shards_for_the_whole_model_is_refused(pool, tmp_path, misuse, message):
+    assert message in pool.refusal(2, lambda: misuse(Case().trainer(tmp_path, plugin_for("tp=2")).model, tmp_path))
+    assert not saved_weights(tmp_path)
+
+
+def test_a_gradient_hook_on_a_parameter_is_refused_where_it_would_be_lost(pool):
+    def hooked(model):
+        model.lm_head.weight.register_hook(lambda gradient: 2 * gradient)
+        return model
+
+    assert "gradient hook" in refusal(pool, Case(prepare=hooked), "tp=2")
+    assert_parity(pool, Case(prepare=hooked), "dp_replicate=2")
+
+
+def test_a_model_whose_dtype_was_changed_is_saved_in_the_new_one(pool, tmp_path):
+    pool.run(2, lambda: Case().trainer(tmp_path, plugin_for("tp=2")).model.bfloat16().save_pretrained(tmp_path))
+    torch.testing.assert_close(saved_weights(tmp_path), models.tiny_model().bfloat16().state_dict(), rtol=0, atol=0)
+
+
+def test_where_weights_are_whole_adapters_can_be_merged_after_training(pool, tmp_path):
+    def merged(layout):
+        trainer = Case(prepare=models.with_lora).trainer(tmp_path / str(layout), layout and plugin_for(layout))
+        trainer.train()
+        trainer.model = trainer.model.merge_and_unload()
+        trainer.save_model()
+
+    merged(None)
+    pool.run(2, merged, "dp_replicate=2")
+    torch.testing.assert_close(saved_weights(tmp_path / "dp_replicate=2"), saved_weights(tmp_path / "None"))
 
 
 def test_model_init(pool, tmp_path):

@@ -42,6 +42,7 @@ def test_a_rank_shard_or_microbatch_without_labels(pool, layout):
         Case("bert", batch=4, train_data=UNLABELLED_ROWS, args=IN_ORDER),
         Case("t5", accumulation=2),
         Case("gpt2", accumulation=2),
+        Case("bart", "CausalLM"),  # It does not shift its labels.
         Case("bert", "SequenceClassification", accumulation=2),
         Case("llama", "SequenceClassification"),
         Case("llama", "TokenClassification"),
@@ -71,6 +72,10 @@ LOSSES = {
     "mean of labels": lambda losses, labelled, count: losses.sum() / labelled.sum(),
     "mean of rows": lambda losses, labelled, count: (losses.sum(1) / labelled.sum(1)).mean(),
     "sum": lambda losses, labelled, count: losses.sum() / 100,
+    "count, and a mean of labels": lambda losses, labelled, count: (
+        losses.sum() / count + 0.1 * losses.square().sum() / labelled.sum()
+    ),
+    "count, and a mean of rows": lambda losses, labelled, count: losses.sum() / count + 0.1 * losses.amax(1).mean(),
 }
 
 
@@ -81,6 +86,76 @@ def test_a_users_loss_function(pool, name, layout):
         return LOSSES[name](*_token_losses(outputs, labels), num_items_in_batch)
 
     assert_parity(pool, Case(accumulation=2, trainer_options=lambda model: {"compute_loss_func": loss}), layout)
+
+
+def with_loss(function):
+    """A Trainer subclass whose `compute_loss` is `function(trainer, model, inputs)`, giving the loss and outputs."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = function(self, model, dict(inputs))
+        return (loss, outputs) if return_outputs else loss
+
+    return lambda base: type("Custom", (base,), {"compute_loss": compute_loss})
+
+
+def _class_weighted(trainer, model, inputs):
+    labels, outputs = inputs.pop("labels"), model(**inputs)
+    return torch.nn.CrossEntropyLoss(torch.tensor([1.0, 5.0]))(outputs.logits.view(-1, 2), labels.view(-1)), outputs
+
+
+def _masked_by(name):
+    def loss(trainer, model, inputs):
+        kept, ids = inputs[name][:, 1:].bool(), inputs["input_ids"]
+        outputs = model(ids, inputs["attention_mask"])
+        return cross_entropy(outputs.logits[:, :-1][kept], ids[:, 1:][kept]), outputs
+
+    return with_loss(loss)
+
+
+def _with_loss_mask(rows):
+    batch = models.collate(rows)
+    return {**batch, "loss_mask": (batch["labels"] != -100).long(), "labels": batch["input_ids"]}
+
+
+OTHER_MEANS = {
+    "class weights": Case(head="SequenceClassification", subclass=with_loss(_class_weighted)),
+    "class weights of tokens": Case(head="TokenClassification", subclass=with_loss(_class_weighted)),
+    "a loss mask": Case(subclass=_masked_by("loss_mask"), collator=_with_loss_mask),
+    "the attention mask": Case(subclass=_masked_by("attention_mask")),
+}
+
+
+@pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2"])
+@pytest.mark.parametrize("name", OTHER_MEANS)
+def test_means_over_other_things_than_labels(pool, name, layout):
+    assert_parity(pool, OTHER_MEANS[name], layout)
+
+
+def test_a_loss_that_compares_rows_is_refused_unless_batches_stay_whole(pool):
+    def against_the_other_rows(trainer, model, inputs):
+        outputs = model(**inputs)
+        return outputs.logits[:, 0].logsumexp(0), outputs
+
+    case = Case(head="SequenceClassification", subclass=with_loss(against_the_other_rows))
+    assert "num_microbatches=1" in refusal(pool, case, "pp=2")
+    assert_parity(pool, case, "pp=2,num_microbatches=1")
+
+
+def test_one_rank_alone_may_look_at_the_logits(pool):
+    def logging_accuracy(trainer, model, inputs):
+        outputs = model(**inputs)
+        if trainer.is_world_process_zero():
+            trainer.accuracy = (outputs.logits.argmax(-1) == inputs["labels"]).float().mean()
+        return outputs.loss, outputs
+
+    assert_parity(pool, Case(subclass=with_loss(logging_accuracy)), "tp=2")
+
+
+def test_half_an_answer_is_refused_only_where_the_batch_is_cut(pool):
+    data = [{**ANSWERS[0], "end_positions": 20}, *ANSWERS[1:]]
+    case = Case("bert", "QuestionAnswering", train_data=data)
+    assert "ends beyond" in refusal(pool, case, "dp_replicate=2")
+    assert_parity(pool, case, "tp=2")
 
 
 def _doubling(base):
@@ -110,10 +185,15 @@ def test_a_router_loss_that_would_see_one_shard_is_refused(pool, layout):
     assert "output_router_logits" in refusal(pool, Case("mixtral", config={"output_router_logits": True}), layout)
 
 
+def test_a_router_loss_that_would_see_some_rows_is_refused(pool):
+    layout = {"tp_size": 2, "plan": {"model.layers.*.mlp": "data_parallel"}}
+    assert "router loss" in refusal(pool, Case("mixtral", config={"output_router_logits": True}), layout)
+
+
 @pytest.mark.parametrize("layout", ["tp=2", "pp=2", "dp_shard=2"])
 def test_a_penalty_on_all_weights_is_refused_where_they_are_sharded(pool, layout):
     def compute_loss(self, model, inputs, **_):
-        return model(**inputs).loss + 1e-6 * sum(parameter.numel() for parameter in model.parameters())
+        return model(**inputs).loss + 1e-6 * sum(parameter.square().sum() for parameter in model.parameters())
 
     case = Case(subclass=lambda base: type("Custom", (base,), {"compute_loss": compute_loss}))
     assert "goes over the model's parameters" in refusal(pool, case, layout)

@@ -40,7 +40,9 @@ class Batch:
 
     def call(self, function: Callable[..., Any]) -> "Batch":
         """The batch of what `function` returns, given the values as its arguments."""
-        return Batch(function(*self))
+        result, uncut = Batch(function(*self)), [self._values[place] for place in self._uncut]
+        result._uncut = {place for place, value in enumerate(result) if any(value is tensor for tensor in uncut)}
+        return result
 
     def __len__(self) -> int:
         return len(self._values)

@@ -145,7 +145,9 @@ class _Stage(pipelining.PipelineStage):
         example = pipeline.buffer(torch.Size([1])).requires_grad_()
         super().__init__(
             _StageModule(pipeline, stage),
-            *(stage, len(pipeline.ranks), pipeline.device),
+            stage,
+            len(pipeline.ranks),
+            pipeline.device,
             input_args=example,
             output_args=example,
             group=pipeline.axis.group,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_parallel.modules import evaluating
 from hf_parallel.seeds import seeded
 from hf_parallel.tensor.attention import Attention
 from hf_parallel.tensor.linear import Linear, linear_obstacle
@@ -73,10 +74,8 @@ def _treats_features_alone(owner: nn.Module, column_names: list[str], row_name: 
     layers = [linear.layer for linear in (*columns, row)]
     if any("forward" in vars(layer) for layer in layers):
         return False
-    modes = {module: module.training for module in owner.modules()}
     try:
-        owner.eval()
-        with torch.no_grad(), seeded(0, torch.device("cpu")):
+        with evaluating(owner), torch.no_grad(), seeded(0, torch.device("cpu")):
             outputs = torch.randn(len(columns), 6, row.inputs)
             halves = torch.cat([row_input(half) for half in outputs.tensor_split(2, -1)], -1)
             return torch.allclose(row_input(outputs), halves, atol=1e-5)
@@ -85,5 +84,3 @@ def _treats_features_alone(owner: nn.Module, column_names: list[str], row_name: 
     finally:
         for layer in layers:
             vars(layer).pop("forward", None)
-        for module, training in modes.items():
-            module.training = training

@@ -15,12 +15,13 @@ from hf_parallel.config import STYLE_NAMES, suggest
 from hf_parallel.modules import embedding_of, parameter_slots
 from hf_parallel.plans.pairing import HEAD_NORM, pair
 from hf_parallel.plans.registry import model_type_of, plan_for
+from hf_parallel.tensor.attention import Attention
 from hf_parallel.tensor.experts import Experts
 from hf_parallel.tensor.linear import Colwise, Rowwise
 from hf_parallel.tensor.regions import Region
 from hf_parallel.tensor.sharding import Style
 from hf_parallel.tensor.styles import DataParallel, NonParallel
-from hf_parallel.tensor.vocabulary import Vocabulary
+from hf_parallel.tensor.vocabulary import EmbeddingFeatures, Vocabulary
 
 _NAMED = dict(zip(STYLE_NAMES, (Colwise, Rowwise, DataParallel, NonParallel), strict=True))
 
@@ -41,6 +42,7 @@ def resolve(model: nn.Module, overrides: Mapping[str, str | ParallelStyle], tp_s
     resolver.add_vocabulary()
     resolver.lay_over(overrides, by_suffix=False, strict=True)
     resolver.settle_ties()
+    resolver.settle_head_tables()
     if not (has_plan or overrides) or all(isinstance(rule.style, NonParallel) for rule in resolver.rules.values()):
         linear = [generic(name) for name, module in resolver.modules.items() if isinstance(module, nn.Linear)]
         example = f" such as plan={{{linear[0]!r}: 'colwise'}}," if linear else ""
@@ -70,6 +72,7 @@ class _Resolver:
         self.model, self.tp_size = model, tp_size
         self.modules = dict(model.named_modules())
         self.rules: dict[str, Rule] = {}
+        self._with_head_tables: set[str] = set()
 
     def add_config_plans(self) -> None:
         roles = {}
@@ -133,6 +136,14 @@ class _Resolver:
                         other = next(other for other in tied if other != name)
                         self.rules[layer] = Rule(NonParallel(), f"its weight is tied to {generic(other)}")
 
+    def settle_head_tables(self) -> None:
+        """A bias that one attention layer computes for each head is passed to the others, so all are split or none."""
+        styles = {name: rule.style for name, rule in self.rules.items() if name in self._with_head_tables}
+        split = {name: style for name, style in styles.items() if isinstance(style, Region)}
+        if whole := self._with_head_tables - split.keys():
+            for name, region in split.items():
+                self._dissolve(name, region, f"it shares a position bias with {min(whole)}")
+
     def _matches(self, pattern: str, *, by_suffix: bool) -> list[str]:
         parts = pattern.split(".")
         return [
@@ -157,6 +168,8 @@ class _Resolver:
                 f"{name} cannot have the style {type(given).__name__}, whose result we cannot vouch for. "
                 f"The choices are {', '.join(STYLE_NAMES)}."
             )
+        if given == "colwise" and isinstance(module, nn.Embedding):
+            return EmbeddingFeatures()
         is_head = module is embedding_of(self.model, "output") and type(module) is nn.Linear
         by_vocabulary = given == ("rowwise" if isinstance(module, nn.Embedding) else "colwise" if is_head else None)
         return Vocabulary() if by_vocabulary else _NAMED[given]()
@@ -206,6 +219,8 @@ class _Resolver:
 
     def _add_or_fall_back(self, name: str, style: Style, reason: str | None = None) -> None:
         obstacle = style.obstacle(self.modules[name], self.tp_size)
+        if isinstance(style, Attention) and style.head_tables:
+            self._with_head_tables.add(name)
         if obstacle and isinstance(style, Region):
             self._dissolve(name, style, obstacle)
         else:

@@ -54,7 +54,9 @@ class Attention(Region):
         if sequence:  # The module reads the length of its input, so it gets all tokens before the columns do.
             on_input(module, sequence.join_and_share)
         self._connect(
-            *(module, [*columns[: len(self.columns)], queries], sharding),
+            module,
+            [*columns[: len(self.columns)], queries],
+            sharding,
             enter=lambda hidden: hidden if sequence else share(hidden, axis),
             leave=sequence.total_and_split if sequence else lambda output: total(output, axis),
             splits_tokens=sequence is not None,

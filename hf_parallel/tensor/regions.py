@@ -100,7 +100,9 @@ class FeedForward(Region):
         row_spans = even_spans(features, axis.size)
         spans = [side_by_side(row_spans, Linear(module.get_submodule(name)).outputs) for name in self.columns]
         self._connect(
-            *(module, [*spans, row_spans], sharding),
+            module,
+            [*spans, row_spans],
+            sharding,
             enter=lambda hidden: join_and_share(hidden, axis, -2) if sequence else share(hidden, axis),
             leave=lambda output: total_and_split(output, axis, -2) if sequence else total(output, axis),
             splits_tokens=sequence is not None,

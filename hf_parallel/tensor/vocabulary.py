@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_parallel.collectives import share, total
+from hf_parallel.collectives import join, share, total
 from hf_parallel.layout import Cut, balanced
 from hf_parallel.mesh import Axis
-from hf_parallel.modules import around_forward
+from hf_parallel.modules import around_forward, on_output
 from hf_parallel.tensor.deferred import DeferredLogits
 from hf_parallel.tensor.linear import even_spans, too_few
 from hf_parallel.tensor.loss import Logits
@@ -46,6 +46,20 @@ class Vocabulary(Style):
             return total(forward(rows).masked_fill(~here[..., None], 0), axis)
 
         around_forward(module, look_up)
+
+
+class EmbeddingFeatures(Style):
+    """An embedding cut by its features, which are gathered."""
+
+    label = "colwise, gathered"
+
+    def obstacle(self, module: Any, tp_size: int) -> str | None:
+        return Vocabulary().obstacle(module, 1) or too_few(module.embedding_dim, "features", tp_size)
+
+    def shard(self, module: Any, sharding: Sharding) -> None:
+        spans = even_spans(module.embedding_dim, sharding.axis.size)
+        sharding.cut(module.weight, Cut(1, spans))
+        on_output(module, lambda output: join(output, sharding.axis, -1, [len(span) for (span,) in spans]))
 
 
 class Head:

@@ -11,6 +11,8 @@ from hf_parallel.config import ParallelConfig
 from hf_parallel.plugin import ParallelPlugin
 
 VARIABLE = "HF_PARALLEL_CONFIG"
+# Refused here to fail early. Any optimizer is checked again once it exists.
+_WHOLE_MATRIX_OPTIMIZERS = ("adafactor", "galore", "apollo", "lomo", "adalomo", "muon")
 
 
 @dataclass
@@ -58,6 +60,7 @@ def check_arguments(args: transformers.TrainingArguments, config: ParallelConfig
     def is_set(variable: str) -> bool:
         return os.environ.get(variable, "").lower() == "true"
 
+    data_ranks = launch.world_size() // (config.tp_size * config.cp_size * config.pp_size)
     refused = {
         "parallelism_config": (
             args.parallelism_config is not None or is_set("ACCELERATE_USE_PARALLELISM_CONFIG"),
@@ -83,6 +86,19 @@ def check_arguments(args: transformers.TrainingArguments, config: ParallelConfig
         "neftune_noise_alpha under cp_size": (
             args.neftune_noise_alpha is not None and config.cp_size > 1,
             "Its noise depends on the length of the sequence. Use tp_size or pp_size.",
+        ),
+        "use_cache under cp_size": (args.use_cache and config.cp_size > 1, "Remove it: a rank has only some keys."),
+        "bf16_full_eval or fp16_full_eval under pp_size or dp_shard_size": (
+            (args.bf16_full_eval or args.fp16_full_eval) and config.pp_size * config.dp_shard_size > 1,
+            "They convert weights that are sharded already. Use bf16 or fp16, or load the model with dtype=.",
+        ),
+        "batch_eval_metrics with inputs in include_for_metrics": (
+            args.batch_eval_metrics and "inputs" in args.include_for_metrics and data_ranks > 1,
+            "It would pair one data rank's inputs with the predictions of all. Remove one of the two.",
+        ),
+        f"optim={args.optim.value!r} under tp_size or dp_shard_size": (
+            config.tp_size * config.dp_shard_size > 1 and args.optim.value.startswith(_WHOLE_MATRIX_OPTIMIZERS),
+            "It looks at whole matrices. Use AdamW or SGD; or pp_size, cp_size and dp_replicate_size.",
         ),
         "predict_with_generate": (
             getattr(args, "predict_with_generate", False),

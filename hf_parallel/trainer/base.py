@@ -63,6 +63,12 @@ class ParallelBase(transformers.Trainer):
             save_pretrained_collectively(parallel.weights)
             setattr(model, _TRANSFORMED, parallel)
         self._parallel = parallel = getattr(model, _TRANSFORMED)
+        if parallel.module is not model:
+            raise ValueError(
+                "This model wraps one that a Trainer has prepared already. Add adapters before the first Trainer is "
+                "built, or save the model and load it again."
+            )
+        parallel.weights.refresh()
         self.accelerator.weights = parallel.weights
 
     def _move_model_to_device(self, model: nn.Module, device: Any) -> None:

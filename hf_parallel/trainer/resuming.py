@@ -1,5 +1,6 @@
 """Resuming from our checkpoints, on any layout or none, and from the stock Trainer's."""
 
+import json
 import random
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from hf_parallel.mesh import Mesh
 from hf_parallel.trainer.saving import RANDOM_STATE_NAME, Saving
@@ -71,10 +72,16 @@ class Resuming(Saving):
         with weights.mesh.world.failing_together():
             if not folder.is_dir():
                 raise ValueError(f"There is no checkpoint at {folder}.")
+            if (state := folder / TRAINER_STATE_NAME).exists():
+                try:
+                    json.loads(state.read_bytes())
+                except ValueError as error:
+                    raise ValueError(f"{state} is cut short or damaged: {error}") from None
             ours = Checkpoint(folder, weights) if is_checkpoint(folder) else None
         with weights.mesh.world.failing_together():
             if ours and ours.has_state:
                 ours.load_weights()
+                stock_checkpoint.load_frozen_weights(weights, folder)
             else:
                 stock_checkpoint.load_weights(weights, folder)
 

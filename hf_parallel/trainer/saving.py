@@ -15,6 +15,7 @@ from hf_parallel.modules import temporarily
 from hf_parallel.trainer.steps import Steps
 from hf_parallel.weights import checkpoint, folders
 from hf_parallel.weights.export import export
+from hf_parallel.weights.sharded import ShardedWeights
 
 RANDOM_STATE_NAME = "random_state.pt"
 # Without this file the stock Trainer would resume with a fresh optimizer, and say nothing. With it, it stops.
@@ -26,8 +27,13 @@ class Saving(Steps):
         stock_save = super()._save
         if self._parallel is None:
             return stock_save(output_dir, state_dict)
+        weights = self._parallel.weights
+        if not weights.is_spread:  # Then the model may have been changed freely, as by merging its adapters.
+            weights = ShardedWeights.of(self.model, weights.mesh)
+        elif self.model is not weights.model:
+            raise ValueError("trainer.model was replaced after it was sharded. Save first, and change the saved model.")
         export(
-            self._parallel.weights,
+            weights,
             Path(output_dir or self.args.output_dir),
             lambda folder, tensors: stock_save(str(folder), tensors),
             writes=self.args.should_save,

@@ -1,12 +1,13 @@
 """The Trainer's training and evaluation steps, run by a `Stepper`."""
 
+import inspect
 from functools import reduce
 from typing import Any
 
 import torch
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_pt_utils import nested_concat
 from transformers.trainer_utils import EvalLoopOutput
@@ -15,7 +16,7 @@ from hf_parallel import refusals
 from hf_parallel.modules import temporarily, without_adapters
 from hf_parallel.seeds import mix
 from hf_parallel.trainer.loaders import Loaders
-from hf_parallel.training.data import agree_on_batches, counted
+from hf_parallel.training.data import agree_on_batches, counted, samples_if_short
 from hf_parallel.training.step import Stepper
 from hf_parallel.training.weighing import ItemCount, rows_of
 
@@ -39,11 +40,11 @@ class Steps(Loaders):
             train()
         if self.args.torch_empty_cache_steps and self.state.global_step % self.args.torch_empty_cache_steps == 0:
             clear_device_cache()
-        count, scaler = _watched(num_items_in_batch), self.accelerator.scaler
+        scaler = self.accelerator.scaler
 
-        def loss_of(piece: dict[str, Any]) -> Tensor:
+        def loss_of(piece: dict[str, Any], share: float) -> Tensor:
             with self.compute_loss_context_manager():
-                return self.compute_loss(model, piece, num_items_in_batch=count)
+                return self.compute_loss(model, piece, num_items_in_batch=_watched(num_items_in_batch, share))
 
         # With this on, compute_loss multiplies by the number of ranks, to undo an average that we do not take.
         with temporarily(self.args, "average_tokens_across_devices", False):
@@ -59,17 +60,18 @@ class Steps(Loaders):
         if self._parallel is None:
             return stock_step(model, inputs, prediction_loss_only, ignore_keys, **kwargs)
         (batch,) = agree_on_batches([self._prepare_inputs(inputs)], self._parallel.mesh)
-        count = _watched(self._get_num_items_in_batch([batch], self.args.device))
+        count = self._get_num_items_in_batch([batch], self.args.device)
 
-        def predict(piece: dict[str, Any]) -> tuple[Tensor | None, Any]:
-            loss, *outputs = stock_step(model, piece, prediction_loss_only, ignore_keys, **kwargs)
+        def predict(piece: dict[str, Any], share: float) -> tuple[Tensor | None, Any]:
+            with temporarily(self, "_predicting", (_watched(count, share),)):
+                loss, *outputs = stock_step(model, piece, prediction_loss_only, ignore_keys, **kwargs)
             return loss, tuple(outputs)
 
         self.accelerator.real_rows = None
-        with temporarily(self, "_predicting", (count,)), temporarily(self.args, "average_tokens_across_devices", False):
+        with temporarily(self.args, "average_tokens_across_devices", False):
             loss, outputs = self._get_stepper().evaluate(batch, predict)
-        self.accelerator.real_rows = rows = rows_of(counted(batch))
-        self._evaluated_rows += rows
+        self._evaluated_rows += rows_of(counted(batch))
+        self.accelerator.real_rows = samples_if_short(batch, self.callback_handler.eval_dataloader)
         logits, labels = (
             None if parts[0] is None else reduce(nested_concat, parts) for parts in zip(*outputs, strict=True)
         )
@@ -83,7 +85,8 @@ class Steps(Loaders):
         with temporarily(self.accelerator, "real_rows", None):
             output = super().evaluation_loop(dataloader, *args, **kwargs)
         rows = sum(self._parallel.mesh.data.gather_objects(self._evaluated_rows))
-        return output._replace(num_samples=rows or output.num_samples)
+        is_stream = isinstance(dataloader.dataset, IterableDataset)
+        return output._replace(num_samples=rows) if rows and is_stream else output
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         self._window, self._window_was_run = [], False
@@ -118,12 +121,28 @@ class Steps(Loaders):
     def _get_stepper(self) -> Stepper:
         assert self._parallel is not None
         if self._stepper is None or self._stepper.model is not self._parallel:
-            kinds = {kind.__name__ for kind in type(without_adapters(self.model)).__mro__}
-            shifts = self._loss_shifts_labels or not kinds.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
-            self._stepper = Stepper(self._parallel, shifts_labels=shifts, custom_loss=self._has_custom_loss())
+            self._stepper = Stepper(
+                self._parallel,
+                shifts_labels=self._model_shifts_labels(),
+                custom_loss=self._has_custom_loss(),
+                full_precision=not (self.args.bf16 or self.args.fp16 or self.args.tf32)
+                and all(layout.dtype.itemsize != 2 for layout in self._parallel.weights.layouts.values()),
+            )
         return self._stepper
 
+    def _model_shifts_labels(self) -> bool:
+        """Causal models do, but for a few that compute their loss inline, such as BART's decoder."""
+        kinds = type(without_adapters(self.model)).__mro__
+        stock = next((kind for kind in kinds if kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()), None)
+        if stock is None:
+            return self._loss_shifts_labels
+        code = inspect.unwrap(stock.forward).__code__  # type: ignore[attr-defined]
+        return any(name == "loss_function" or "shift" in name for name in (*code.co_names, *code.co_varnames))
 
-def _watched(count: Tensor | int | None) -> Tensor | None:
+
+def _watched(count: Tensor | int | None, share: float) -> Tensor | None:
+    if count is None:
+        return None
     # At least 1: a global batch with no label has no loss and no gradient, rather than NaN.
-    return None if count is None else torch.as_tensor(count).clamp(min=1).as_subclass(ItemCount)
+    items = torch.as_tensor(count).clamp(min=1)
+    return (items if share == 1 else items * share).as_subclass(ItemCount)

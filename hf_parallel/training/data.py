@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from hf_parallel.context.collator import WHOLE
 from hf_parallel.mesh import Mesh
 from hf_parallel.modules import map_tensors, tensors_in
+from hf_parallel.training.weighing import rows_of
 
 logger = logging.getLogger("hf_parallel")
 
@@ -55,6 +56,14 @@ def deal_out(loader: DataLoader[Any], mesh: Mesh, rounds_per_step: int, **change
     batches = _DealtBatches(loader.batch_sampler, mesh, rounds_per_step)
     dataset: Any = _WithSpare(loader.dataset) if mesh.data.size > 1 else loader.dataset
     return DataLoader(dataset, batch_sampler=batches, **options)
+
+
+def samples_if_short(batch: Mapping[str, Any], loader: Any) -> int | None:
+    """The samples in a batch that `loader` has just given, if it is not full. A collator may join them into one row."""
+    batches = getattr(loader, "batch_sampler", None)
+    if isinstance(batch, Filler) or not isinstance(batches, _DealtBatches):
+        return rows_of(counted(batch))
+    return batches.last_size if loader.end_of_dataloader and batches.last_size != batches.batch_size else None
 
 
 def is_dealt_out(loader: object) -> bool:
@@ -127,7 +136,7 @@ class _WithSpare:
 class _DealtBatches:
     def __init__(self, batches: Any, mesh: Mesh, rounds_per_step: int) -> None:
         self._batches, self._mesh, self._rounds = batches, mesh, rounds_per_step
-        self.batch_size = getattr(batches, "batch_size", None)
+        self.batch_size = self.last_size = getattr(batches, "batch_size", None)
 
     @property
     def sampler(self) -> Any:
@@ -155,6 +164,8 @@ class _DealtBatches:
         if len(set(world.gather_objects(zlib.crc32(pickle.dumps(order))))) > 1:
             order = world.broadcast_object(order)
         mine = order[data.rank :: data.size][: len(self)]
+        if mine and self.batch_size:
+            self.last_size = len(mine[-1])
         yield from mine
         if len(mine) < len(self):
             yield [_Spare(order[0][0])]

@@ -9,18 +9,19 @@ from hf_parallel.parallelize import ParallelModel
 
 @contextmanager
 def watching_the_loss(model: ParallelModel) -> Iterator[None]:
-    config, named_parameters = model.config, model.module.named_parameters
-    if config.tp_size * config.pp_size * config.dp_shard_size == 1:
+    named_parameters = model.module.named_parameters
+    if not model.config.shards_weights:
         yield
         return
 
     def watched(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        yield from named_parameters(*args, **kwargs)
-        # Only a walk to the end counts: `model.device` and `model.dtype` look at the first.
-        if kwargs.get("recurse", True):
-            model.note_fault(
-                "The loss goes over the model's parameters, of which a rank has only some.", "dp_replicate_size"
-            )
+        # Only a walk past the first counts: `model.device` and `model.dtype` look at that.
+        for number, entry in enumerate(named_parameters(*args, **kwargs)):
+            if number == 1 and kwargs.get("recurse", True):
+                model.note_fault(
+                    "The loss goes over the model's parameters, of which a rank has only some.", "dp_replicate_size"
+                )
+            yield entry
 
     head_calls = model.head.calls if model.head else 0
     model.module.named_parameters = watched

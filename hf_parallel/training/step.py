@@ -1,5 +1,6 @@
 """One global batch, from the collator's output to reduced gradients or to predictions."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -10,27 +11,29 @@ import torch
 from torch import Tensor
 
 from hf_parallel.context.collator import WHOLE, obstacle, padded_length, tokens_of
-from hf_parallel.modules import map_tensors
+from hf_parallel.modules import evaluating, map_tensors
 from hf_parallel.parallelize import ParallelModel
 from hf_parallel.pipeline.microbatch import scatter_inputs
 from hf_parallel.seeds import mix
 from hf_parallel.training.data import Filler
 from hf_parallel.training.gradients import reduce_gradients
 from hf_parallel.training.guards import watching_the_loss
+from hf_parallel.training.probe import ClassWeights, ClassWeightWatcher, find_reduction
 from hf_parallel.training.weighing import (
     Inputs,
     ItemCount,
+    PartlyCounted,
     Reduction,
     Size,
-    find_reduction,
+    has_half_an_answer,
     rows_of,
-    size_of,
     with_one_label,
 )
 
-LossFunction = Callable[[dict[str, Any]], Tensor]
-# From inputs to the loss, if there are labels, and whatever else is wanted.
-Predictor = Callable[[dict[str, Any]], tuple[Tensor | None, Any]]
+logger = logging.getLogger("hf_parallel")
+# Both take a micro-batch, and the share of `num_items_in_batch` to give its loss.
+LossFunction = Callable[[dict[str, Any], float], Tensor]
+Predictor = Callable[[dict[str, Any], float], tuple[Tensor | None, Any]]  # the loss if there is one, and the rest
 # With this many micro-batches for each pipeline rank, 1F1B idles for less than a fifth of a step.
 _MICROBATCHES_PER_RANK = 4
 
@@ -42,78 +45,87 @@ class _Piece:
     inputs: dict[str, Any]
     whole: dict[str, Any] | None  # the inputs before the collator cut their sequences, if it did
     size: Size
+    weight: float = 1.0  # of its loss, in that of the global batch
 
 
 class Stepper:
     """`custom_loss` says that the loss is the user's own, and may reduce its terms in any way."""
 
-    def __init__(self, model: ParallelModel, *, shifts_labels: bool, custom_loss: bool) -> None:
+    def __init__(self, model: ParallelModel, *, shifts_labels: bool, custom_loss: bool, full_precision: bool) -> None:
         self.model, self._mesh = model, model.mesh
         self._shifts_labels, self._custom_loss = shifts_labels, custom_loss
-        self._reduction = None if custom_loss else Reduction.MEAN_OF_LABELS
+        self._tolerance = 1e-4 if full_precision else 1e-2
+        self._reduction, self._reduction_is_known = Reduction(), not custom_loss
         self._guessed = False  # whether a loss was weighted without knowing its reduction
 
     def train(self, batches: Sequence[Inputs], loss_of: LossFunction, seed: int, loss_scale: float = 1.0) -> Tensor:
         """Leave the gradient of the global batch, times `loss_scale`, on the parameters. Returns its loss."""
-        pieces, total = self._cut(batches)
-        loss = self._train(pieces, total, loss_of, seed, loss_scale)
-        if self._learn_reduction(pieces, lambda inputs: (loss_of(inputs), None)):
+        pieces, _ = self._cut(batches)
+        loss = self._train(pieces, loss_of, seed, loss_scale)
+        if self._guessed and self._learn_reduction(pieces, len(batches), loss_of):
             self.model.module.zero_grad()
-            loss = self._train(pieces, total, loss_of, seed, loss_scale)
+            return self.train(batches, loss_of, seed, loss_scale)
         reduce_gradients(self.model.weights)
         return loss
 
     def evaluate(self, batch: Inputs, predict: Predictor) -> tuple[Tensor | None, list[Any]]:
         """The loss of the global batch, and what `predict` gave for each micro-batch of this replica."""
         pieces, total = self._cut([batch])
-        results = self._infer(pieces, predict)
-        outputs = [output for piece, (_, output) in zip(pieces, results, strict=True) if piece.size.rows]
-        outputs = outputs or [results[0][1]]  # A filler still has to show the shapes.
-        has_loss = results[0][0] is not None
 
-        def global_loss() -> Tensor:
-            pairs = zip(pieces, results, strict=True) if has_loss else ()
-            losses = [self._weighted(loss, piece, total)[1] for piece, (loss, _) in pairs]
-            return self._sum_over_ranks(losses, counts=self._mesh.pp.rank == 0)  # Every stage has these losses.
+        def predict_and_weigh(piece: _Piece) -> tuple[Tensor | None, Any]:
+            loss, output = predict(dict(piece.inputs), self._share_of_count(piece))
+            return None if loss is None else self._weighted(loss, piece)[1], output
 
-        loss = global_loss()
-        if self._learn_reduction(pieces, predict):
-            loss = global_loss()
-        return (loss if total.labels else loss * math.nan) if has_loss else None, outputs
+        losses, outputs = zip(*self._infer(pieces, predict_and_weigh), strict=True)
+        has_loss = losses[0] is not None
+        loss = self._sum_over_ranks(losses if has_loss and self._mesh.pp.rank == 0 else [])  # Every stage has them.
+        if self._guessed and self._learn_reduction(pieces, 1, lambda *given: predict(*given)[0]):
+            return self.evaluate(batch, predict)
+        real = [output for piece, output in zip(pieces, outputs, strict=True) if piece.size.rows]
+        # A filler still has to show the shapes.
+        return (loss if total.labels else loss * math.nan) if has_loss else None, real or [outputs[0]]
 
     def _cut(self, batches: Sequence[Inputs]) -> tuple[list[_Piece], Size]:
         """This rank's micro-batches, as many as any other data rank has, and the size of the global batch."""
         config = self.model.config
         filling = -(-_MICROBATCHES_PER_RANK * config.pp_size // len(batches)) if config.pp_size > 1 else 1
+        chunks = config.num_microbatches or filling
         pieces: list[_Piece] = []
         with self._mesh.data.failing_together():
             for batch in batches:
-                self._check(batch)
-                for inputs in scatter_inputs(batch, rows_of(batch), config.num_microbatches or filling):
+                self._check(batch, is_cut=len(batches) * chunks * self._mesh.data.size > 1)
+                for inputs in scatter_inputs(batch, rows_of(batch), chunks):
                     whole = inputs.pop(WHOLE, None)
-                    size = size_of(whole or inputs, shifts_labels=self._shifts_labels)
+                    size = self._reduction.size(whole or inputs, shifts_labels=self._shifts_labels)
                     pieces.append(_Piece(inputs, whole, Size() if isinstance(batch, Filler) else size))
 
         real = [piece for piece in pieces if piece.size.rows]
         reach = max((_last_position(p.whole or p.inputs) for p in real), default=0) if self.model.rope.needed else 0
         mine = len(pieces), sum((piece.size for piece in pieces), Size()), reach
         counts, sizes, reaches = zip(*self._mesh.data.gather_objects(mine), strict=True)
-        self.model.rope.last_position = max(reaches)
-        return pieces + [replace(pieces[-1], size=Size())] * (max(counts) - len(pieces)), sum(sizes, Size())
+        self.model.rope.last_position, total = max(reaches), sum(sizes, Size())
+        pieces += [replace(pieces[-1], size=Size())] * (max(counts) - len(pieces))
+        return [replace(piece, weight=self._reduction.weight(piece.size, total)) for piece in pieces], total
 
-    def _check(self, batch: Inputs) -> None:
+    def _check(self, batch: Inputs, *, is_cut: bool) -> None:
         if self.model.context and (reason := obstacle(batch.get(WHOLE, batch))):
             raise ValueError(f"cp_size cannot cut this batch: {reason}. Or use tp_size or dp_shard_size.")
         if self.model.stages and not isinstance(tokens_of(batch), Tensor):
             raise ValueError("pp_size needs input_ids in each batch, to know what passes between stages. Use tp_size.")
+        if is_cut and has_half_an_answer(batch):
+            raise ValueError(
+                "An answer starts inside its input and ends beyond it, so the two halves of the loss cannot be "
+                "weighted together. Put both positions inside or both outside, or use tp_size alone."
+            )
 
-    def _train(self, pieces: list[_Piece], total: Size, loss_of: LossFunction, seed: int, loss_scale: float) -> Tensor:
+    def _train(self, pieces: list[_Piece], loss_of: LossFunction, seed: int, loss_scale: float) -> Tensor:
         model, losses = self.model, []
 
         def objective(piece: _Piece) -> Tensor:
             unlabelled = self._custom_loss and not piece.size.labels
-            loss = loss_of(with_one_label(piece.inputs) if unlabelled else dict(piece.inputs))
-            weighted, value = self._weighted(loss * 0 if unlabelled else loss, piece, total)
+            inputs = with_one_label(piece.inputs) if unlabelled else dict(piece.inputs)
+            loss = loss_of(inputs, self._share_of_count(piece))
+            weighted, value = self._weighted(loss * 0 if unlabelled else loss, piece)
             losses.append(value)
             return weighted * loss_scale
 
@@ -128,13 +140,13 @@ class Stepper:
             recomputes = any(getattr(module, "gradient_checkpointing", False) for module in model.module.modules())
             with model.fsdp.one_reduction() if model.fsdp else nullcontext():
                 model.pipeline.train(forward, [*map(self._boundary, pieces)], split_backward=not recomputes)
-        return self._sum_over_ranks(losses, counts=True)
+        return self._sum_over_ranks(losses)
 
-    def _infer(self, pieces: list[_Piece], predict: Predictor) -> list[Any]:
+    def _infer(self, pieces: list[_Piece], function: Callable[[_Piece], Any]) -> list[Any]:
         model = self.model
 
         def forward(stage: int, number: int, received: Tensor | None) -> Any:
-            return self._run(lambda piece: predict(dict(piece.inputs)), pieces[number], stage, received, seed=number)
+            return self._run(function, pieces[number], stage, received, seed=number)
 
         with torch.no_grad():
             if model.pipeline is None:
@@ -161,7 +173,8 @@ class Stepper:
             )
 
         # Tensor-parallel ranks share a stream: their styles part it where activations differ.
-        return model.run(one_stage, mix(seed, stage, mesh.data.rank, mesh.cp.rank), piece.whole)
+        seed = mix(seed, stage, mesh.data.rank, mesh.cp.rank)
+        return model.run(one_stage, seed, piece.whole, custom_loss=self._custom_loss)
 
     def _boundary(self, piece: _Piece) -> torch.Size:
         """The shape of the activation that passes between stages."""
@@ -173,26 +186,28 @@ class Stepper:
             length = model.sequence.shard_length(length)
         return torch.Size([rows, length, model.module.config.hidden_size])
 
-    def _weighted(self, loss: Tensor, piece: _Piece, total: Size) -> tuple[Tensor, Tensor]:
+    def _share_of_count(self, piece: _Piece) -> float:
+        return (piece.weight or 1.0) if self._reduction.shares_count else 1.0
+
+    def _weighted(self, loss: Tensor, piece: _Piece) -> tuple[Tensor, Tensor]:
         """The piece's term of the global loss: to differentiate, and to report."""
-        if isinstance(loss, ItemCount):
-            weight = float(piece.size.rows > 0)
-        else:
-            weight = piece.size.weight(total, self._reduction or Reduction.MEAN_OF_LABELS)
-            self._guessed |= self._reduction is None and piece.size != total
+        is_counted = isinstance(loss, ItemCount) and not self._reduction.shares_count
+        # A router loss is added for each micro-batch, as in the stock Trainer.
+        adds_up = is_counted and (not isinstance(loss, PartlyCounted) or self.model.has_router_loss)
+        self._guessed |= not (adds_up or self._reduction_is_known or piece.weight == 1)
+        weight = float(piece.size.rows > 0) if is_counted else piece.weight
         if piece.whole is None:  # Then each context-parallel rank has computed the same loss.
             weight /= self._mesh.cp.size
         weighted = loss.as_subclass(Tensor) * weight
-        return weighted, weighted.detach().float().reshape(()) if weight else weighted.new_zeros(
-            (), dtype=torch.float32
-        )
+        value = weighted.detach().float().reshape(())
+        return weighted, value if weight else torch.zeros_like(value)
 
-    def _sum_over_ranks(self, losses: list[Tensor], *, counts: bool) -> Tensor:
+    def _sum_over_ranks(self, losses: Sequence[Tensor]) -> Tensor:
         """The global loss. On the way, ranks learn of each other's faults and guesses."""
         mesh, fault, self.model.fault = self._mesh, self.model.fault, None
         report = torch.tensor([0, fault is not None, self._guessed], dtype=torch.float32, device=mesh.device)
-        if losses and counts and mesh.tp.rank == 0:
-            report[0] = torch.stack(losses).sum()
+        if losses and mesh.tp.rank == 0:
+            report[0] = torch.stack([*losses]).sum()
         _, faults, guesses = mesh.world.sum_(report).tolist()
         self._guessed = guesses > 0
         if faults:
@@ -200,25 +215,35 @@ class Stepper:
             raise ValueError(next(filter(None, mesh.world.gather_objects(fault))))
         return report[0].clone()
 
-    def _learn_reduction(self, pieces: list[_Piece], predict: Predictor) -> bool:
-        """Once, if a guess was made, find out how the user's loss reduces. Returns whether the guess was wrong."""
-        if not self._guessed:
-            return False
+    def _learn_reduction(self, pieces: list[_Piece], batches: int, loss_of: Callable[..., Any]) -> bool:
+        """Find out how the user's loss reduces. Returns whether the guess was wrong."""
+        mesh, self._guessed = self._mesh, False
 
-        def loss_of(inputs: Inputs) -> float:
-            return float(self._infer([_Piece(dict(inputs), None, Size())], predict)[0][0])
+        def watched(piece: _Piece) -> tuple[float, ClassWeights]:
+            with ClassWeightWatcher() as watcher:
+                return float(loss_of(dict(piece.inputs), piece.weight)), watcher.weights
 
-        fullest = max(pieces, key=lambda piece: piece.size.labels)
-        modes = {module: module.training for module in self.model.module.modules()}
-        self.model.module.eval()
-        found = find_reduction(fullest.inputs, loss_of, shifts_labels=self._shifts_labels)
-        for module, training in modes.items():
-            module.training = training
-        _, self._reduction = max(
-            self._mesh.world.gather_objects((fullest.size.labels, found)), key=lambda entry: entry[0]
-        )
-        self._guessed = False
-        return self._reduction is not Reduction.MEAN_OF_LABELS
+        def trial(inputs: Inputs, share: float) -> tuple[float, ClassWeights]:
+            return mesh.world.broadcast_object(self._infer([_Piece(dict(inputs), None, Size(), share)], watched)[0])
+
+        # All ranks try one batch and see one result, so that they make the same calls.
+        offers = mesh.data.gather_objects(map_tensors(Tensor.cpu, [(p.size.labels, p.inputs) for p in pieces]))
+        _, fullest = max((offer for rank in offers for offer in rank), key=lambda offer: offer[0])
+        with evaluating(self.model.module):
+            inputs = map_tensors(lambda tensor: tensor.to(mesh.device), fullest)
+            found = find_reduction(inputs, trial, shifts_labels=self._shifts_labels, tolerance=self._tolerance)
+        if found is None:
+            cause = (
+                "The loss is neither a sum nor a mean over labels, rows or a mask, so it depends on how a batch is cut."
+            )
+            if len(pieces) > batches and self.model.config.num_microbatches is None:
+                self.model.module.zero_grad()
+                raise ValueError(
+                    f"{cause} Set num_microbatches=1 to keep each batch whole, and fill the pipeline by accumulation."
+                )
+            logger.warning("%s Each micro-batch is weighted by its labels.", cause)
+        self._reduction, self._reduction_is_known = found or Reduction(), True
+        return self._reduction != Reduction()
 
 
 def _last_position(inputs: Inputs) -> int:

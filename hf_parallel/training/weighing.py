@@ -4,49 +4,70 @@ A loss that was divided by the global `num_items_in_batch` simply adds up. Any o
 batch. Whether a model uses that number cannot be read from its signature, so we watch what happens to it.
 """
 
-import enum
-import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from hf_parallel.context.collator import IGNORED_LABEL
-from hf_parallel.modules import tensors_in
-from hf_parallel.pipeline.microbatch import scatter_inputs
+from hf_parallel.modules import function_name, tensors_in
 
-logger = logging.getLogger("hf_parallel")
 Inputs = Mapping[str, Any]
+_SUMS = {"add", "add_", "sub", "sub_", "__rsub__", "stack", "cat", "lerp"}
 
 
 class ItemCount(Tensor):
     """`num_items_in_batch`. Torch gives all that is computed from it this type too, a loss included."""
 
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        if function_name(func) in _SUMS and not all(isinstance(term, ItemCount) for term in tensors_in(args)):
+            return result.as_subclass(PartlyCounted)
+        return result
 
-class Reduction(enum.Enum):
-    """What a loss that ignores `num_items_in_batch` does with its terms."""
 
-    MEAN_OF_LABELS = enum.auto()
-    MEAN_OF_ROWS = enum.auto()
-    SUM = enum.auto()
+class PartlyCounted(ItemCount):
+    """A sum of terms, of which only some were divided by `num_items_in_batch`."""
 
 
 @dataclass(frozen=True)
 class Size:
     rows: int = 0
     labels: int = 0
+    terms: float = 0  # what the loss takes its mean over
 
     def __add__(self, other: "Size") -> "Size":
-        return Size(self.rows + other.rows, self.labels + other.labels)
+        return Size(self.rows + other.rows, self.labels + other.labels, self.terms + other.terms)
 
-    def weight(self, total: "Size", reduction: Reduction) -> float:
-        if reduction is Reduction.SUM:
-            return float(self.labels > 0)
-        if reduction is Reduction.MEAN_OF_ROWS:
-            return self.rows / total.rows
-        return self.labels / max(total.labels, 1)
+
+@dataclass(frozen=True)
+class Reduction:
+    """What a loss does with its terms: a mean over labels, rows or the entries of a mask, or a sum."""
+
+    over: Literal["labels", "rows", "mask", "nothing"] = "labels"
+    class_weights: tuple[float, ...] | None = None
+    mask: str = ""
+    positions: tuple[int | None, int | None] = (None, None)  # the slice of the mask
+    # Another term divides by `num_items_in_batch`. It is given its share of that number, which undoes the weight.
+    shares_count: bool = False
+
+    def size(self, inputs: Inputs, *, shifts_labels: bool) -> Size:
+        rows, labels = rows_of(inputs), _labels_of(inputs, shifts_labels)
+        count = rows if labels is None else len(labels)
+        terms: float = count if self.over == "labels" else rows
+        if self.over == "mask" and self.mask in inputs:
+            terms = float(inputs[self.mask][:, slice(*self.positions)].sum())
+        elif self.class_weights and labels is not None:
+            terms = float(torch.tensor(self.class_weights, device=labels.device)[labels].sum())
+        return Size(rows, count, terms)
+
+    def weight(self, size: Size, total: Size) -> float:
+        if self.over == "nothing":
+            return float(size.labels > 0)
+        return size.terms / total.terms if total.terms else 0.0
 
 
 def rows_of(inputs: Inputs) -> int:
@@ -54,25 +75,10 @@ def rows_of(inputs: Inputs) -> int:
     return next((len(tensor) for tensor in tensors_in([named, dict(inputs)]) if tensor.ndim), 0)
 
 
-def size_of(inputs: Inputs, *, shifts_labels: bool) -> Size:
-    rows, labels = rows_of(inputs), inputs.get("labels")
-    if isinstance(inputs.get("shift_labels"), Tensor):
-        labels = inputs["shift_labels"]
-    elif isinstance(labels, Tensor) and shifts_labels:
-        labels = labels[..., 1:]
-    if isinstance(labels, Tensor) and not labels.is_floating_point():
-        return Size(rows, int((labels != IGNORED_LABEL).sum()))
-    if "start_positions" in inputs and "input_ids" in inputs:  # Answers beyond the end are ignored.
-        starts, ends = (
-            int((inputs[name] < inputs["input_ids"].shape[1]).sum()) for name in ("start_positions", "end_positions")
-        )
-        if starts != ends:
-            raise ValueError(
-                "An answer starts inside its input and ends beyond it, so the two halves of the loss cannot be "
-                "weighted together. Put both positions inside or both outside, or use tp_size alone."
-            )
-        return Size(rows, starts)
-    return Size(rows, rows)
+def has_half_an_answer(inputs: Inputs) -> bool:
+    """A question-answering loss takes one mean over starts and one over ends. These need equal counts."""
+    starts, ends = (_answers_inside(inputs, name) for name in ("start_positions", "end_positions"))
+    return starts is not None and ends is not None and len(starts) != len(ends)
 
 
 def with_one_label(inputs: Inputs) -> dict[str, Any]:
@@ -85,41 +91,19 @@ def with_one_label(inputs: Inputs) -> dict[str, Any]:
     return patched
 
 
-def find_reduction(inputs: Inputs, loss_of: Callable[[Inputs], float], *, shifts_labels: bool) -> Reduction:
-    """Try a user's loss on a few rows, on the same rows with fewer labels, and on both together."""
-    rows = rows_of(inputs)
-    first = scatter_inputs(inputs, rows, -(-rows // 2))[0]
-    second = {
-        name: _with_fewer(value) if name in ("labels", "shift_labels") else value for name, value in first.items()
-    }
-    both = {name: _stacked(first[name], second[name], rows_of(first)) for name in first}
-    *apart, together = (loss_of(batch) for batch in (first, second, both))
-    sizes = [size_of(batch, shifts_labels=shifts_labels) for batch in (first, second)]
-
-    def error(reduction: Reduction) -> float:
-        expected = sum(
-            loss * size.weight(sizes[0] + sizes[1], reduction) for loss, size in zip(apart, sizes, strict=True)
-        )
-        return abs(expected - together) / max(abs(together), 1e-12)
-
-    usual, best = Reduction.MEAN_OF_LABELS, min(Reduction, key=error)
-    chosen = best if error(usual) > 1e-5 and error(best) < error(usual) / 10 else usual
-    if error(chosen) > 1e-3:
-        logger.warning(
-            "The loss is neither a sum nor a mean over labels or rows, so it depends on how the batch is cut. "
-            "Each micro-batch is weighted by its labels."
-        )
-    return chosen
+def _labels_of(inputs: Inputs, shifts_labels: bool) -> Tensor | None:
+    """Those that are not ignored, flattened; None if the targets are not classes."""
+    labels = inputs.get("labels")
+    if isinstance(inputs.get("shift_labels"), Tensor):
+        labels = inputs["shift_labels"]
+    elif isinstance(labels, Tensor) and shifts_labels:
+        labels = labels[..., 1:]
+    if isinstance(labels, Tensor) and not labels.is_floating_point():
+        return labels[labels != IGNORED_LABEL]
+    return _answers_inside(inputs, "start_positions")
 
 
-def _with_fewer(labels: Any) -> Any:
-    if not isinstance(labels, Tensor) or labels.ndim != 2 or labels.is_floating_point():
-        return labels
-    labelled = labels != IGNORED_LABEL
-    return labels.masked_fill(labelled.cumsum(1) <= 2 * labelled.sum(1, keepdim=True) // 3, IGNORED_LABEL)
-
-
-def _stacked(first: Any, second: Any, rows: int) -> Any:
-    if isinstance(first, Tensor) and first.ndim and len(first) == rows:
-        return torch.cat([first, second])
-    return first + second if isinstance(first, list) and len(first) == rows else first
+def _answers_inside(inputs: Inputs, name: str) -> Tensor | None:
+    if inputs.get(name) is None or inputs.get("input_ids") is None:
+        return None
+    return inputs[name][inputs[name] < inputs["input_ids"].shape[1]]

@@ -24,6 +24,7 @@ _MEMBERS = ("params", "param_names")
 
 def save_state(weights: ShardedWeights, optimizer: Optimizer, folder: Path) -> None:
     """All ranks call this."""
+    weights.refresh()
     world, parameters, names = weights.mesh.world, weights.parameters(), _saved_names(weights)
     tensors = {f"model/{name}": (name, tensor) for name, tensor in weights.tensors().items() if name in names}
     small: dict[str, dict[str, Any]] = {}
@@ -154,8 +155,8 @@ def read_plain(path: Path, **options: Any) -> Any:
     """Tensors and plain values only: nothing in the file is run."""
     try:
         return torch.load(path, map_location="cpu", weights_only=True, **options)
-    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise ValueError(f"Cannot read {path}: it is missing, cut short, or holds more than data ({error}).") from None
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
+        raise ValueError(f"Cannot read {path}: it is missing, cut short, or holds more than data.") from None
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:

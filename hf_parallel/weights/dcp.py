@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -64,12 +65,23 @@ class Reader(dcp.FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         return self._metadata
 
+    def read_data(self, plan: LoadPlan, planner: dcp.LoadPlanner) -> Any:
+        """One file at a time, to know which is damaged."""
+        by_file = defaultdict(list)
+        for item in plan.items:
+            by_file[self.storage_data[item.storage_index].relative_path].append(item)
+        for file, items in by_file.items():
+            try:
+                super().read_data(LoadPlan(items), planner).wait()
+            except (RuntimeError, EOFError, pickle.UnpicklingError):
+                raise ValueError(
+                    f"{Path(self.path, file)} is damaged. Restore it, or use another checkpoint."
+                ) from None
+        return super().read_data(LoadPlan([]), planner)
+
     def load(self, entries: Entries) -> None:
-        try:
-            with _plain_errors():
-                dcp.load({}, storage_reader=self, planner=_Loader(entries), no_dist=True)
-        except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
-            raise ValueError(f"A shard file in {self.path} is damaged: {error}") from None
+        with _plain_errors():
+            dcp.load({}, storage_reader=self, planner=_Loader(entries), no_dist=True)
 
 
 class _MetadataUnpickler(pickle.Unpickler):

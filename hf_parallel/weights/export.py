@@ -22,6 +22,10 @@ _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?
 StateDict = dict[str, Tensor]
 
 
+class _Gathered(StateDict):
+    """A state dict that is known to hold no shards."""
+
+
 def export(
     weights: ShardedWeights,
     folder: Path,
@@ -34,6 +38,7 @@ def export(
 
     It is given no weights, which are streamed afterwards, or the adapters if the model has some.
     """
+    weights.refresh()
     world, adapters = weights.mesh.world, adapter_names(weights, with_embeddings=True)
     writers = [rank for rank, it_writes in enumerate(world.gather_objects(writes)) if it_writes]
     skeleton = _without_ties(weights)
@@ -46,11 +51,10 @@ def export(
                 with folders.staging(folder) as staged, weights.all_modules():
                     if adapters:
                         gathered = dict(tensors)
-                        write_rest(
-                            staged, {n: gathered.get(weights.names[n], t) for n, t in weights.skeleton().items()}
-                        )
+                        whole = {n: gathered.get(weights.names[n], t) for n, t in weights.skeleton().items()}
+                        write_rest(staged, _Gathered(whole))
                     else:
-                        write_rest(staged, {})
+                        write_rest(staged, _Gathered())
                         _write_weights(weights, staged, skeleton, tensors, file_bytes)
                     _replace_files(staged, folder)
         finally:
@@ -62,28 +66,41 @@ def export(
 def save_pretrained_collectively(weights: ShardedWeights) -> None:
     """Make the model's own `save_pretrained` write the whole model, not this rank's shards. All ranks must call it."""
     model: Any = weights.model
-    if weights.mesh.world.size == 1 or not hasattr(model, "save_pretrained"):
+    if not weights.is_spread:
         return
-    stock = model.save_pretrained
+    stock = getattr(model, "save_pretrained", None)
 
     def save_pretrained(save_directory: str | Path, *, state_dict: StateDict | None = None, **options: Any) -> None:
-        if state_dict is not None:
-            if any(value.shape != weights.layouts[weights.names[name]].shape for name, value in state_dict.items()):
-                raise ValueError(
-                    "This state_dict holds one rank's shards. Call save_pretrained without it, on all ranks."
-                )
+        assert stock is not None
+        if isinstance(state_dict, _Gathered):
             return stock(save_directory, state_dict=state_dict, **options)
+        if state_dict is not None:
+            raise ValueError("This state_dict holds one rank's shards. Call save_pretrained without it, on all ranks.")
         if options.pop("push_to_hub", False):
             raise ValueError("A sharded model cannot push itself. Use trainer.push_to_hub.")
+        if options.get("variant"):
+            raise ValueError("A sharded model cannot be saved as a variant. Save it without, and rename the file.")
         options.pop("is_main_process", None)
-        size = options.get("max_shard_size", FILE_BYTES)
         export(
-            *(weights, Path(save_directory), lambda folder, tensors: stock(folder, state_dict=tensors, **options)),
+            weights,
+            Path(save_directory),
+            lambda folder, tensors: stock(folder, state_dict=tensors, **options),
             writes=weights.mesh.world.rank == 0,
-            file_bytes=convert_file_size_to_int(size),
+            file_bytes=convert_file_size_to_int(options.get("max_shard_size", FILE_BYTES)),
         )
 
-    model.save_pretrained = save_pretrained
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):
+            part.save_pretrained = _refuse_to_save_a_part
+    if stock:
+        model.save_pretrained = save_pretrained
+
+
+def _refuse_to_save_a_part(*args: object, **kwargs: object) -> None:
+    raise ValueError(
+        "This is a part of a sharded model, and would save one rank's shards. Call trainer.save_model; then load "
+        "the result to take it apart, or to merge its adapters."
+    )
 
 
 def adapter_names(weights: ShardedWeights, *, with_embeddings: bool) -> set[str]:

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from hf_parallel.layout import Box, box_shape, local, whole
+from hf_parallel.layout import Box, Layout, box_shape, local, whole
+from hf_parallel.mesh import Mesh
 from hf_parallel.weights.pending import Pending
 from hf_parallel.weights.tiles import Sampler, fill_box
 
 Generator = torch.Generator | None
+_SHARD_OF = "_hf_parallel_shard_of"
 
 
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator = None) -> Tensor:
@@ -74,7 +76,10 @@ def ones_(tensor: Tensor) -> Tensor:
 
 def empty_like(input: Tensor, **options: Any) -> Tensor:
     """A new tensor that is sharded like `input`. The `*_like` functions take the options of `torch.empty_like`."""
-    return torch.empty_like(input, **options)
+    like = torch.empty_like(input, **options)
+    if hasattr(input, _SHARD_OF):
+        mark_as_shard(like, *getattr(input, _SHARD_OF))
+    return like
 
 
 def zeros_like(input: Tensor, **options: Any) -> Tensor:
@@ -97,6 +102,11 @@ def randn_like(input: Tensor, *, generator: Generator = None, **options: Any) ->
     return normal_(empty_like(input, **options), generator=generator)
 
 
+def mark_as_shard(tensor: Tensor, layout: Layout, mesh: Mesh) -> None:
+    """A tensor-parallel shard is a plain tensor, which would otherwise be taken for a whole one."""
+    setattr(tensor, _SHARD_OF, (layout, mesh))
+
+
 _trunc_normal_ = nn.init.trunc_normal_  # Transformers swaps the one in `torch.nn.init` while it initialises.
 
 
@@ -107,8 +117,10 @@ def _random_(tensor: Tensor, sample: Sampler, generator: Generator) -> Tensor:
     seed = int(torch.randint(2**56, (), generator=generator, device="cpu" if generator is None else generator.device))
     if isinstance(tensor, Pending):
         tensor.read = partial(_random_box, shape=tensor.shape, dtype=tensor.dtype, seed=seed, sample=sample)
+        tensor.seed = seed
     elif not tensor.is_meta:
-        fill_box(local(tensor), _stored_box(tensor), tensor.shape, seed, sample)
+        for box, values in _stored_blocks(tensor):
+            fill_box(values, box, _global_shape(tensor), seed, sample)
     return tensor
 
 
@@ -120,6 +132,17 @@ def _random_box(box: Box, shape: torch.Size, dtype: torch.dtype, seed: int, samp
 
 def _constant_box(box: Box, value: float, dtype: torch.dtype) -> Tensor:
     return torch.full(box_shape(box), value, dtype=dtype, device="cpu")
+
+
+def _global_shape(tensor: Tensor) -> torch.Size:
+    return getattr(tensor, _SHARD_OF)[0].shape if hasattr(tensor, _SHARD_OF) else tensor.shape
+
+
+def _stored_blocks(tensor: Tensor) -> list[tuple[Box, Tensor]]:
+    if not hasattr(tensor, _SHARD_OF):
+        return [(_stored_box(tensor), local(tensor))]
+    layout, mesh = getattr(tensor, _SHARD_OF)
+    return [(block.box, block.values) for block in layout.blocks(tensor, mesh)]
 
 
 def _stored_box(tensor: Tensor) -> Box:
@@ -139,8 +162,8 @@ def _stored_box(tensor: Tensor) -> Box:
 def _fans(tensor: Tensor) -> dict[str, int]:
     if tensor.ndim < 2:
         raise ValueError(f"Fans need a tensor of at least 2 dimensions, but its shape is {tuple(tensor.shape)}.")
-    field = math.prod(tensor.shape[2:])
-    return {"fan_in": max(tensor.shape[1] * field, 1), "fan_out": max(tensor.shape[0] * field, 1)}
+    outputs, inputs, *field = _global_shape(tensor)
+    return {"fan_in": max(inputs * math.prod(field), 1), "fan_out": max(outputs * math.prod(field), 1)}
 
 
 def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: Any) -> float:

@@ -21,6 +21,7 @@ class Pending(Tensor):
     """
 
     read: Reader
+    seed: int | None = None  # from which its values will be drawn, if they are random
     # While a model is being built: given a function and its arguments, a result that is pending too, or None.
     postpone: ClassVar[Callable[[Any, tuple[Any, ...], dict[str, Any]], Any] | None] = None
 
@@ -45,6 +46,9 @@ class Pending(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return realise(self).__reduce_ex__(protocol)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy = memo[id(self)] = Pending.of(self.shape, self.dtype, self.read).requires_grad_(self.requires_grad)
         vars(copy).update(vars(self))
@@ -54,6 +58,7 @@ class Pending(Tensor):
 def realise(tensor: Tensor) -> Tensor:
     if isinstance(tensor, Pending):
         values = vars(tensor).pop("read")(whole(tensor.shape))
+        vars(tensor).pop("seed", None)
         tensor.__class__ = nn.Parameter if vars(tensor).pop("_is_param", False) else Tensor  # type: ignore[assignment]
         tensor.data = values.contiguous()
     return tensor

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from hf_parallel.mesh import Mesh
 from hf_parallel.modules import parameter_slots
+from hf_parallel.weights import init
 from hf_parallel.weights.pending import Pending, realise
 from hf_parallel.weights.sharded import ShardedWeights
 
@@ -35,7 +36,7 @@ def start_from_rank_zero(model: nn.Module, mesh: Mesh) -> None:
 
 def _checksum(tensor: Tensor) -> int | None:
     if isinstance(tensor, Pending):
-        return None
+        return tensor.seed
     return zlib.crc32(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
 
 
@@ -65,6 +66,9 @@ def fill_shards(weights: ShardedWeights, originals: dict[str, Tensor]) -> None:
     for tensor in (*weights.model.parameters(), *weights.model.buffers()):
         if not isinstance(tensor, DTensor):
             tensor.data = tensor.data.to(device)
+    for name, parameter in parameters.items():
+        if weights.layouts[name].cut:
+            init.mark_as_shard(parameter, weights.layouts[name], weights.mesh)
 
 
 def repoint(optimizer: torch.optim.Optimizer, names: Mapping[nn.Parameter, str], weights: ShardedWeights) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -46,6 +46,24 @@ class ShardedWeights:
             for t, name in first.items()
         }
         return cls(model, mesh, names, layouts, tuple(name for t, name in first.items() if isinstance(t, nn.Parameter)))
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether a rank lacks some of the weights."""
+        return self.mesh.tp.size * self.mesh.pp.size * self.mesh.dp_shard.size > 1
+
+    def refresh(self) -> None:
+        """Follow a change of dtype since the model was sharded, and refuse any other change. All ranks call this."""
+        with self.mesh.world.failing_together():
+            for name, parameter in self.model.named_parameters(remove_duplicate=False):
+                layout = self.layouts.get(self.names.get(name, ""))
+                if layout is None or parameter.shape != layout.shard_shape(self.mesh.tp.rank):
+                    raise ValueError(
+                        f"{name} was added or resized after a Trainer had prepared the model. Change the model before "
+                        "the Trainer is built; after training, save it, load it again, and change that one."
+                    )
+        for dtypes in self.mesh.pp.gather_objects({name: tensor.dtype for name, tensor in self.tensors().items()}):
+            self.layouts.update({name: replace(self.layouts[name], dtype=dtype) for name, dtype in dtypes.items()})
 
     def shard_shapes(self) -> dict[Tensor, torch.Size]:
         """The shape that each parameter has, or will have, under tensor parallelism."""
