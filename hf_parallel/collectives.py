@@ -48,6 +48,11 @@ def total_and_split(tensor: Tensor, axis: Axis, dim: int) -> Tensor:
     return _paired(tensor, axis, partial(_sum_and_take, axis, dim), partial(_join, axis, dim, sizes))
 
 
+def trade(values: Tensor, axis: Axis, sent: list[int], received: list[int]) -> Tensor:
+    """All-to-all on a flat tensor, with the number of values that go to each rank and that come from each."""
+    return _paired(values, axis, partial(_trade, axis, sent, received), partial(_trade, axis, received, sent))
+
+
 def pad(tensor: Tensor, dim: int, length: int, value: float = 0) -> Tensor:
     """Extend `tensor` at the end of `dim` to `length`."""
     shape = list(tensor.shape)
@@ -92,3 +97,9 @@ def _sum_and_take(axis: Axis, dim: int, tensor: Tensor) -> Tensor:
     mine = parts.new_empty(parts.shape[1:])
     dist.reduce_scatter_single(mine.view(-1), parts.view(-1), group=axis.group)
     return mine
+
+
+def _trade(axis: Axis, sent: list[int], received: list[int], values: Tensor) -> Tensor:
+    arrived = values.new_empty(sum(received))
+    dist.all_to_all_single(arrived, values.contiguous(), received, sent, group=axis.group)
+    return arrived

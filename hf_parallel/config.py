@@ -4,7 +4,7 @@ import difflib
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +19,8 @@ _CHOICES = {
     "cp_method": ("ring", "ulysses"),
     "pp_schedule": ("auto", "gpipe", "1f1b", "interleaved", "zbv", "dualpipev"),
 }
+# With this many micro-batches for each pipeline rank, 1F1B idles for less than a fifth of a step.
+_MICROBATCHES_PER_RANK = 4
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
@@ -37,6 +39,7 @@ class ParallelConfig:
     sequence_parallel: bool = False
     cp_method: str = "ring"
     pp_schedule: str = "auto"
+    pp_partition: Sequence[int] | None = None
     num_microbatches: int | None = None
     plan: Mapping[str, str | ParallelStyle] | None = None
 
@@ -50,6 +53,13 @@ class ParallelConfig:
             raise ValueError(f"sequence_parallel must be true or false, not {self.sequence_parallel!r}.")
         for name, choices in _CHOICES.items():
             _check_choice(name, getattr(self, name), choices)
+        if self.pp_partition is not None:
+            sizes = self.pp_partition
+            if not isinstance(sizes, list | tuple) or not sizes or any(type(n) is not int or n < 1 for n in sizes):
+                raise ValueError(
+                    f"pp_partition must give each stage at least 1 block, like [3, 5] or inline 3+5, not {sizes!r}."
+                )
+            object.__setattr__(self, "pp_partition", tuple(sizes))
         if self.plan is not None:
             check_styles(self.plan)
 
@@ -78,6 +88,17 @@ class ParallelConfig:
     @property
     def shards_weights(self) -> bool:
         return self.tp_size * self.pp_size * self.dp_shard_size > 1
+
+    @property
+    def splits_tokens(self) -> bool:
+        """Between tensor-parallel layers."""
+        return self.sequence_parallel and self.tp_size > 1
+
+    def chunks(self, batches: int, *, router_loss: bool) -> int:
+        """The micro-batches that each of a window's batches is cut into, if it has the rows."""
+        if self.num_microbatches or self.pp_size == 1 or router_loss:  # That loss counts once for each micro-batch.
+            return self.num_microbatches or 1
+        return -(-_MICROBATCHES_PER_RANK * self.pp_size // batches)
 
     def sizes(self, world_size: int) -> dict[str, int]:
         """The degree of each axis on `world_size` ranks, outermost first."""
@@ -112,6 +133,8 @@ def _typed(value: Any) -> Any:
         return value
     if re.fullmatch(r"[+-]?\d+", value.strip()):
         return int(value)
+    if re.fullmatch(r"\d+(\s*\+\s*\d+)+", value.strip()):
+        return [int(part) for part in value.split("+")]
     return {"true": True, "false": False, "none": None, "null": None}.get(value.strip().lower(), value.strip())
 
 

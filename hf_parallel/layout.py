@@ -126,10 +126,10 @@ class Layout:
         copies = mesh.copies.size * len(self.pp_ranks)
         primary = mesh.copies.rank == 0 and mesh.pp.rank == self.pp_ranks[0]
         if isinstance(tensor, DTensor):
-            first_row = -(-len(tensor) // mesh.dp_shard.size) * mesh.dp_shard.rank
+            first_row = -(-len(tensor) // mesh.shards.size) * mesh.shards.rank
             stored = (range(first_row, first_row + len(values)), *stored[1:])
         else:
-            copies, primary = copies * mesh.dp_shard.size, primary and mesh.dp_shard.rank == 0
+            copies, primary = copies * mesh.shards.size, primary and mesh.shards.rank == 0
 
         for box, in_shard, tp_ranks in self._tensor_parallel_boxes(mesh):
             here = overlap(in_shard, stored)

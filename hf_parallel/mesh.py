@@ -1,7 +1,7 @@
 """The grid of ranks, and the groups that run along its axes."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -103,18 +103,23 @@ class Mesh:
         self.world = self._along(*sizes)
         self.tp = self._along("tp")
         self.cp = self._along("cp")
-        self.dp_shard = self._along("dp_shard")
+        # Where weights are sharded at all, the context ranks share them out too.
+        is_sharded = sizes["dp_shard"] > 1
+        self.shards = self._along("dp_shard", "cp") if is_sharded else Axis()
         self.data = self._along("dp_replicate", "dp_shard")  # ranks that read different samples
         self.replica = self._along("pp", "cp", "tp")  # ranks that share one batch
-        self.copies = self._along("dp_replicate", "cp")  # ranks that hold the same shards
-        pipelines = self._rows("pp").flip(1) if last_stage_first else self._rows("pp")
-        self.pp = self._axis(pipelines)
-        self.pp_ends = self._axis(pipelines[:, [0, -1]]) if sizes["pp"] > 2 else self.pp
+        self.copies = self._along("dp_replicate", *[] if is_sharded else ["cp"])  # ranks that hold the same shards
+        self._pipelines = self._rows("pp").flip(1) if last_stage_first else self._rows("pp")
+        self.pp = self._axis(self._pipelines)
 
     @classmethod
     def alone(cls, device: torch.device) -> Self:
         """This rank on its own, whatever others there are."""
         return cls(dict.fromkeys(("pp", "dp_replicate", "dp_shard", "cp", "tp"), 1), device, timedelta())
+
+    def among(self, pp_ranks: Sequence[int]) -> Axis:
+        """Some ranks of each pipeline. All ranks must ask, in one order; one that is not among them is alone."""
+        return self._axis(self._pipelines[:, list(pp_ranks)])
 
     def __str__(self) -> str:
         return " x ".join(f"{axis}={size}" for axis, size in self.sizes.items() if size > 1) or "one process"

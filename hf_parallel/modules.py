@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.utils import _pytree
+from transformers import PreTrainedModel
+from transformers.utils import output_capturing
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -49,8 +51,17 @@ def around_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     module.forward = functools.update_wrapper(functools.partial(wrapper, module.forward), module.forward)
 
 
+def map_instances(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `function` to each `kind` in nested tuples, lists, dicts and model outputs."""
+    return _pytree.tree_map_only(kind, function, tree, is_leaf=lambda node: isinstance(node, kind))
+
+
+def instances_in(kind: type, tree: Any) -> list[Any]:
+    leaves = _pytree.tree_leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [leaf for leaf in leaves if isinstance(leaf, kind)]
+
+
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    """Apply `function` to each tensor in nested tuples, lists, dicts and model outputs."""
     return _pytree.tree_map_only(Tensor, function, tree)
 
 
@@ -110,3 +121,42 @@ def embedding_of(model: Any, which: Literal["input", "output"]) -> nn.Module | N
         return getattr(model, f"get_{which}_embeddings")()
     except (AttributeError, NotImplementedError):
         return None
+
+
+def stacks_of(module: nn.Module) -> list[nn.ModuleList]:
+    """The outermost lists of blocks: of modules that have layers with weights."""
+    if isinstance(module, nn.ModuleList) and len(module) and all(map(_is_block, module)):
+        return [module]
+    return list(dict.fromkeys(stack for child in module.children() for stack in stacks_of(child)))
+
+
+def _is_block(module: nn.Module) -> bool:
+    has_weights = any(next(layer.parameters(), None) is not None for layer in module.children())
+    return has_weights and not isinstance(module, nn.ModuleList | nn.ModuleDict)
+
+
+def body_of(model: nn.Module, blocks: nn.ModuleList) -> Any:
+    """The innermost Transformers model that holds `blocks`, if there is one."""
+    bodies = [part for part in model.modules() if isinstance(part, PreTrainedModel) and blocks in part.modules()]
+    return bodies[-1] if bodies else None
+
+
+def has_router_loss(model: Any) -> bool:
+    config = getattr(model, "config", None)
+    return any(getattr(part, "output_router_logits", False) for part in (config, getattr(config, "text_config", None)))
+
+
+def start_recording(model: nn.Module) -> None:
+    """Transformers adds the hooks that record `output_*` on first use, when they may not find every block."""
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and part.base_model is part:
+            output_capturing.maybe_install_capturing_hooks(part)
+
+
+def is_recording_hook(hook: Callable[..., Any]) -> bool:
+    return getattr(hook, "__module__", None) == output_capturing.__name__
+
+
+def recorded_router_logits() -> list[Tensor]:
+    """The list in which the running forward pass collects them for its router loss."""
+    return (output_capturing._active_collector.get() or {}).get("router_logits", [])

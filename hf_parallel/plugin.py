@@ -21,8 +21,9 @@ class ParallelPlugin(ParallelConfig):
         dp_shard_size: Data-parallel ranks that shard weights, gradients and optimizer state with FSDP2.
         dp_replicate_size: Plain data-parallel replicas. By default, the ranks that are left over.
         sequence_parallel: Between tensor-parallel layers, split activations along the sequence.
-        cp_method: How context-parallel attention is computed.
+        cp_method: "ring", which passes keys and values around, or "ulysses", which trades tokens for heads.
         pp_schedule: "auto", "gpipe", "1f1b", "interleaved", "zbv" or "dualpipev".
+        pp_partition: The number of blocks in each stage. By default, stages are cut by estimated work and memory.
         num_microbatches: The pieces that each per-device batch is cut into. By default, enough to fill the pipeline.
         plan: `{pattern: style}`, laid over the family's tensor-parallel plan.
     """

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from hf_parallel.config import ParallelConfig
-from hf_parallel.modules import without_adapters
+from hf_parallel.context import locality
+from hf_parallel.modules import has_router_loss, stacks_of, without_adapters
 from hf_parallel.plans.families import FAMILIES
 from hf_parallel.plans.registry import model_type_of, plan_for
 from hf_parallel.plans.resolve import Rule
@@ -23,18 +24,18 @@ _INSTEAD = "dp_shard_size or dp_replicate_size"
 
 
 def sequence_axes(config: ParallelConfig) -> list[str]:
-    """The options in use that reach between the blocks of a decoder."""
+    """The options in use that reach between the blocks."""
     used = {
         "pp_size": config.pp_size > 1,
         "cp_size": config.cp_size > 1,
-        "sequence_parallel": config.sequence_parallel and config.tp_size > 1,
+        "sequence_parallel": config.splits_tokens,
     }
     return [option for option, is_used in used.items() if is_used]
 
 
 def check_model(model: Any, config: ParallelConfig, world_size: int) -> None:
     inner, axes = without_adapters(model), sequence_axes(config)
-    kind, decoder = model_type_of(inner), plan_for(inner).decoder
+    kind = model_type_of(inner)
     settings = getattr(getattr(inner, "config", None), "__dict__", {})
 
     if any(parameter.is_meta for parameter in model.parameters()):
@@ -46,21 +47,16 @@ def check_model(model: Any, config: ParallelConfig, world_size: int) -> None:
         raise ValueError("The model is spread over devices already. Load it without device_map or distributed_config.")
     if config.shards_weights and getattr(inner, "hf_quantizer", None) is not None:
         raise ValueError("Quantized weights cannot be sharded. Use dp_replicate_size or cp_size, or load them plainly.")
-    if axes and (
-        decoder is None
-        or settings.get("add_cross_attention")
-        or not settings.get("is_causal", True)
-        or settings.get("use_bidirectional_attention")
-    ):
+    if config.splits_tokens and not is_causal_decoder(inner):
         known = ", ".join(name for name, plan in FAMILIES.items() if plan.decoder)
         raise ValueError(
-            f"{axes[0]} needs a causal decoder of a known family ({known}), which this {kind!r} model is not. "
-            f"Use {_INSTEAD}, or tp_size alone."
+            f"sequence_parallel needs a causal decoder of a known family ({known}), which this {kind!r} model is not. "
+            "Use tp_size alone."
         )
-    if config.cp_size > 1 and decoder and decoder.context_obstacle:
-        raise ValueError(f"cp_size does not work for {kind!r}: {decoder.context_obstacle}. Use tp_size or pp_size.")
-    if config.cp_size > 1 and config.cp_method != "ring":
-        raise ValueError(f"cp_method={config.cp_method!r} is not available in this version. Use cp_method='ring'.")
+    if config.cp_size > 1 and (reason := _context_obstacle(inner)):
+        raise ValueError(
+            f"cp_size does not work for this {kind!r} model: {reason}. Use tp_size, pp_size or dp_shard_size."
+        )
     learns_prompts = any(adapter.is_prompt_learning for adapter in getattr(model, "peft_config", {}).values())
     if learns_prompts and (axes or config.dp_shard_size > 1):
         raise ValueError(
@@ -83,34 +79,49 @@ def check_model(model: Any, config: ParallelConfig, world_size: int) -> None:
     cuts_batch = world_size > config.tp_size or (config.num_microbatches or 1) > 1
     if cuts_batch and (name := next((n for n, m in model.named_modules() if isinstance(m, norms)), None)):
         raise ValueError(f"{name} is a batch norm, whose statistics change when the batch is cut. Use tp_size alone.")
-    if cause := partial_output(settings, config):
-        raise ValueError(f"{cause} Use {_INSTEAD}.")
+    if cause := partial_output(settings, config, inner):
+        raise ValueError(cause)
 
 
-def partial_output(requests: Mapping[str, Any], config: ParallelConfig) -> str | None:
+def is_causal_decoder(model: Any) -> bool:
+    settings = getattr(getattr(model, "config", None), "__dict__", {})
+    is_altered = settings.get("add_cross_attention") or settings.get("use_bidirectional_attention")
+    return plan_for(model).decoder and settings.get("is_causal", True) and not is_altered
+
+
+def _context_obstacle(model: Any) -> str | None:
+    stacks = stacks_of(model)
+    if len(stacks) != 1:
+        return f"it has {len(stacks)} lists of blocks, and the sequence can be split in only one"
+    # Quantized layers cannot run on made-up weights.
+    is_trusted = getattr(model, "hf_quantizer", None) is not None and is_causal_decoder(model)
+    return None if is_trusted else locality.obstacle(model, stacks[0])
+
+
+def partial_output(requests: Mapping[str, Any], config: ParallelConfig, model: Any) -> str | None:
     """Why an `output_*` option, of a config or of a call, cannot be met, if one cannot."""
     axes = sequence_axes(config)
-    partial = {
+    for option, causes in {
         "output_hidden_states": axes,
         "output_attentions": [*axes, *["tp_size"] * (config.tp_size > 1)],
-        "output_router_logits": [axis for axis in axes if axis != "sequence_parallel"],
-    }
-    for option, causes in partial.items():
+    }.items():
         if causes and (requests.get(option) or requests.get(f"_{option}")):
-            return f"Under {causes[0]}, {option} would cover only a shard; turn it off if nothing needs it."
+            return f"Under {causes[0]}, {option} would cover only a shard. Turn it off, or use {_INSTEAD}."
+    if config.pp_size * config.cp_size > 1 and requests.get("output_router_logits") and not has_router_loss(model):
+        return f"Under {axes[0]}, output_router_logits must be set in the model's config before the Trainer is built."
     return None
 
 
-def check_rules(model: Any, rules: Mapping[str, Rule], blocks: nn.ModuleList, config: ParallelConfig) -> None:
-    has_router_loss = getattr(getattr(model, "config", None), "output_router_logits", False)
+def check_rules(model: Any, rules: Mapping[str, Rule], config: ParallelConfig) -> None:
+    stacks = stacks_of(model) if sequence_axes(config) else []
     for name in (name for name, rule in rules.items() if isinstance(rule.style, DataParallel)):
         module, *inside = model.get_submodule(name).modules()
-        if module is blocks or blocks in inside or (config.sequence_parallel and module in blocks):
+        if any(stack in inside or (config.splits_tokens and module in stack) for stack in stacks):
             raise ValueError(
                 f"{name} cannot be DataParallel under {sequence_axes(config)[-1]}, which splits what passes between "
                 "blocks. Name the layers inside a block instead."
             )
-        if has_router_loss and any(hasattr(part, "is_concatenated") for part in inside):
+        if has_router_loss(model) and any(hasattr(part, "is_concatenated") for part in inside):
             raise ValueError(
                 f"{name} cannot be DataParallel with output_router_logits: the router loss would see only one rank's "
                 "rows. Use 'non_parallel'."

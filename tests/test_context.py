@@ -1,39 +1,16 @@
+"""Training under context parallelism, on real batches."""
+
 from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
-from torch.nn.functional import scaled_dot_product_attention
+from torch import nn
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TrlCollator
 
-from hf_parallel import merge_sequence, split_sequence
-from hf_parallel.context import kernels, visibility
 from hf_parallel.context.collator import WHOLE
-from hf_parallel.context.ring import Ring
-from hf_parallel.mesh import Axis
 from tests.support import models
-from tests.support.parity import LENGTHS, Case, assert_close, assert_parity, plugin_for, refusal
-
-
-def test_rank_r_takes_chunk_r_and_its_mirror():
-    shards = [split_sequence(torch.arange(12), rank, 3).tolist() for rank in range(3)]
-    assert shards == [[0, 1, 10, 11], [2, 3, 8, 9], [4, 5, 6, 7]]
-
-
-@pytest.mark.parametrize("length", [1, 3, 8, 13])
-@pytest.mark.parametrize("degree", [1, 2, 3])
-def test_merging_undoes_splitting_at_any_length(length, degree):
-    tokens = torch.arange(2 * length * 3).view(2, length, 3)
-    inputs = {"tokens": tokens, "nothing": None, "list": [tokens + 1, None], "number": 5}
-    merged = merge_sequence([split_sequence(inputs, rank, degree, dim=1) for rank in range(degree)], dim=1)
-    torch.testing.assert_close(merged, inputs, rtol=0, atol=0)
-
-
-def test_bad_splits_and_merges():
-    with pytest.raises(ValueError, match="rank is 2 and degree is 2"):
-        split_sequence(torch.ones(4), 2, 2)
-    with pytest.raises(ValueError, match="not what split_sequence gives"):
-        merge_sequence([torch.ones(1), torch.ones(7)])
+from tests.support.parity import LENGTHS, Case, assert_close, assert_parity, largest_share, plugin_for, refusal
 
 
 def test_the_collator_shifts_and_numbers_before_it_cuts(pool, tmp_path):
@@ -48,8 +25,8 @@ def test_the_collator_shifts_and_numbers_before_it_cuts(pool, tmp_path):
     ]
 
 
-def _packed(sample):
-    positions = [position for length in (5, 7, 4) for position in range(length)]
+def _packed(sample, lengths):
+    positions = [position for length in lengths for position in range(length)]
     return {"input_ids": sample["input_ids"], "labels": sample["labels"], "position_ids": positions}
 
 
@@ -69,36 +46,121 @@ def _ignoring_shift_labels(model):
     return model
 
 
-PACKED = [_packed(sample) for sample in models.samples([16] * 11)]
+DOCUMENTS = [(5, 7, 4), (16,), (1, 1, 11, 3)]
+PACKED = [_packed(sample, DOCUMENTS[number % 3]) for number, sample in enumerate(models.samples([16] * 11))]
+FOR_TRL = [{"input_ids": row["input_ids"], "seq_lengths": [5, 7, 4]} for row in PACKED]
 DYNAMIC = {"max_position_embeddings": 20, "rope_parameters": {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100}}
-CASES = {
-    "left padding": Case(collator=partial(models.collate, side="left"), predict=True),
+ON_THE_LEFT = partial(models.collate, side="left")
+MASKS = {
+    "left padding": Case(collator=ON_THE_LEFT, predict=True),
     "labels on padding": Case(collator=lambda rows: {**(batch := models.collate(rows)), "labels": batch["input_ids"]}),
-    "packed documents": Case(train_data=PACKED, eval_data=PACKED[:7]),
     "packed documents in a window": Case("mistral", train_data=PACKED, eval_data=PACKED[:7]),
-    "a window of 3": Case("mistral"),
+    "flattened": Case(collator=transformers.DataCollatorWithFlattening()),
+    "packed by TRL": Case(collator=TrlCollator(3, padding_free=True), train_data=FOR_TRL, eval_data=FOR_TRL[:7]),
+    "soft caps, and windows by layer": Case("gemma2", collator=ON_THE_LEFT, predict=True),
+    "sinks": Case("gpt_oss", collator=ON_THE_LEFT),
+    "learned positions": Case("gpt2", config={"n_positions": max(LENGTHS)}),
+    "bidirectional": Case("roberta", predict=True),
+    "bidirectional and packed": Case("bert", train_data=PACKED, eval_data=PACKED[:7]),
+    "bidirectional windows": Case("modernbert"),
+}
+OTHER_CASES = {
     "shorter than the ring": Case(train_data=models.samples([2, 3, 2, 2, 3, 2, 2, 3, 2])),
     "given shift_labels": Case(collator=_shifted_by_two),
     "a head that ignores shift_labels": Case(prepare=_ignoring_shift_labels),
     "label smoothing": Case(args={"label_smoothing_factor": 0.1}),
-    "learned positions": Case("gpt2", config={"n_positions": max(LENGTHS)}),
     "dynamic RoPE": Case(config=DYNAMIC),
     "sequence classification": Case(head="SequenceClassification"),
+    "a pooler": Case("bert", "SequenceClassification"),
+    "patches of an image": Case("vit"),
+    "a family without a plan": Case("starcoder2", config={"sliding_window": 4}),
 }
+# Each kind of mask runs on one ring and one Ulysses group here, and on the other sizes in the sweep.
+SIZES = [
+    pytest.param(
+        name, f"cp={size},cp_method={method}", marks=() if (number + shift) % 3 == size - 2 else pytest.mark.sweep
+    )
+    for number, name in enumerate(MASKS)
+    for shift, method in enumerate(["ring", "ulysses"])
+    for size in (2, 3, 4)
+]
 
 
-@pytest.mark.parametrize("layout", ["cp=2", "cp=3"])
-@pytest.mark.parametrize("name", CASES)
-def test_equals_one_process(pool, name, layout):
-    assert_parity(pool, CASES[name], layout)
+@pytest.mark.parametrize(("name", "layout"), SIZES)
+def test_each_kind_of_mask_equals_one_process(pool, name, layout):
+    assert_parity(pool, MASKS[name], layout)
+
+
+@pytest.mark.parametrize("name", OTHER_CASES)
+def test_equals_one_process(pool, name):
+    assert_parity(pool, OTHER_CASES[name], "cp=3")
+
+
+@pytest.mark.parametrize(
+    "others", ["tp=2,sequence_parallel=true", "pp=2,pp_schedule=zbv", "dp_shard=2", "dp_replicate=2"]
+)
+@pytest.mark.parametrize("method", ["ring", "ulysses"])
+def test_packed_documents_with_other_axes_and_checkpointing(pool, method, others):
+    case = Case(
+        "gpt_oss", train_data=PACKED, eval_data=PACKED[:7], args={"activation_checkpointing": True}, predict=True
+    )
+    assert_parity(pool, case, f"cp=2,cp_method={method},{others}")
+
+
+def test_weights_are_sharded_over_the_context_ranks_too(pool):
+    assert largest_share(assert_parity(pool, case := Case(), "cp=2,dp_shard=2"), case) < 0.27
+
+
+@pytest.mark.parametrize("method", ["ring", "ulysses"])
+def test_changing_one_document_leaves_the_others_alone(pool, tmp_path, method):
+    def logits():
+        trainer, row = Case().trainer(tmp_path, plugin_for(f"cp=2,cp_method={method}")), PACKED[0]
+        changed = {**row, "input_ids": row["input_ids"][:5] + [9] * 7 + row["input_ids"][12:]}
+        return [trainer.predict([sample]).predictions[0] for sample in (row, changed)]
+
+    before, after = pool.run(2, logits)[0]
+    assert (before != after).any(-1).tolist() == [False] * 5 + [True] * 7 + [False] * 4
+
+
+def test_outside_the_trainer_the_model_attends_as_it_did(pool, tmp_path):
+    def logits(layout):
+        model = Case("gpt_oss").trainer(tmp_path, layout and plugin_for(layout)).model
+        return model(torch.arange(4, 14)[None]).logits.detach()
+
+    assert_close(pool.run(2, logits, "cp=2")[0], logits(None), "logits")
 
 
 def test_dynamic_rope_sees_the_global_batch_on_data_ranks_too(pool):
-    assert_parity(pool, CASES["dynamic RoPE"], "dp_replicate=2")
+    assert_parity(pool, OTHER_CASES["dynamic RoPE"], "dp_replicate=2")
 
 
-def test_a_recurrent_model_is_refused(pool):
-    assert "needs a causal decoder" in refusal(pool, Case("mamba"), "cp=2")
+class RunningSum(nn.Module):
+    def forward(self, hidden):
+        return hidden.cumsum(1)
+
+
+def _with_a_running_sum(place):
+    def prepare(model):
+        model.set_submodule(place, nn.Sequential(model.get_submodule(place), RunningSum()))
+        return model
+
+    return prepare
+
+
+@pytest.mark.parametrize(
+    ("case", "culprit"),
+    [
+        (Case("mamba"), "backbone.layers.0.mixer.conv1d, a Conv1d"),
+        (Case("bloom"), "transformer.h.0"),
+        (Case(prepare=_with_a_running_sum("model.layers.2.mlp")), "model.layers.2.mlp mixes tokens"),
+    ],
+)
+def test_layers_that_mix_tokens_outside_attention_are_refused_by_name(pool, case, culprit):
+    assert culprit in refusal(pool, case, "cp=2")
+
+
+def test_mixing_tokens_after_the_blocks_is_right(pool):
+    assert_parity(pool, Case(prepare=_with_a_running_sum("model.norm")), "cp=2")
 
 
 def test_a_4d_mask_is_refused(pool):
@@ -107,110 +169,3 @@ def test_a_4d_mask_is_refused(pool):
         return {**batch, "attention_mask": batch["attention_mask"][:, None, None].bool()}
 
     assert "4 dimensions" in refusal(pool, Case(collator=collator), "cp=2")
-
-
-def _problem(length, dtype=torch.float32, device="cpu"):
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(2, heads, length, 8, generator=generator).to(device, dtype) for heads in (4, 2, 2, 4)]
-
-
-def _ring_attention(length, dtype=torch.float32, mask=None, window=None, device="cpu", **options):
-    axis = Axis(dist.group.WORLD)
-    *inputs, grad = split_sequence(_problem(length, dtype, device), axis.rank, axis.size, 2)
-    seen = visibility.Visibility({"input_ids": grad.new_zeros(2, length), "attention_mask": mask}, axis.size, window)
-    ring = Ring(axis, seen, torch.arange(2, device=device))
-    out = ring.attend(*(tensor.requires_grad_() for tensor in inputs), 8**-0.5, **options)
-    return [out.detach(), *torch.autograd.grad(out, inputs, grad)]
-
-
-def _plain_attention(length, dtype=torch.float32, mask=None, window=None):
-    *inputs, grad = (tensor.double().requires_grad_() for tensor in _problem(length, dtype))
-    visible = torch.ones(length, length).tril().triu(1 - (window or length)).bool()
-    visible = visible if mask is None else visible & mask[:, None, None].bool()
-    out = scaled_dot_product_attention(*inputs, visible, enable_gqa=True)
-    return [out.detach(), *torch.autograd.grad(out, inputs, grad)]
-
-
-def test_long_masked_chunks_are_tiled(pool):
-    length = 4 * (visibility.MASKED_TILE + 3)
-    options = {"mask": (torch.arange(length) >= torch.tensor([[0], [700]])).long(), "window": 900}
-    actual = merge_sequence(pool.run(2, _ring_attention, length, **options), 2)
-    for pair in zip(actual, _plain_attention(length, **options), strict=True):
-        assert_close(*pair, "attention")
-
-
-def test_rounding_in_bf16_does_not_grow_with_the_ring(pool):
-    expected = _plain_attention(256, torch.bfloat16)
-    errors = {}
-    for size in (2, 4):
-        actual = merge_sequence(pool.run(size, _ring_attention, 256, torch.bfloat16), 2)
-        errors[size] = torch.tensor([(a - e).norm() / e.norm() for a, e in zip(actual, expected, strict=True)])
-    assert (errors[4] < 1.1 * errors[2]).all()
-    assert (errors[4] < 2**-7).all()
-
-
-def _events(window):
-    """The order of fused kernel calls and transfers in a forward pass."""
-    events, forward, pass_on = [], kernels.CpuFlash.forward, Ring.pass_on
-
-    class Watched:
-        def __init__(self, transfer):
-            self.wait = lambda: (events.append("wait"), transfer.wait())
-
-    def watched_pass_on(ring, tensor):
-        arriving, transfers = pass_on(ring, tensor)
-        events.append("start")
-        return arriving, [Watched(transfer) for transfer in transfers]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels.CpuFlash, "forward", lambda *args: (events.append("kernel"), forward(*args))[1])
-        patch.setattr(Ring, "pass_on", watched_pass_on)
-        patch.setattr(torch.autograd, "grad", lambda *args: ())
-        _ring_attention(32, window=window)
-    return events
-
-
-def test_masked_blocks_are_skipped_and_transfers_overlap_the_rest(pool):
-    for events in pool.run(4, _events, None):
-        assert events.count("kernel") == 9  # of 16 pairs of chunks, and the same on every rank
-        assert events[:5] == ["start", "kernel", "kernel", "kernel", "wait"]
-    assert sum(events.count("kernel") for events in pool.run(4, _events, 3)) == 8 + 7
-
-
-def test_the_gradients_of_attention_dropout_follow_its_mask():
-    query, key, value, grad = _problem(8)
-    ring = Ring(Axis(), visibility.Visibility({"input_ids": torch.zeros(2, 8)}, 1, None), torch.arange(2))
-
-    def attend(value):
-        torch.manual_seed(0)
-        return ring.attend(query, key, value, 0.3, dropout=0.5, softcap=2.0)
-
-    kept = attend(torch.eye(8).expand_as(value)) != 0  # With these values the output is the weights.
-    assert 0.4 < kept.sum() / (8 * 36) < 0.6
-    inputs = [tensor.requires_grad_() for tensor in (query, key, value)]
-    scores = 2 * (query @ key.repeat_interleave(2, 1).mT * 0.3 / 2).tanh() + torch.full((8, 8), -torch.inf).triu(1)
-    expected = (2 * kept * scores.softmax(-1)) @ value.repeat_interleave(2, 1)
-    for pair in zip(*(torch.autograd.grad(out, inputs, grad) for out in (attend(value), expected)), strict=True):
-        assert_close(*pair, "gradient")
-
-
-@pytest.mark.parametrize("kind", [kernels.CudaFlash, kernels.CudaEfficient])
-def test_the_cuda_operators_still_take_our_arguments(kind):
-    query, key, value, grad = _problem(10, torch.bfloat16, "meta")
-    kernel = kind(0.3, mask=torch.ones(2, 1, 10, 10, dtype=torch.bool, device="meta"))
-    out, lse = kernel.forward(query, key, value)
-    assert lse.shape == query.shape[:3]
-    assert [t.shape for t in kernel.backward(grad, query, key, value, out, lse)] == [
-        query.shape,
-        key.shape,
-        value.shape,
-    ]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2**-6)])
-@pytest.mark.parametrize("window", [None, 20])
-def test_cuda_kernels(dtype, tolerance, window):
-    actual = _ring_attention(100, dtype, window=window, device="cuda")
-    for ours, expected in zip(actual, _plain_attention(100, dtype, window=window), strict=True):
-        assert_close(ours.cpu(), expected, "attention", tolerance=tolerance)

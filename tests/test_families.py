@@ -46,12 +46,14 @@ def test_pipeline_parallel(pool, name):
     assert_parity(pool, {**CASES, **VARIANTS}[name], "pp=2")
 
 
-@pytest.mark.parametrize("family", [family for family in models.DECODERS if family not in ("opt", "falcon")])
+@pytest.mark.parametrize("family", [family for family in models.DECODERS if family != "falcon"])
 def test_context_parallel(pool, family):
     assert_parity(pool, CASES[family], "cp=2")
 
 
-@pytest.mark.parametrize(("family", "layout"), [("opt", "cp=2"), ("falcon", "cp=2"), ("bert", "pp=2"), ("t5", "cp=2")])
+@pytest.mark.parametrize(
+    ("family", "layout"), [("falcon", "cp=2"), ("bert", "tp=2,sequence_parallel=true"), ("t5", "cp=2")]
+)
 def test_axes_that_a_family_cannot_use_are_refused(pool, family, layout):
     message = refusal(pool, CASES[family], layout)
     assert family in message

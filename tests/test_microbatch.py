@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_parallel import Batch, NoChunk, gather, scatter
-from hf_parallel.pipeline.partition import partition
+from hf_parallel.pipeline.partition import Cost, partition
 
 ROWS = torch.arange(10).view(5, 2)
 
@@ -87,7 +87,8 @@ def test_no_chunk_takes_only_tensors():
     ],
 )
 def test_stages_are_cut_by_cost(costs, head, stages, sizes):
-    assert [len(blocks) for blocks in partition(costs, head, stages)] == sizes
+    blocks = [Cost(forward=cost, memory=1e-9 + cost) for cost in (*costs[:-1], costs[-1] + head)]
+    assert [len(places) for places in partition(blocks, stages)] == sizes
 
 
 def test_a_tensor_that_a_call_hands_on_whole_comes_back_once():

@@ -26,6 +26,7 @@ LAYERS = [
     {"refusals"},
     {"plans"},
     {"tensor", "context", "pipeline", "weights"},
+    {"heads", "rehearsal"},
     {"collectives", "layout"},
     {"mesh", "config", "launch", "modules", "seeds"},
 ]

@@ -1,1 +1,1 @@
-"""Context parallelism: each rank holds two chunks of every sequence."""
+"""Context parallelism: each rank holds a part of every sequence."""

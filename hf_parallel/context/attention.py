@@ -1,87 +1,86 @@
-"""Context parallelism for a Transformers model, through `AttentionInterface` and `AttentionMaskInterface`."""
+"""Attention over a split sequence, registered through `AttentionInterface` and `AttentionMaskInterface`."""
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from hf_parallel.collectives import join_and_share
-from hf_parallel.context.collator import cut_batch, tokens_of
+from hf_parallel.collectives import pad
+from hf_parallel.context import ulysses
+from hf_parallel.context.kernels import Kernel
 from hf_parallel.context.ring import Ring
+from hf_parallel.context.split import Split
 from hf_parallel.context.visibility import Visibility
-from hf_parallel.context.zigzag import merge_sequence
 from hf_parallel.mesh import Axis
-from hf_parallel.modules import around_forward
-
-IMPLEMENTATION = "hf_parallel_ring"
-# Transformers hands a mask function no module, so the running forward pass leaves its sequences here.
-_running: ContextVar[tuple[Axis, Mapping[str, Any]] | None] = ContextVar("running", default=None)
+from hf_parallel.modules import register_tensor_holder
+from hf_parallel.seeds import draw
 
 
-class ContextParallel:
-    """Makes the body of a model, all but its head, work on a shard of the sequence.
+@dataclass
+class SplitMask:
+    """Models pass this to their attention layers where a mask would go."""
 
-    A batch that the collator cut stays cut, through to the loss. A whole batch is cut where it enters the body and
-    joined where it leaves, so that any head and any loss see whole sequences. Outside a step nothing is cut.
-    """
+    axis: Axis
+    method: str
+    split: Split
+    visibility: Visibility
+    rows: Tensor  # those of the batch that the layer is given, as [rows, 1, 1, 1] on the CPU
+    _rings: dict[tuple[int, ...], Ring] = field(default_factory=dict)
 
-    def __init__(self, model: Any, axis: Axis) -> None:
-        self._axis = axis
-        self._in_step = False
-        self._whole: Mapping[str, Any] | None = None
-        self._signature = inspect.signature(model.base_model.forward)
-        AttentionInterface.register(IMPLEMENTATION, _attention)
-        AttentionMaskInterface.register(IMPLEMENTATION, _mask)
-        model.config._attn_implementation = IMPLEMENTATION
-        around_forward(model.base_model, self._run_body)
-
-    @contextmanager
-    def active(self, whole: Mapping[str, Any] | None) -> Iterator[None]:
-        """`whole` is the batch before the collator cut it, or None if it did not."""
-        self._in_step, self._whole = True, whole
-        try:
-            yield
-        finally:
-            self._in_step, self._whole = False, None
-
-    def _run_body(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not self._in_step:
-            return forward(*args, **kwargs)
-        inputs = dict(zip(self._signature.parameters, args, strict=False), **kwargs)
-        token = _running.set((self._axis, self._whole or inputs))
-        try:
-            if self._whole:
-                return forward(**inputs)
-            output = forward(**{**cut_batch(inputs, self._axis.rank, self._axis.size), "return_dict": True})
-        finally:
-            _running.reset(token)
-        shards = join_and_share(output.last_hidden_state, self._axis, 1).chunk(self._axis.size, 1)
-        output["last_hidden_state"] = merge_sequence(shards, 1)[:, : tokens_of(inputs).shape[1]].contiguous()
-        return output
+    def attend(self, inputs: list[Tensor], options: Kernel, sinks: Tensor | None = None) -> Tensor:
+        """`inputs` are this rank's queries, keys and values, as [rows, heads, tokens, size]."""
+        rows = self.rows.flatten()
+        split, key = self.split.of_rows(rows), tuple(rows.tolist())
+        if key not in self._rings:
+            by_heads = self.method == "ulysses"
+            axis, places = (Axis(), torch.arange(split.length)[None, None]) if by_heads else (self.axis, split.places)
+            self._rings[key] = Ring(axis, [self.visibility.between(rows, places[axis.rank], keys) for keys in places])
+        if self.method == "ulysses":
+            return ulysses.attend(self.axis, split, self._rings[key], inputs, options, sinks)
+        return self._rings[key].attend(inputs, options, sinks)
 
 
-def _mask(local_size: int | None = None, **kwargs: Any) -> Ring | Tensor | None:
-    running = _running.get()
-    if running is None:
-        return AttentionMaskInterface()["sdpa"](local_size=local_size, **kwargs)
-    axis, whole = running
-    rows = torch.arange(len(tokens_of(whole)), device=tokens_of(whole).device)
-    return Ring(axis, Visibility(whole, axis.size, window=local_size), rows.view(-1, 1, 1, 1))
+# A layer that is data-parallel cuts the tensors among its arguments by rows, and so must see `rows`.
+register_tensor_holder(SplitMask, "rows")
+# Transformers hands a mask function no module, so the running forward pass leaves here how to make its masks.
+mask_maker: ContextVar[Callable[..., SplitMask] | None] = ContextVar("mask_maker", default=None)
+
+
+def register(stock: str) -> str:
+    """The name of our implementation. Where the sequence is not split, it runs `stock`: "eager" or "sdpa"."""
+    name = f"hf_parallel_or_{stock}"
+    AttentionInterface.register(name, partial(_attention, stock))
+    AttentionMaskInterface.register(name, partial(_mask, stock))
+    return name
+
+
+def _mask(stock: str, **kwargs: Any) -> SplitMask | Tensor | None:
+    return (mask_maker.get() or AttentionMaskInterface()[stock])(**kwargs)
 
 
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Ring | Tensor | None, **kwargs: Any
-) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, Ring):
-        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **kwargs)
-    if torch.is_autocast_enabled(query.device.type):
-        dtype = torch.get_autocast_dtype(query.device.type)
-        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    output = attention_mask.attend(query, key, value, scale, kwargs.get("dropout", 0.0), kwargs.get("softcap"))
-    return output.transpose(1, 2).contiguous(), None
+    stock: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
+    if not isinstance(attention_mask, SplitMask):
+        whole = _eager_attention_of(module) if stock == "eager" else AttentionInterface()[stock]
+        return whole(module, query, key, value, attention_mask, **kwargs)
+    device = query.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    # The kernels want one head size, and latent attention has narrower values than keys.
+    inputs = [pad(tensor.to(dtype), 3, max(key.shape[3], value.shape[3])) for tensor in (query, key, value)]
+    dropout, scale = kwargs.get("dropout", 0.0), kwargs.get("scaling") or query.shape[3] ** -0.5
+    options = Kernel(scale, dropout=dropout, softcap=kwargs.get("softcap"), seed=draw() if dropout else 0)
+    output = attention_mask.attend(inputs, options, kwargs.get("s_aux"))
+    return output[..., : value.shape[3]].transpose(1, 2).contiguous(), None
+
+
+def _eager_attention_of(module: nn.Module) -> Any:
+    """Each model file has its own."""
+    files = (vars(sys.modules[kind.__module__]) for kind in type(module).__mro__)
+    return next(file["eager_attention_forward"] for file in files if "eager_attention_forward" in file)

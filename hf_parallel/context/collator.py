@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_parallel.collectives import pad
-from hf_parallel.context.zigzag import split_sequence
+from hf_parallel.context.split import Split, document_starts
 
 IGNORED_LABEL = -100
 # A cut batch keeps the uncut one under this key: masks and label counts are properties of whole sequences.
@@ -34,8 +34,8 @@ class SequenceCollator:
 
     def __call__(self, samples: Any) -> Any:
         batch = self.collator(samples)
-        if not isinstance(batch, Mapping) or obstacle(batch):
-            return batch  # The step refuses it, on all ranks at once.
+        if not isinstance(batch, Mapping) or not _is_usual(batch):
+            return batch  # It is cut at the first block instead, or refused on all ranks at once.
         return {**cut_batch(batch, self.rank, self.degree), WHOLE: dict(batch)}
 
 
@@ -43,31 +43,29 @@ def tokens_of(batch: Mapping[str, Any]) -> Any:
     return batch.get("input_ids") if batch.get("input_ids") is not None else batch.get("inputs_embeds")
 
 
-def padded_length(length: int, degree: int) -> int:
-    return length + -length % (2 * degree)
-
-
 def obstacle(batch: Mapping[str, Any]) -> str | None:
     """Why this batch cannot be cut, if it cannot."""
-    if not isinstance(tokens_of(batch), Tensor):
-        return "it has no input_ids tensor"
     mask = batch.get("attention_mask")
-    if mask is not None and mask.ndim != 2:
-        return f"its attention_mask has {mask.ndim} dimensions; give a 2-D mask, or position_ids for packed documents"
-    if not (isinstance(kept := batch.get("logits_to_keep", 0), int) and kept == 0):
-        return "it selects positions with logits_to_keep"
+    if mask is not None and getattr(mask, "ndim", 4) > 3:
+        return "its attention_mask has 4 dimensions; give a 2-D mask, or position_ids for packed documents"
     return None
+
+
+def _is_usual(batch: Mapping[str, Any]) -> bool:
+    selects_logits = not (isinstance(kept := batch.get("logits_to_keep", 0), int) and kept == 0)
+    return isinstance(tokens_of(batch), Tensor) and not selects_logits and not obstacle(batch)
 
 
 def cut_batch(batch: Mapping[str, Any], rank: int, degree: int) -> dict[str, Any]:
     """Shift labels and number positions while the sequence is whole, then pad it to equal chunks and cut."""
     batch, tokens = dict(batch), tokens_of(batch)
     rows, length = tokens.shape[:2]
+    split = Split.of(length, degree, document_starts(batch, length))
     if batch.get("position_ids") is None:
         batch["position_ids"] = torch.arange(length, device=tokens.device).expand(rows, -1)
     if batch.get("labels") is not None and batch.get("shift_labels") is None:
         batch["shift_labels"] = pad(batch["labels"][:, 1:], 1, length, IGNORED_LABEL)
     for name, filler in _PER_TOKEN.items():
         if batch.get(name) is not None:
-            batch[name] = split_sequence(pad(batch[name], 1, padded_length(length, degree), filler), rank, degree, 1)
+            batch[name] = split.take(batch[name], rank, filler)
     return batch

@@ -26,6 +26,7 @@ class Kernel:
     dropout: float = 0.0
     softcap: float | None = None
     seed: int = 0
+    blind: Tensor | None = None  # queries whose scores an additive mask has rounded to one value
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
@@ -91,7 +92,7 @@ class CudaEfficient(Kernel):
 
 
 class Unfused(Kernel):
-    """Plain fp32 operations, for dropout and soft caps. It holds the tile's scores, so keep tiles small."""
+    """Plain fp32 operations, for dropout, soft caps and blind queries. It holds the scores, so keep tiles small."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         scores, _ = self._scores(query, key)
@@ -118,6 +119,8 @@ class Unfused(Kernel):
         if self.softcap is not None:
             squashed = (scores / self.softcap).tanh()
             scores, slope = squashed * self.softcap, (1 - squashed.square()) * self.scale
+        if self.blind is not None:
+            scores = scores.masked_fill(self.blind, 0)
         visible = torch.ones_like(scores[0, 0], dtype=torch.bool).tril() if self.causal else self.mask
         return (scores if visible is None else scores.masked_fill(~visible, -math.inf)), slope
 

@@ -1,72 +1,77 @@
-"""Which keys each query may see, and the tiles of the attention matrix that are worth computing."""
+"""Which keys each query may see, in memory that grows with the sequence and not with its square."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from hf_parallel.collectives import pad
-from hf_parallel.context.collator import padded_length, tokens_of
+from hf_parallel.context.collator import tokens_of
+from hf_parallel.context.split import document_starts
+from hf_parallel.context.tiles import Staircase
 
-# A tile that needs an explicit mask is at most this long, so no mask grows with the square of the sequence.
-MASKED_TILE = 1024
-
-
-@dataclass(frozen=True)
-class Tile:
-    queries: range  # positions in the whole sequence
-    keys: range
-    masked: bool  # whether it needs more than the kernel's own causal mask
-
-    @property
-    def causal(self) -> bool:
-        return not self.masked and self.queries == self.keys
+MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of Transformers: row, head, query, key
+_CHECKED_QUERIES = 32
 
 
 class Visibility:
-    """A query sees the keys from `first_key` up to itself that are not padding.
+    """A query sees the keys from `first` up to `stop` that `mask` keeps. All are [rows, positions], on the CPU.
 
-    That covers causal attention, padding on either side, packed documents and sliding windows.
+    That covers causal and bidirectional attention, padding, packed documents, sliding windows and chunks.
+    A query that sees nothing gets zeros; with `blind_see_all`, as in eager attention, the mean of all values.
     """
 
-    def __init__(self, batch: Mapping[str, Any], degree: int, window: int | None) -> None:
-        tokens, mask, positions = tokens_of(batch), batch.get("attention_mask"), batch.get("position_ids")
-        rows, length = tokens.shape[:2]
-        self.length = padded_length(length, degree)
-        places = torch.arange(self.length, device="cpu")
-        first_key = torch.zeros(rows, self.length, dtype=torch.long, device="cpu")
-        # Like Transformers, read documents from the positions only when there is no mask.
-        if mask is None and positions is not None:
-            starts = pad(positions.cpu().diff(dim=-1) != 1, 1, self.length - 1)
-            first_key[:, 1:] = (starts * places[1:]).cummax(dim=-1).values
-        if window is not None:
-            first_key = first_key.maximum(places - window + 1)
-        # Our own padding comes last, where causality hides it from every real token.
-        real = torch.ones_like(first_key, dtype=torch.bool) if mask is None else pad(mask.cpu() != 0, 1, self.length, 1)
-        self._first_key, self._real = first_key, real
-        self._on_device = first_key.to(tokens.device), real.to(tokens.device)
+    def __init__(self, first: Tensor, stop: Tensor, mask: Tensor | None, *, blind_see_all: bool = False) -> None:
+        length = first.shape[1]
+        self._real = real = torch.ones_like(first, dtype=torch.bool) if mask is None else mask.cpu() != 0
+        # Padding at either end shortens the ranges, so that only gaps need an explicit mask.
+        self._first = first.maximum(real.int().argmax(1, keepdim=True))
+        self._stop = stop.minimum(length - real.flip(1).int().argmax(1, keepdim=True))
+        before = torch.nn.functional.pad(real.cumsum(1), (1, 0))
+        self._blind = (before.gather(1, stop) == before.gather(1, first)) & blind_see_all
+        self._first, self._stop = self._first.masked_fill(self._blind, 0), self._stop.masked_fill(self._blind, length)
 
-    def tiles(self, queries: range, keys: range, *, bounded: bool) -> Iterator[Tile]:
-        """Cover all that is visible between two ranges that are equal or disjoint. `bounded` keeps every tile small."""
-        first_key, real = self._first_key[:, queries.start : queries.stop], self._real[:, keys.start : keys.stop]
-        if keys.start >= queries.stop or first_key.min() >= keys.stop or not real.any():
-            return
-        masked = bool(first_key.max() > keys.start or not real.all())
-        if (masked or bounded) and max(len(queries), len(keys)) > MASKED_TILE:
-            for query_half in _halves(queries):
-                for key_half in _halves(keys):
-                    yield from self.tiles(query_half, key_half, bounded=bounded)
-        else:
-            yield Tile(queries, keys, masked)
+    @classmethod
+    def causal(cls, batch: Mapping[str, Any], window: int | None, **options: bool) -> Self:
+        """What a usual decoder makes of a batch."""
+        rows, length = tokens_of(batch).shape[:2]
+        places = torch.arange(length, device="cpu").expand(rows, -1)
+        starts = document_starts(batch, length)
+        first = torch.zeros_like(places) if starts is None else (starts * places).cummax(1).values
+        first = first if window is None else first.maximum(places - window + 1)
+        return cls(first, places + 1, batch.get("attention_mask"), **options)
 
-    def mask(self, tile: Tile, rows: Tensor) -> Tensor:
-        """True where a query sees a key, as [rows, 1, queries, keys]."""
-        first_key, real = (values[rows] for values in self._on_device)
-        queries, keys = (torch.arange(span.start, span.stop, device=real.device) for span in (tile.queries, tile.keys))
-        return ((keys <= queries[:, None]) & (keys >= first_key[:, queries, None]) & real[:, None, keys])[:, None]
+    @classmethod
+    def of_function(
+        cls, sees: MaskFunction, rows: int, length: int, mask: Tensor | None, device: torch.device, **options: bool
+    ) -> Self:
+        """Bisect for each query's range, then check whole rows of the mask for a sample of queries."""
+        row, head = torch.arange(rows, device=device)[:, None], torch.zeros((), dtype=torch.long, device=device)
+        places = torch.arange(length, device=device).expand(rows, -1)
 
+        def last_seen(unseen: int) -> Tensor:
+            inside, outside = places, torch.full_like(places, unseen)
+            for _ in range(length.bit_length()):
+                middle = inside + (outside - inside).div(2, rounding_mode="trunc")
+                is_seen = sees(row, head, places, middle)
+                inside, outside = middle.where(is_seen, inside), outside.where(is_seen, middle)
+            return inside
 
-def _halves(span: range) -> list[range]:
-    return [half for half in (span[: len(span) // 2], span[len(span) // 2 :]) if half]
+        first, stop = last_seen(-1), last_seen(length) + 1
+        for query in torch.linspace(0, length - 1, _CHECKED_QUERIES).long().unique().tolist():
+            expected = (places >= first[:, query, None]) & (places < stop[:, query, None])
+            if (sees(row, head, torch.full_like(places, query), places) != expected).any():
+                raise ValueError("Under cp_size a token must attend to one run of tokens around it. Use tp_size.")
+        return cls(first.cpu(), stop.cpu(), mask, **options)
+
+    def between(self, rows: Tensor, queries: Tensor, keys: Tensor) -> Staircase:
+        """For rising positions, [rows or 1, tokens]. Those past the end of the sequence see nothing and are not seen."""
+        length, beyond = self._first.shape[1], 1 + int(max(queries.max(), keys.max()))
+        queries, keys = (places.expand(len(rows), -1).contiguous() for places in (queries, keys))
+
+        def at(values: Tensor, places: Tensor) -> Tensor:
+            return pad(values[rows], 1, max(length, beyond)).gather(1, places)
+
+        low, high = (torch.searchsorted(keys, at(edge, queries)) for edge in (self._first, self._stop))
+        return Staircase(low, high.maximum(low), at(self._real, keys), at(self._blind, queries), length)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from hf_parallel.mesh import Axis, exchange, wait
 
 # Given a stage, the number of a micro-batch and what the stage received, returns an activation or the final result.
 Forward = Callable[[int, int, Tensor | None], Any]
+Sizes = Sequence[Sequence[int]]  # for each micro-batch, the number of values that each stage receives
+Action = tuple[int, str, int]  # a stage; F, B, or I and W for the halves of B; and a micro-batch
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,35 @@ class Schedule:
         """The pipeline rank of each stage."""
         down = list(range(pp_size))
         return down + down[::-1] if self.v_shaped else down * self.stages_per_rank
+
+    def build(self, stages: list[Any], count: int) -> Any:
+        arguments = (stages if self.stages_per_rank > 1 else stages[0]), count
+        options = {"loss_fn": lambda loss, target: loss, "scale_grads": False}
+        try:
+            return self.preferred(*arguments, **options)
+        except ValueError:
+            return self.fallback(*arguments, **options)
+
+    def orders(self, pp_size: int, count: int) -> list[list[Action]]:
+        """What each rank computes, in order."""
+        if self.stages_per_rank == 1:
+            return [self._single_order(rank, pp_size, count) for rank in range(pp_size)]
+        sizes = {"num_stages": pp_size * self.stages_per_rank, "group_size": pp_size, "group_rank": 0}
+        sketches = [SimpleNamespace(**sizes, submod=None) for _ in range(self.stages_per_rank)]
+        return [
+            [
+                (part.stage_index, part.computation_type.value, part.microbatch_index)
+                for action in filter(None, actions)
+                for part in action.sub_actions or [action]
+            ]
+            for actions in self.build(sketches, count).pipeline_order.values()
+        ]
+
+    def _single_order(self, rank: int, pp_size: int, count: int) -> list[Action]:
+        ahead = pp_size - rank if self.preferred is pipelining.Schedule1F1B and count >= pp_size else count
+        forwards = [(number, (rank, "F", number)) for number in range(count)]
+        backwards = [(number + ahead - 0.5, (rank, "B", number)) for number in range(count)]
+        return [action for _, action in sorted([*forwards, *backwards])]
 
 
 SCHEDULES = {
@@ -56,16 +88,16 @@ class Pipeline:
         self._schedule = schedule
         self._built: dict[tuple[int, bool], tuple[Any, list[_Stage]]] = {}
 
-    def train(self, forward: Forward, shapes: Sequence[torch.Size], *, split_backward: bool) -> None:
+    def train(self, forward: Forward, sizes: Sizes, *, split_backward: bool) -> None:
         """Run every micro-batch forward and backward. On the last stage `forward` returns a loss."""
-        key = len(shapes), split_backward
+        key = len(sizes), split_backward
         if key not in self._built:
             self._built[key] = self._build(*key)
         schedule, stages = self._built[key]
         for stage in stages:
-            stage.submod.run, stage.shapes = forward, shapes  # type: ignore[assignment]
+            stage.submod.run, stage.sizes = forward, sizes  # type: ignore[assignment]
         # The schedule cuts its arguments evenly, so it is given the numbers of the micro-batches and not their data.
-        numbers = torch.arange(len(shapes), device="cpu")
+        numbers = torch.arange(len(sizes), device="cpu")
         try:
             schedule.step(number=numbers, target=numbers, return_outputs=False)
         except RuntimeError as error:
@@ -73,12 +105,12 @@ class Pipeline:
                 raise error.__cause__ from None
             raise
 
-    def infer(self, forward: Forward, shapes: Sequence[torch.Size]) -> list[Any]:
+    def infer(self, forward: Forward, sizes: Sizes) -> list[Any]:
         """Run every micro-batch forward. The rank of the last stage gets the results."""
         last, me = len(self.ranks) - 1, self.axis.rank
         inbox: dict[tuple[int, int], Tensor] = {}
         results = []
-        for front in self._fronts(len(shapes)):
+        for front in self._fronts(len(sizes)):
             transfers = []
             for stage, number in front:
                 received = inbox.pop((stage, number), None)
@@ -92,13 +124,13 @@ class Pipeline:
                 elif sender == me:
                     transfers.append(self.axis.send(output.to(self.dtype).contiguous(), receiver))
                 elif receiver == me:
-                    inbox[stage + 1, number] = self.buffer(shapes[number])
+                    inbox[stage + 1, number] = self.buffer(sizes[number][stage + 1])
                     transfers.append(self.axis.receive(inbox[stage + 1, number], sender))
             wait(exchange(transfers))
         return results
 
-    def buffer(self, shape: torch.Size) -> Tensor:
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+    def buffer(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=self.dtype, device=self.device)
 
     def _fronts(self, count: int) -> Iterator[list[tuple[int, int]]]:
         """The pairs of stage and micro-batch that can run at the same time."""
@@ -110,12 +142,7 @@ class Pipeline:
         stages = [
             _Stage(self, stage, split_backward) for stage, rank in enumerate(self.ranks) if rank == self.axis.rank
         ]
-        arguments = (stages if self._schedule.stages_per_rank > 1 else stages[0]), count
-        options = {"loss_fn": lambda loss, target: loss, "scale_grads": False}
-        try:
-            return self._schedule.preferred(*arguments, **options), stages
-        except ValueError:
-            return self._schedule.fallback(*arguments, **options), stages
+        return self._schedule.build(stages, count), stages
 
 
 class _StageModule(nn.Module):
@@ -136,13 +163,13 @@ class _StageModule(nn.Module):
 
 
 class _Stage(pipelining.PipelineStage):
-    """Lets each micro-batch have its own shape: a buffer is made when it is needed, and let go when it was used."""
+    """Lets each micro-batch have its own size: a buffer is made when it is needed, and let go when it was used."""
 
-    shapes: Sequence[torch.Size]
+    sizes: Sizes
 
     def __init__(self, pipeline: Pipeline, stage: int, split_backward: bool) -> None:
         # Declaring an example spares the extra forward pass that torch would run to find shapes.
-        example = pipeline.buffer(torch.Size([1])).requires_grad_()
+        example = pipeline.buffer(1).requires_grad_()
         super().__init__(
             _StageModule(pipeline, stage),
             stage,
@@ -157,12 +184,16 @@ class _Stage(pipelining.PipelineStage):
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         if not self.is_first:
-            self.args_recv_info[fwd_chunk_id][0].buffer = self._pipeline.buffer(self.shapes[fwd_chunk_id])
+            self.args_recv_info[fwd_chunk_id][0].buffer = self._pipeline.buffer(
+                self.sizes[fwd_chunk_id][self.stage_index]
+            )
         return super().get_fwd_recv_ops(fwd_chunk_id)
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         if not self.is_last:
-            self.grad_recv_info[bwd_chunk_id][0].buffer = self._pipeline.buffer(self.shapes[bwd_chunk_id])
+            self.grad_recv_info[bwd_chunk_id][0].buffer = self._pipeline.buffer(
+                self.sizes[bwd_chunk_id][self.stage_index + 1]
+            )
         return super().get_bwd_recv_ops(bwd_chunk_id)
 
     def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
@@ -170,7 +201,7 @@ class _Stage(pipelining.PipelineStage):
         if not self.is_first:
             (gradient,) = self.bwd_cache[bwd_chunk_id]
             if gradient is None:
-                gradient = self._pipeline.buffer(self.shapes[bwd_chunk_id]).zero_()
+                gradient = self._pipeline.buffer(self.sizes[bwd_chunk_id][self.stage_index]).zero_()
             self.bwd_cache[bwd_chunk_id] = (gradient.contiguous(),)
         for info in (*self.args_recv_info[bwd_chunk_id], *self.grad_recv_info[bwd_chunk_id]):
             info.buffer = None

@@ -1,98 +1,103 @@
-"""A stage is the model's own `forward`, with stand-ins for the blocks that are not part of it.
+"""A stage is the model's own `forward`, in which only the stage's blocks are computed.
 
-Every block keeps its place in the list, so per-layer masks stay right. Stand-ins before the stage return the
-activation that was received, and the first one after it ends the pass.
+Every block keeps its place in its list, so per-layer masks stay right. An earlier block returns the results that were
+received, and NaN for those that nothing here should need. The pass ends after the stage's last block.
 """
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from hf_parallel.modules import around_forward, map_input, parameter_slots, temporarily
+from hf_parallel.modules import (
+    around_forward,
+    map_tensors,
+    parameter_slots,
+    recorded_router_logits,
+    temporarily,
+    tensors_in,
+)
+from hf_parallel.pipeline.boundary import Shapes
+from hf_parallel.pipeline.cutting import Cutting
+from hf_parallel.pipeline.flow import Result
+from hf_parallel.seeds import draw, seeded
+
+_INSTEAD = "Use dp_shard_size or tp_size."
+_OTHER_SHAPE = f"The loss changes the shape of the batch, or a block has one that stages cannot foresee. {_INSTEAD}"
+_LOST = f"With this batch a layer needs what lies on another stage, such as image features in a later block. {_INSTEAD}"
 
 
 @dataclass
 class _Pass:
     """One micro-batch on one stage."""
 
-    blocks: range
-    shape: torch.Size
-    received: Tensor | None
-    calls: int = 0
+    places: range
+    shapes: Shapes
+    results: dict[Result, Tensor]  # that were received, or that a later stage needs
+    reached: int = 0
+    checked: list[Tensor] = field(default_factory=list)  # known not to derive from a NaN of ours
 
 
 class _EndOfStage(Exception):
-    def __init__(self, hidden: Tensor) -> None:
-        self.hidden = hidden
+    pass
 
 
-class _StandIn(nn.Module):
-    def __init__(self, block: nn.Module, forward: Callable[..., Any]) -> None:
+class _Slot(nn.Module):
+    """Takes a block's place in its list. Models read attributes of their blocks, and get those of the real one."""
+
+    def __init__(self, block: nn.Module, forward: Callable[..., Any], *, holds: bool) -> None:
         super().__init__()
         self.forward = forward
-        # Models read plain attributes of their blocks, such as the type of attention.
-        vars(self).update({name: value for name, value in vars(block).items() if isinstance(value, str | int | float)})
+        (self._modules if holds else vars(self))["block"] = block
+
+    def __getattr__(self, name: str) -> Any:
+        return self._modules["block"] if name == "block" else getattr(self.block, name)
 
 
 class Stages:
-    """Cuts `model` into stages, and drops the parameters of other ranks' stages.
+    """Drops the parameters of other ranks, and runs the stages of this one."""
 
-    `ranges` gives each stage's blocks and `ranks` its pipeline rank. `before` holds the modules that run before the
-    first block; all other modules outside the blocks go with the last stage. `enter` turns the input of the first
-    block into what passes between blocks.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        blocks: nn.ModuleList,
-        *,
-        before: Sequence[nn.Module],
-        ranges: Sequence[range],
-        ranks: Sequence[int],
-        returns_tuple: bool,
-        enter: Callable[[Tensor], Tensor],
-        note_fault: Callable[[str], None],
-    ) -> None:
-        self._model, self._blocks, self._all_blocks = model, blocks, list(blocks)
-        self._ranges, self._ranks, self._returns_tuple = ranges, ranks, returns_tuple
-        self._enter, self._note_fault = enter, note_fault
-        self._dropped: list[tuple[nn.Module, str, nn.Parameter]] = []
+    def __init__(self, model: nn.Module, cutting: Cutting, rank: int, device: torch.device) -> None:
+        self._model, self.cutting, self._rank, self._device = model, cutting, rank, device
+        self._blocks = cutting.flow.blocks
+        self.first_trained = 0  # the stages before it need no backward pass
         self._pass: _Pass | None = None
-        self._stand_ins = [_StandIn(block, self._stand_in_for(place)) for place, block in enumerate(blocks)]
-        self._stage_of = {module: 0 for parent in before for module in parent.modules()}
-        for stage, places in enumerate(ranges):
-            self._stage_of.update({module: stage for place in places for module in blocks[place].modules()})
+        self._fault: str | None = None
+        self._lost = torch.zeros((), dtype=torch.bool, device=device)
+        self._dropped: list[tuple[nn.Module, str, nn.Parameter]] = []
+        self._tower_outputs: dict[nn.Module, Any] = {}
+        self._original = {block.stack: dict(block.stack._modules) for block in self._blocks}
+        self._slots = [self._lists(places) for places in cutting.stages]
 
     def holders(self) -> dict[Tensor, tuple[int, ...]]:
-        """The pipeline ranks that need each parameter and buffer: two for an embedding tied to a head elsewhere."""
-        ranks: dict[Tensor, set[int]] = {}
-        for owner in self._model.modules():
-            for tensor in (*owner.parameters(recurse=False), *owner.buffers(recurse=False)):
-                ranks.setdefault(tensor, set()).add(self._rank_of(owner))
-        return {tensor: tuple(sorted(holders)) for tensor, holders in ranks.items()}
+        """The pipeline ranks that need each parameter, and each buffer of a block."""
+        ranks = [self.cutting.ranks[self.cutting.stage_of(place)] for place in range(len(self._blocks))]
+        return {
+            **{b: (rank,) for rank, block in zip(ranks, self._blocks, strict=True) for b in block.module.buffers()},
+            **{parameter: self.cutting.holders(name) for name, parameter in self._model.named_parameters()},
+        }
 
-    def keep_only(self, rank: int, shapes: Mapping[Tensor, torch.Size], device: torch.device) -> None:
+    def keep_only_mine(self, shapes: Mapping[Tensor, torch.Size]) -> None:
         """`shapes` gives the shape that each parameter's shard would have."""
+        holders = self.holders()
         for owner, name, parameter in parameter_slots(self._model):
-            if self._rank_of(owner) != rank:
+            if self._rank not in holders[parameter]:
                 hollow = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
                 self._dropped.append((owner, name, nn.Parameter(hollow, parameter.requires_grad)))
                 # Later stages still run the embedding, for its shape. One NaN takes no memory, and shows any other use.
                 delattr(owner, name)
-                ghost = torch.full((), math.nan, dtype=parameter.dtype, device=device)
-                setattr(owner, name, ghost.expand(shapes[parameter]))
-                if owner not in self._stage_of:
-                    owner.register_forward_pre_hook(self._ran_too_early)
-        for place, block in enumerate(self._blocks):
-            if self._rank_of(block) != rank:
-                self._blocks[place] = self._stand_ins[place]
-        around_forward(self._model.base_model, self._count_call)  # type: ignore[arg-type]
+                setattr(owner, name, self._nan(shapes[parameter], parameter.dtype))
+                owner.register_forward_pre_hook(self._check_not_after_the_blocks)
+        mine = [place for stage, places in enumerate(self.cutting.stages) for place in places if self._is_mine(stage)]
+        for stack, slots in self._lists(mine).items():
+            stack._modules.update({key: slot for key, slot in slots.items() if not slot._modules})
+        for block in self.cutting.flow.idle:
+            around_forward(block, partial(self._run_tower_block, block))
 
     @contextmanager
     def all_modules(self) -> Iterator[None]:
@@ -100,64 +105,153 @@ class Stages:
         for owner, name, parameter in self._dropped:
             owner._parameters[name] = parameter
         try:
-            with self._holding(self._all_blocks):
+            with self._holding(self._original):
                 yield
         finally:
             for owner, name, _ in self._dropped:
                 del owner._parameters[name]
 
-    def run(self, stage: int, function: Callable[[], Any], shape: torch.Size, received: Tensor | None) -> Any:
-        """Run `function`, which calls the model: to its end on the last stage, else to the next boundary."""
-        mine = self._ranges[stage]
-        blocks = [(self._blocks if place in mine else self._stand_ins)[place] for place in range(len(self._blocks))]
+    def run(self, stage: int, function: Callable[[], Any], shapes: Shapes, received: Tensor | None) -> Any:
+        """Run `function`, which calls the model. Returns what the next stage needs, or on the last its result.
+
+        After a fault that is a placeholder, as the other stages must go on until all can hear of it.
+        """
+        places, is_last = self.cutting.stages[stage], stage == len(self.cutting.stages) - 1
+        results = {} if received is None else shapes.unpack(places.start, received)
+        running = _Pass(places, shapes, results, checked=list(results.values()))
+        is_frozen = stage < self.first_trained
         try:
-            with temporarily(self, "_pass", _Pass(mine, shape, received)), self._holding(blocks):
+            with (
+                temporarily(self, "_pass", running),
+                self._holding(self._slots[stage]),
+                torch.set_grad_enabled(torch.is_grad_enabled() and not is_frozen),
+            ):
                 result = function()
-        except _EndOfStage as end:
-            return end.hidden
-        if stage < len(self._ranges) - 1:
-            raise RuntimeError(f"The loss was computed without running the blocks of stage {stage}.")
-        return result
+                if running.reached == len(self._blocks) and is_last:
+                    return result
+                self.abort(f"The loss was computed without running all of the model's blocks. {_INSTEAD}")
+        except _EndOfStage:
+            packed = None if is_last else shapes.pack(places.stop, running.results)
+        if packed is not None:
+            # The schedule runs a backward pass through a frozen stage too, and this gives it a short one.
+            return packed + 0 * received[0] if is_frozen and received is not None else packed
+        self._fault = self._fault or _OTHER_SHAPE
+        nothing = torch.zeros((), device=self._device, requires_grad=True) if received is None else 0 * received.sum()
+        return nothing if is_last else nothing.expand(shapes.packed_size(places.stop))
+
+    def first_trained_here(self) -> int:
+        """The first stage that needs a parameter which this rank trains."""
+        users = self.cutting.users
+        places = [min(users[name]) for name, parameter in self._model.named_parameters() if parameter.requires_grad]
+        return self.cutting.stage_of(min(places, default=len(self._blocks)))
+
+    def abort(self, fault: str) -> NoReturn:
+        if self._pass is None:
+            raise ValueError(fault)
+        self._fault = self._fault or fault
+        raise _EndOfStage
+
+    def take_fault(self) -> str | None:
+        fault, self._fault = self._fault or (_LOST if self._lost else None), None
+        self._lost.zero_()
+        return fault
+
+    def _is_mine(self, stage: int) -> bool:
+        return self.cutting.ranks[stage] == self._rank
+
+    def _lists(self, held: Sequence[int]) -> dict[nn.ModuleList, dict[str, Any]]:
+        slots = {
+            block.module: _Slot(block.module, partial(self._call, place), holds=place in held)
+            for place, block in enumerate(self._blocks)
+        }
+        return {
+            stack: {key: slots[block] for key, block in blocks.items() if block in slots}
+            for stack, blocks in self._original.items()
+        }
 
     @contextmanager
-    def _holding(self, blocks: Sequence[nn.Module]) -> Iterator[None]:
-        with temporarily(self._blocks, "_modules", {str(place): block for place, block in enumerate(blocks)}):
+    def _holding(self, lists: Mapping[nn.ModuleList, Mapping[str, Any]]) -> Iterator[None]:
+        with ExitStack() as swaps:
+            for stack, blocks in lists.items():
+                swaps.enter_context(temporarily(stack, "_modules", {**stack._modules, **blocks}))
             yield
 
-    def _rank_of(self, module: nn.Module) -> int:
-        return self._ranks[self._stage_of.get(module, -1)]
-
-    def _ran_too_early(self, module: nn.Module, args: object) -> None:
-        self._note_fault(f"A {type(module).__name__} runs before the blocks, but the pipeline put it after them.")
-
-    def _count_call(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._pass is None:
+    def _call(self, place: int, /, *args: Any, **kwargs: Any) -> Any:
+        running, block = self._pass, self._blocks[place]
+        if running is None:
             raise ValueError(
                 "This model is cut into pipeline stages, and only the Trainer can run it. "
                 "Use `trainer.predict`, or save the model and load it again."
             )
-        self._pass.calls += 1
-        if self._pass.calls > 1:
-            self._note_fault("The loss calls the model more than once for each batch, which a pipeline cannot do.")
-        return forward(*args, **kwargs)
+        if place != running.reached:
+            self.abort(
+                "The loss calls the model more than once for each batch, which a pipeline cannot do. "
+                "Join the inputs into one batch in the collator, or use dp_shard_size or tp_size."
+            )
+        hidden = tensors_in((args, kwargs))[0]
+        starts_a_stack = place == 0 or block.stack is not self._blocks[place - 1].stack
+        if starts_a_stack and block.takes is not None and hidden.shape != running.shapes.whole(block.takes):
+            self.abort(_OTHER_SHAPE)
+        running.reached += 1
+        # Each block has its own stream, so that what lies between blocks draws alike on every stage that runs it.
+        seed = draw()
+        if place < running.places.start:
+            return self._received(place, running, hidden.dtype)
 
-    def _stand_in_for(self, place: int) -> Callable[..., Any]:
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            args, kwargs = map_input(lambda hidden: self._stand_in(place, hidden), args, kwargs)
-            hidden = args[0] if args else kwargs["hidden_states"]
-            return (hidden, None) if self._returns_tuple else hidden
+        self._check_for_our_nan(running, tensors_in((args, kwargs)))
+        recorded = recorded_router_logits()
+        known = len(recorded)
+        with seeded(seed, self._device):
+            output = block.module(*args, **kwargs)
+        running.checked += tensors_in(output)
+        for number, tensor in enumerate(tensors_in((output, recorded[known:]))):
+            if self.cutting.flow.last_user.get((place, number), 0) >= running.places.stop:
+                running.results[place, number] = tensor
+        if running.reached == running.places.stop < len(self._blocks):
+            raise _EndOfStage
+        return output
 
-        return forward
+    def _received(self, place: int, running: _Pass, dtype: torch.dtype) -> Any:
+        block = self._blocks[place]
+        wanted = [(place, number) for number in range(len(block.results))]
+        results = (
+            running.results[result].to(dtype)
+            if result in running.results
+            else self._nan(running.shapes.of(result), dtype)
+            for result in wanted
+        )
+        output = map_tensors(lambda _: next(results), block.returns)
+        recorded_router_logits().extend(results)
+        return output
 
-    def _stand_in(self, place: int, hidden: Tensor) -> Tensor:
-        assert self._pass is not None
-        if 0 < place < self._pass.blocks.start:
-            return hidden
-        hidden = self._enter(hidden.detach()) if place == 0 else hidden
-        fits = hidden.shape == self._pass.shape
-        if not fits:
-            self._note_fault("The loss changes the shape of the batch before it calls the model, so stages disagree.")
-        if place > 0:
-            raise _EndOfStage(hidden if fits else hidden.sum().expand(self._pass.shape))
-        assert self._pass.received is not None
-        return (self._pass.received if fits else self._pass.received.sum().expand(hidden.shape)).to(hidden.dtype)
+    def _run_tower_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Only the first stage computes a tower. The others need its shapes, which one call shows."""
+        seed, hidden = draw(), tensors_in((args, kwargs))[0]
+        is_first = self._pass is None or self._pass.places.start == 0
+        if not is_first and block in self._tower_outputs:
+            return map_tensors(lambda _: self._nan(hidden.shape, hidden.dtype), self._tower_outputs[block])
+        with seeded(seed, self._device), torch.set_grad_enabled(is_first and torch.is_grad_enabled()):
+            output = forward(*args, **kwargs)
+        hollow = map_tensors(lambda tensor: self._nan(tensor.shape, tensor.dtype), output)
+        if all(tensor.shape == hidden.shape for tensor in tensors_in(output)):
+            self._tower_outputs[block] = hollow
+        return output if is_first else hollow
+
+    def _check_for_our_nan(self, running: _Pass, arguments: list[Tensor]) -> None:
+        """A NaN among a block's arguments is one of ours, unless the last activations had overflowed already."""
+        new = [x for x in arguments if x.is_floating_point() and not any(x is known for known in running.checked)]
+        if new:
+            is_lost = torch.stack([tensor.isnan().any() for tensor in new]).any()
+            for tensor in [*running.results.values(), *running.checked[-1:]]:
+                is_lost = is_lost & tensor.isfinite().all()
+            self._lost |= is_lost
+        running.checked = [tensor for tensor in (*running.checked, *new) if any(tensor is x for x in arguments)]
+
+    def _check_not_after_the_blocks(self, module: nn.Module, args: object) -> None:
+        if self._pass is not None and self._pass.reached == len(self._blocks):
+            self.abort(_LOST)
+
+    def _nan(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        return torch.full((), math.nan if dtype.is_floating_point else 0, dtype=dtype, device=self._device).expand(
+            shape
+        )

@@ -1,6 +1,6 @@
 """The plan of each family. The embedding, the head and stacked experts are found without being named."""
 
-from hf_parallel.plans.plan import Decoder, Plan
+from hf_parallel.plans.plan import Plan
 from hf_parallel.tensor.attention import Attention
 from hf_parallel.tensor.regions import FeedForward
 
@@ -10,44 +10,43 @@ _GPT2_MLP = FeedForward(["c_fc"], "c_proj")
 _FC = FeedForward(["fc1"], "fc2")
 
 # Its config's `base_model_tp_plan` says all there is to say.
-LLAMA = Plan(decoder=Decoder())
+LLAMA = Plan(decoder=True)
 
 PHI3 = Plan(
     {
         "self_attn": Attention(["qkv_proj"], "o_proj", packing="stacked", reads_config=True),
         "mlp": FeedForward(["gate_up_proj"], "down_proj"),
     },
-    Decoder(),
+    decoder=True,
 )
 
-OLMO2 = Plan({"self_attn": Attention(_QKV, "o_proj", wide_norms=["q_norm", "k_norm"])}, Decoder())
+OLMO2 = Plan({"self_attn": Attention(_QKV, "o_proj", wide_norms=["q_norm", "k_norm"])}, decoder=True)
 
-QWEN2_MOE = Plan({"mlp.shared_expert": _GATED}, Decoder())
+QWEN2_MOE = Plan({"mlp.shared_expert": _GATED}, decoder=True)
+
+GPT_OSS = Plan({"self_attn": Attention(_QKV, "o_proj", head_vectors=["sinks"])}, decoder=True)
 
 GPT2 = Plan(
     {
         "attn": Attention(["c_attn"], "c_proj", packing="stacked", widths=["split_size"], dropouts=["attn_dropout"]),
         "mlp": _GPT2_MLP,
     },
-    Decoder(blocks="h"),
+    decoder=True,
 )
 
 GPT_BIGCODE = Plan(
     {"attn": Attention(["c_attn"], "c_proj", packing="grouped", widths=["embed_dim"]), "mlp": _GPT2_MLP},
-    Decoder(blocks="h"),
+    decoder=True,
 )
 
 GPT_NEOX = Plan(
-    {"attention": Attention(["query_key_value"], "dense", packing="grouped", head_size="head_size")}, Decoder()
+    {"attention": Attention(["query_key_value"], "dense", packing="grouped", head_size="head_size")}, decoder=True
 )
 
 OPT = Plan(
     {"self_attn": Attention(_QKV, "out_proj"), "layers.*": _FC},
-    Decoder(
-        blocks="decoder.layers",
-        before_blocks=["decoder.project_in"],
-        context_obstacle="it counts positions along the attention mask",
-    ),
+    decoder=True,
+    takes_positions=False,  # It counts them along the attention mask.
 )
 
 FALCON = Plan(
@@ -55,7 +54,7 @@ FALCON = Plan(
         "self_attention": Attention(["query_key_value"], "dense", packing="grouped"),
         "mlp": FeedForward(["dense_h_to_4h"], "dense_4h_to_h"),
     },
-    Decoder(blocks="h", returns_tuple=True, context_obstacle="it computes with the attention mask itself"),
+    decoder=True,
 )
 
 _BERT_ATTENTION = Attention(
@@ -88,6 +87,7 @@ FAMILIES = {
     "phi3": PHI3,
     "olmo2": OLMO2,
     "qwen2_moe": QWEN2_MOE,
+    "gpt_oss": GPT_OSS,
     "gpt2": GPT2,
     "gpt_bigcode": GPT_BIGCODE,
     "gpt_neox": GPT_NEOX,

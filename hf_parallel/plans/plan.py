@@ -1,28 +1,16 @@
 """What a family declares."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch.distributed.tensor.parallel import ParallelStyle
 
 
-@dataclass(frozen=True, kw_only=True)
-class Decoder:
-    """A stack of causal blocks that pass on hidden states and nothing else. Names are relative to `base_model`."""
-
-    blocks: str = "layers"
-    before_blocks: Sequence[str] = ()  # besides embeddings, what runs before the first block
-    returns_tuple: bool = False  # a block returns (hidden states, attention weights)
-    context_obstacle: str | None = None  # why context parallelism would be wrong
-
-
 @dataclass(frozen=True)
 class Plan:
-    """`styles` is laid over the config's `base_model_tp_plan`. A pattern matches the end of a module's name.
-
-    Sequence, context and pipeline parallelism need `decoder`.
-    """
+    """`styles` is laid over the config's `base_model_tp_plan`. A pattern matches the end of a module's name."""
 
     styles: Mapping[str, str | ParallelStyle] = field(default_factory=dict)
-    decoder: Decoder | None = None
+    decoder: bool = False  # one stack of causal blocks, which sequence parallelism is known to fit
+    takes_positions: bool = True  # from `position_ids`, or else counts them from zero
     every_pattern_must_match: bool = False

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_parallel.collectives import share, total
+from hf_parallel.heads import Heads, Packing, Share
 from hf_parallel.layout import Cut
 from hf_parallel.mesh import Axis
 from hf_parallel.modules import on_input, on_output
-from hf_parallel.tensor.heads import Heads, Packing, Share
 from hf_parallel.tensor.linear import Linear, too_few
 from hf_parallel.tensor.regions import Region
 from hf_parallel.tensor.sequence import SequenceParallel
@@ -39,6 +39,7 @@ class Attention(Region):
     head_norms: Sequence[str] = ()  # applied to each head alike
     wide_norms: Sequence[str] = ()  # applied to all queries, and to all keys, at once
     head_tables: Sequence[str] = ()  # embeddings with a column for each head, where present
+    head_vectors: Sequence[str] = ()  # parameters with a value for each head
 
     def obstacle(self, module: nn.Module, tp_size: int) -> str | None:
         if reason := super().obstacle(module, tp_size):
@@ -68,9 +69,13 @@ class Attention(Region):
             sharding.sum_gradients(attention.get_submodule(name).parameters())
         for name, spans in zip(self.wide_norms, (queries, keys), strict=False):
             _run_on_all_heads(attention.get_submodule(name), Cut(0, spans), axis)
+        single_heads = heads.query_spans(axis.size, per_head=1)
         for name in self.head_tables:
             if hasattr(attention, name):
-                sharding.cut(getattr(attention, name).weight, Cut(1, heads.query_spans(axis.size, per_head=1)))
+                sharding.cut(getattr(attention, name).weight, Cut(1, single_heads))
+                sharding.heads[heads.queries] = len(single_heads[axis.rank][0])
+        for name in self.head_vectors:
+            sharding.cut(getattr(attention, name), Cut(0, single_heads))
 
     def _attention(self, module: nn.Module) -> nn.Module:
         return module.get_submodule(self.columns[0].rpartition(".")[0])

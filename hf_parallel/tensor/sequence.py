@@ -24,7 +24,11 @@ class SequenceParallel:
     def shard_length(self, length: int) -> int:
         return -(-length // self._axis.size)
 
-    def begin(self, hidden: Tensor) -> Tensor:
+    def expect(self, length: int) -> None:
+        """For a pipeline stage that does not run the first block."""
+        self._length = length
+
+    def _begin(self, hidden: Tensor) -> Tensor:
         """This rank's part of the input of the first block."""
         self._length = hidden.shape[1]
         return self._split(hidden)
@@ -48,7 +52,7 @@ class SequenceParallel:
                     sharding.parallel_inputs.add(layer)
                 else:
                     self._give_all_tokens(layer, name)
-        on_input(blocks[0], self.begin)
+        on_input(blocks[0], self._begin)
         on_output(blocks[-1], self._join)
 
     def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

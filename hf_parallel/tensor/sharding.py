@@ -20,6 +20,7 @@ class Sharding:
     cuts: dict[Tensor, Cut] = field(default_factory=dict)
     partial: set[Tensor] = field(default_factory=set)  # whole on each rank, with a part of the gradient
     parallel_inputs: set[nn.Module] = field(default_factory=set)  # modules whose input differs from rank to rank
+    heads: dict[int, int] = field(default_factory=dict)  # of a bias that blocks pass on: from all heads to this rank's
 
     def cut(self, parameter: Any, cut: Cut) -> None:
         if parameter is not None:

@@ -8,7 +8,9 @@ import torch.distributed as dist
 import transformers
 from torch import nn
 
+from hf_parallel.modules import has_router_loss
 from hf_parallel.parallelize import ParallelModel
+from hf_parallel.pipeline.cutting import Window
 from hf_parallel.plugin import ParallelPlugin
 from hf_parallel.trainer.accelerator import DataParallelAccelerator
 from hf_parallel.trainer.arguments import TrainingArguments, check_arguments, choose_plugin, join_ranks
@@ -59,7 +61,14 @@ class ParallelBase(transformers.Trainer):
         if dist.group.WORLD is not None:
             dist.group.WORLD.set_timeout(timeout)
         if not hasattr(model, _TRANSFORMED):
-            parallel = ParallelModel(model, self.parallel_plugin, self.args.device, timeout, self._given_optimizer)
+            parallel = ParallelModel(
+                model,
+                self.parallel_plugin,
+                self.args.device,
+                timeout,
+                self._expected_window(model),
+                self._given_optimizer,
+            )
             save_pretrained_collectively(parallel.weights)
             setattr(model, _TRANSFORMED, parallel)
         self._parallel = parallel = getattr(model, _TRANSFORMED)
@@ -70,6 +79,13 @@ class ParallelBase(transformers.Trainer):
             )
         parallel.weights.refresh()
         self.accelerator.weights = parallel.weights
+
+    def _expected_window(self, model: nn.Module) -> Window:
+        assert self.parallel_plugin is not None
+        args, batches = self.args, self.args.gradient_accumulation_steps
+        chunks = self.parallel_plugin.chunks(batches, router_loss=has_router_loss(model))
+        recomputes = args.activation_checkpointing or getattr(model, "is_activation_checkpointing", False)
+        return Window(batches * min(chunks, args.per_device_train_batch_size), recomputes)
 
     def _move_model_to_device(self, model: nn.Module, device: Any) -> None:
         if self._parallel is None:

@@ -29,7 +29,7 @@ class Loaders(ParallelBase):
         if self._parallel is None or not is_training:
             return super()._get_dataloader(*arguments, **kwargs)
         collator, cp = self.data_collator, self._parallel.mesh.cp
-        if cp.size > 1 and self._loss_takes_shift_labels():
+        if cp.size > 1 and self._parallel.cuts_in_collator and self._loss_takes_shift_labels():
             collator = SequenceCollator(collator, cp.rank, cp.size)
         with (
             temporarily(self, "data_collator", collator),

@@ -22,8 +22,11 @@ def reduce_gradients(weights: ShardedWeights) -> None:
     _sum(mesh.tp, (gradient for name, gradient in gradients.items() if layouts[name].partial))
     for name, gradient in gradients.items():
         _sum_shared_heads(weights, name, gradient)
-    _sum(mesh.pp_ends, (gradient for name, gradient in gradients.items() if len(layouts[name].pp_ranks) > 1))
-    _sum(mesh.dp_shard, (gradient for gradient in gradients.values() if not isinstance(gradient, DTensor)))
+    for holders in sorted({layouts[name].pp_ranks for name in weights.parameter_names}):
+        _sum(
+            mesh.among(holders), (gradient for name, gradient in gradients.items() if layouts[name].pp_ranks == holders)
+        )
+    _sum(mesh.shards, (gradient for gradient in gradients.values() if not isinstance(gradient, DTensor)))
     _sum(mesh.copies, gradients.values())
 
 
@@ -67,7 +70,7 @@ def _sum_shared_heads(weights: ShardedWeights, name: str, gradient: Tensor) -> N
         mine = [block for block in weights.blocks(name, gradient) if all(overlap(block.box, box))]
         for block in mine:
             total[index(block.box, box)] = block.values
-        weights.mesh.dp_shard.sum_(weights.mesh.tp.sum_(total))
+        weights.mesh.shards.sum_(weights.mesh.tp.sum_(total))
         for block in mine:
             block.values.copy_(total[index(block.box, box)])
 

@@ -18,8 +18,8 @@ def watching_the_loss(model: ParallelModel) -> Iterator[None]:
         # Only a walk past the first counts: `model.device` and `model.dtype` look at that.
         for number, entry in enumerate(named_parameters(*args, **kwargs)):
             if number == 1 and kwargs.get("recurse", True):
-                model.note_fault(
-                    "The loss goes over the model's parameters, of which a rank has only some.", "dp_replicate_size"
+                model.refuse(
+                    "The loss goes over the model's parameters, of which a rank has only some. Use dp_replicate_size."
                 )
             yield entry
 
@@ -30,4 +30,4 @@ def watching_the_loss(model: ParallelModel) -> Iterator[None]:
     finally:
         del model.module.named_parameters
     if model.head and model.head.is_split and model.head.calls == head_calls:
-        model.note_fault("The loss does not call the model's head, whose weight is split by tp_size.")
+        model.refuse("The loss does not call the model's head, whose weight is split by tp_size. Use dp_shard_size.")

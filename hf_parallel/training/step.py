@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_parallel.context.collator import WHOLE, obstacle, padded_length, tokens_of
+from hf_parallel.context.collator import WHOLE, obstacle, tokens_of
 from hf_parallel.modules import evaluating, map_tensors
 from hf_parallel.parallelize import ParallelModel
 from hf_parallel.pipeline.microbatch import scatter_inputs
@@ -34,8 +34,6 @@ logger = logging.getLogger("hf_parallel")
 # Both take a micro-batch, and the share of `num_items_in_batch` to give its loss.
 LossFunction = Callable[[dict[str, Any], float], Tensor]
 Predictor = Callable[[dict[str, Any], float], tuple[Tensor | None, Any]]  # the loss if there is one, and the rest
-# With this many micro-batches for each pipeline rank, 1F1B idles for less than a fifth of a step.
-_MICROBATCHES_PER_RANK = 4
 
 
 @dataclass(frozen=True)
@@ -76,8 +74,12 @@ class Stepper:
             loss, output = predict(dict(piece.inputs), self._share_of_count(piece))
             return None if loss is None else self._weighted(loss, piece)[1], output
 
-        losses, outputs = zip(*self._infer(pieces, predict_and_weigh), strict=True)
-        has_loss = losses[0] is not None
+        # A pass that met a fault gives a placeholder, and the sum over ranks then raises.
+        results = [
+            result if isinstance(result, tuple) else (None, None) for result in self._infer(pieces, predict_and_weigh)
+        ]
+        losses, outputs = zip(*results, strict=True)
+        has_loss = all(loss is not None for loss in losses)
         loss = self._sum_over_ranks(losses if has_loss and self._mesh.pp.rank == 0 else [])  # Every stage has them.
         if self._guessed and self._learn_reduction(pieces, 1, lambda *given: predict(*given)[0]):
             return self.evaluate(batch, predict)
@@ -87,9 +89,7 @@ class Stepper:
 
     def _cut(self, batches: Sequence[Inputs]) -> tuple[list[_Piece], Size]:
         """This rank's micro-batches, as many as any other data rank has, and the size of the global batch."""
-        config = self.model.config
-        filling = -(-_MICROBATCHES_PER_RANK * config.pp_size // len(batches)) if config.pp_size > 1 else 1
-        chunks = config.num_microbatches or filling
+        chunks = self.model.config.chunks(len(batches), router_loss=self.model.has_router_loss)
         pieces: list[_Piece] = []
         with self._mesh.data.failing_together():
             for batch in batches:
@@ -110,8 +110,6 @@ class Stepper:
     def _check(self, batch: Inputs, *, is_cut: bool) -> None:
         if self.model.context and (reason := obstacle(batch.get(WHOLE, batch))):
             raise ValueError(f"cp_size cannot cut this batch: {reason}. Or use tp_size or dp_shard_size.")
-        if self.model.stages and not isinstance(tokens_of(batch), Tensor):
-            raise ValueError("pp_size needs input_ids in each batch, to know what passes between stages. Use tp_size.")
         if is_cut and has_half_an_answer(batch):
             raise ValueError(
                 "An answer starts inside its input and ends beyond it, so the two halves of the loss cannot be "
@@ -132,14 +130,15 @@ class Stepper:
         def forward(stage: int, number: int, received: Tensor | None) -> Tensor:
             return self._run(objective, pieces[number], stage, received, mix(seed, number))
 
-        if model.pipeline is None:
+        if model.pipeline is None or model.stages is None:
             for number in range(len(pieces)):
                 forward(0, number, None).backward()
         else:
+            model.stages.first_trained = min(self._mesh.pp.gather_objects(model.stages.first_trained_here()))
             # Splitting the backward pass of a checkpointed block would recompute it for each of its weights.
             recomputes = any(getattr(module, "gradient_checkpointing", False) for module in model.module.modules())
             with model.fsdp.one_reduction() if model.fsdp else nullcontext():
-                model.pipeline.train(forward, [*map(self._boundary, pieces)], split_backward=not recomputes)
+                model.pipeline.train(forward, self._boundaries(pieces), split_backward=not recomputes)
         return self._sum_over_ranks(losses)
 
     def _infer(self, pieces: list[_Piece], function: Callable[[_Piece], Any]) -> list[Any]:
@@ -152,7 +151,7 @@ class Stepper:
             if model.pipeline is None:
                 results = [forward(0, number, None) for number in range(len(pieces))]
             else:
-                results = map_tensors(Tensor.cpu, model.pipeline.infer(forward, [*map(self._boundary, pieces)]))
+                results = map_tensors(Tensor.cpu, model.pipeline.infer(forward, self._boundaries(pieces)))
                 results = model.mesh.pp.broadcast_object(results, source=model.pipeline.ranks[-1])
         if model.fsdp:
             model.fsdp.reshard()
@@ -161,30 +160,25 @@ class Stepper:
     def _run(
         self, function: Callable[[_Piece], Any], piece: _Piece, stage: int, received: Tensor | None, seed: int
     ) -> Any:
-        model, mesh = self.model, self._mesh
-
         def whole_model() -> Any:
-            with watching_the_loss(model) if self._custom_loss else nullcontext():
+            with watching_the_loss(self.model) if self._custom_loss else nullcontext():
                 return function(piece)
 
-        def one_stage() -> Any:
-            return (
-                model.stages.run(stage, whole_model, self._boundary(piece), received) if model.stages else whole_model()
-            )
+        return self.model.run(
+            whole_model,
+            piece.whole or piece.inputs,
+            is_cut=piece.whole is not None,
+            seed=seed,
+            custom_loss=self._custom_loss,
+            stage=stage,
+            received=received,
+        )
 
-        # Tensor-parallel ranks share a stream: their styles part it where activations differ.
-        seed = mix(seed, stage, mesh.data.rank, mesh.cp.rank)
-        return model.run(one_stage, seed, piece.whole, custom_loss=self._custom_loss)
-
-    def _boundary(self, piece: _Piece) -> torch.Size:
-        """The shape of the activation that passes between stages."""
-        model = self.model
-        rows, length = tokens_of(piece.whole or piece.inputs).shape[:2]
-        if model.context:
-            length = padded_length(length, self._mesh.cp.size) // self._mesh.cp.size
-        if model.sequence:
-            length = model.sequence.shard_length(length)
-        return torch.Size([rows, length, model.module.config.hidden_size])
+    def _boundaries(self, pieces: list[_Piece]) -> list[list[int]]:
+        """For each micro-batch, the number of values that each stage receives."""
+        assert self.model.stages is not None
+        shapes = [self.model.shapes(piece.whole or piece.inputs, is_cut=piece.whole is not None) for piece in pieces]
+        return [[each.packed_size(places.start) for places in self.model.stages.cutting.stages] for each in shapes]
 
     def _share_of_count(self, piece: _Piece) -> float:
         return (piece.weight or 1.0) if self._reduction.shares_count else 1.0
@@ -204,7 +198,7 @@ class Stepper:
 
     def _sum_over_ranks(self, losses: Sequence[Tensor]) -> Tensor:
         """The global loss. On the way, ranks learn of each other's faults and guesses."""
-        mesh, fault, self.model.fault = self._mesh, self.model.fault, None
+        mesh, fault = self._mesh, self.model.stages.take_fault() if self.model.stages else None
         report = torch.tensor([0, fault is not None, self._guessed], dtype=torch.float32, device=mesh.device)
         if losses and mesh.tp.rank == 0:
             report[0] = torch.stack([*losses]).sum()

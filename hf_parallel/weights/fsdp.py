@@ -29,8 +29,8 @@ class FullySharded:
     """Gradients are summed, not averaged: the losses are weighted already."""
 
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
-        assert mesh.dp_shard.group is not None
-        ranks = DeviceMesh.from_group(mesh.dp_shard.group, mesh.device.type, mesh_dim_names=("dp_shard",))
+        assert mesh.shards.group is not None
+        ranks = DeviceMesh.from_group(mesh.shards.group, mesh.device.type, mesh_dim_names=("dp_shard",))
         scalars = {parameter for parameter in model.parameters() if parameter.ndim == 0}
         self._device = mesh.device
         self._root: Any = _Root(model)

@@ -50,7 +50,7 @@ class ShardedWeights:
     @property
     def is_spread(self) -> bool:
         """Whether a rank lacks some of the weights."""
-        return self.mesh.tp.size * self.mesh.pp.size * self.mesh.dp_shard.size > 1
+        return self.mesh.tp.size * self.mesh.pp.size * self.mesh.shards.size > 1
 
     def refresh(self) -> None:
         """Follow a change of dtype since the model was sharded, and refuse any other change. All ranks call this."""

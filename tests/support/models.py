@@ -1,5 +1,7 @@
 """Tiny random models of each family, and data for each head."""
 
+import copy
+
 import torch
 import transformers
 from transformers import AutoConfig
@@ -25,6 +27,7 @@ CONFIGS = {
     "phi3": _LLAMA,
     "olmo2": _LLAMA,
     "granite": {**_LLAMA, "embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.5},
+    "gpt_oss": {**_LLAMA, **_WINDOW, **_EXPERTS, "num_local_experts": 2, "intermediate_size": 4},
     "gpt2": _GPT2,
     "gpt_bigcode": _GPT2,
     "gpt_neox": {**_ENCODER, "num_hidden_layers": 4},
@@ -42,18 +45,34 @@ CONFIGS = {
     | {"d_model": 24, "dropout": 0.0, "max_position_embeddings": 32, "scale_embedding": True, "init_std": 0.2},
     "vit": {**_ENCODER, "image_size": 8, "patch_size": 4},
 }
+_TOWER = {**_ENCODER, "model_type": "clip_vision_model", "image_size": 8, "patch_size": 4, "num_hidden_layers": 3}
+# Families with no plan of their own.
+OTHERS = {
+    "whisper": {**CONFIGS["bart"], "num_mel_bins": 5, "max_source_positions": 6, "decoder_start_token_id": 1},
+    "llava": {
+        "text_config": {"model_type": "llama", **_COMMON, **_LLAMA},
+        "vision_config": _TOWER,
+        "image_token_id": 0,
+    },
+    "modernbert": {**_ENCODER, "local_attention": 6, "global_attn_every_n_layers": 2},
+}
 ENCODERS = {
     "bert": "MaskedLM",
     "roberta": "MaskedLM",
     "t5": "Seq2SeqLM",
     "bart": "Seq2SeqLM",
     "vit": "ImageClassification",
+    "whisper": "SpeechSeq2Seq",
+    "llava": "ImageTextToText",
+    "modernbert": "MaskedLM",
 }
 DECODERS = [family for family in CONFIGS if family not in ENCODERS]
 
 
 def tiny_config(family="llama", **changes):
-    return AutoConfig.for_model(family, **{**_COMMON, **CONFIGS.get(family, _LLAMA), **changes})
+    return AutoConfig.for_model(
+        family, **{**_COMMON, **copy.deepcopy((CONFIGS | OTHERS).get(family, _LLAMA)), **changes}
+    )
 
 
 def auto_class(head):
@@ -95,6 +114,12 @@ def samples(lengths, head="CausalLM", seed=0):
         sample = {"input_ids": ids, "attention_mask": [1] * length, **targets.get(head, {"labels": labels})}
         if head == "ImageClassification":
             sample = {"pixel_values": torch.randn(3, 8, 8, generator=generator), "labels": number % 2}
+        elif head == "SpeechSeq2Seq":
+            sample = {"input_features": torch.randn(5, 12, generator=generator), "labels": ids}
+        elif head == "ImageTextToText":
+            image = {"input_ids": [0] * 4, "attention_mask": [1] * 4, "labels": [-100] * 4}
+            sample = {name: image[name] + sample[name] for name in image}
+            sample["pixel_values"] = torch.randn(3, 8, 8, generator=generator)
         made.append(sample)
     return made
 

@@ -1,0 +1,112 @@
+"""Choosing a schedule and its stages for a model. Nothing is changed here."""
+
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from torch import nn
+
+from hf_parallel.config import ParallelConfig
+from hf_parallel.pipeline.flow import Flow, trace
+from hf_parallel.pipeline.partition import Cost, costs_of, partition
+from hf_parallel.pipeline.schedules import SCHEDULES
+from hf_parallel.pipeline.timeline import step_time
+
+# A later one must be clearly faster than an earlier one, which sends or holds less. GPipe never is.
+_CANDIDATES = ("1f1b", "zbv", "interleaved", "dualpipev")
+_CLEARLY_FASTER = 0.98
+_TIED_ACROSS_RANKS = 1.05  # for summing the gradient of a second copy of the embedding
+
+
+@dataclass(frozen=True)
+class Window:
+    """What the training arguments say of one step."""
+
+    microbatches: int
+    recomputes: bool = False
+
+
+@dataclass(frozen=True)
+class Cutting:
+    flow: Flow
+    schedule: str
+    stages: list[range]  # the places of each one's blocks
+    ranks: list[int]  # the pipeline rank of each stage
+    users: dict[str, set[int]]  # the places that need each parameter
+    costs: list[Cost]  # of each stage
+
+    def stage_of(self, place: int) -> int:
+        return next((stage for stage, places in enumerate(self.stages) if place in places), len(self.stages) - 1)
+
+    def holders(self, name: str) -> tuple[int, ...]:
+        return tuple(sorted({self.ranks[self.stage_of(place)] for place in self.users[name]}))
+
+
+def cut(model: nn.Module, config: ParallelConfig, window: Window) -> Cutting:
+    try:
+        flow = trace(model)
+    except Exception as error:  # The model's own code may raise anything.
+        raise ValueError(
+            f"pp_size cannot find out what passes between the blocks of {type(model).__name__}: {error}. "
+            "Use dp_shard_size or tp_size."
+        ) from error
+    users = _users(model, flow)
+    cuttings, refusals = [], []
+    for schedule in _CANDIDATES if config.pp_schedule == "auto" else [config.pp_schedule]:
+        try:
+            cuttings.append(_cut_for(schedule, model, flow, users, config))
+        except ValueError as refusal:
+            refusals.append(refusal)
+    if not cuttings:
+        raise refusals[0]
+
+    def time(cutting: Cutting) -> float:
+        count = min(window.microbatches, 8 * config.pp_size)  # More would not change the ranking.
+        is_tied = any(p.ndim > 1 and len(cutting.holders(name)) > 1 for name, p in model.named_parameters())
+        on_paper = step_time(SCHEDULES[cutting.schedule], cutting.costs, count, recomputes=window.recomputes)
+        return on_paper * (_TIED_ACROSS_RANKS if is_tied else 1)
+
+    best = cuttings[0]
+    for other in cuttings[1:]:
+        best = other if time(other) < _CLEARLY_FASTER * time(best) else best
+    return best
+
+
+def _users(model: nn.Module, flow: Flow) -> dict[str, set[int]]:
+    """What the rehearsal did not use goes first if it is part of the body, like a tower, and else with the head."""
+    body = set(getattr(model, "base_model", model).parameters())
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    users = {name: set(flow.users.get(name, ())) for name in names.values()}
+    for place, block in enumerate(flow.blocks):
+        for parameter in block.module.parameters():
+            users[names[parameter]].add(place)
+    return {name: users[name] or {0 if parameter in body else len(flow.blocks)} for parameter, name in names.items()}
+
+
+def _cut_for(
+    schedule: str, model: nn.Module, flow: Flow, users: dict[str, set[int]], config: ParallelConfig
+) -> Cutting:
+    per_rank, blocks = SCHEDULES[schedule].stages_per_rank, len(flow.blocks)
+    count = config.pp_size * per_rank
+    makes = f"pp_size={config.pp_size} with the {schedule} schedule makes {count} stages"
+    if count > blocks:
+        remedy = "pp_schedule='1f1b'" if config.pp_size <= blocks else f"a pp_size of at most {blocks}"
+        raise ValueError(f"{makes}, but the model has only {blocks} blocks. Use {remedy}.")
+    costs = costs_of(model, flow, {parameter: users[name] for name, parameter in model.named_parameters()}, per_rank)
+    stages = partition(costs, count, flow.obstacles)
+    if stages is None:
+        reason = next(iter(flow.obstacles.values()))
+        raise ValueError(f"{makes}, but the model cannot be cut so often: {reason}. Use dp_shard_size or tp_size.")
+
+    if sizes := config.pp_partition:
+        example = f"such as pp_partition={[len(stage) for stage in stages]}"
+        if len(sizes) != count:
+            raise ValueError(f"{makes}, but pp_partition has {len(sizes)}. Give one number for each, {example}.")
+        if sum(sizes) != blocks:
+            raise ValueError(
+                f"pp_partition adds up to {sum(sizes)} blocks, but the model has {blocks}. Use one {example}."
+            )
+        stages = [range(*edges) for edges in pairwise([0, *accumulate(sizes)])]
+        if reason := next((flow.obstacles[s.start] for s in stages if s.start in flow.obstacles), ""):
+            raise ValueError(f"pp_partition cuts where something would be lost: {reason}. Use one {example}.")
+    stage_costs = [sum(costs[stage.start : stage.stop], Cost()) for stage in stages]
+    return Cutting(flow, schedule, stages, SCHEDULES[schedule].ranks(config.pp_size), users, stage_costs)

@@ -1,0 +1,113 @@
+"""Running a model on made-up inputs and weights, to see what its own `forward` does before any weight is read."""
+
+import inspect
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from hf_parallel.modules import evaluating, function_name, is_recording_hook, map_tensors, temporarily
+from hf_parallel.seeds import mix, seeded
+
+# Called in place of a block's `forward`, with the block, that method, and its arguments.
+Watcher = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+
+class MadeUpWeights(TorchFunctionMode):
+    """Swaps each parameter for random fp32 values that take no memory. Large products are skipped unless `exact`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.exact = False
+        self.names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_tensors(self.stand_in, (args, kwargs or {}))
+        return self.call(func, args, kwargs)
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        if tensor not in self.names:
+            return tensor if tensor.is_cpu and tensor.dtype.itemsize != 2 else _plain(tensor)
+        shape, generator = tensor.shape, torch.Generator().manual_seed(mix(self.names[tensor]))
+        values = torch.randn(sum(shape) + 1, generator=generator)
+        values = 1 + values / 4 if len(shape) < 2 else values / math.sqrt(math.prod(shape[1:]))
+        return values.as_strided(shape, [1] * len(shape))
+
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func is functional.embedding:
+            return torch.randn(*args[0].shape, args[1].shape[1])
+        if func is functional.linear and len(args) > 1 and not self.exact:
+            return torch.zeros(*args[0].shape[:-1], len(args[1]))
+        if function_name(func) == "addmm" and not self.exact:
+            return torch.zeros(len(args[1]), args[2].shape[1])
+        return func(*args, **kwargs)
+
+
+def rehearse(
+    model: nn.Module, inputs: Mapping[str, Any], weights: MadeUpWeights, blocks: list[nn.Module], watcher: Watcher
+) -> Any:
+    """Call `model` with `watcher` around each of `blocks`. The model's hooks and the random state notice nothing."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            for kind in ("_forward_pre_hooks", "_forward_hooks"):
+                kept = OrderedDict(
+                    (key, hook) for key, hook in getattr(module, kind).items() if is_recording_hook(hook)
+                )
+                stack.enter_context(temporarily(module, kind, kept))
+            if hasattr(module, "is_concatenated"):  # Stacked experts treat each token alone, and are large.
+                stack.enter_context(_with_forward(module, lambda hidden, *args, **kwargs: hidden * 0.5))
+        for block in blocks:
+            stack.enter_context(_with_forward(block, partial(_watched, watcher, block, block.forward)))
+        with evaluating(model), torch.no_grad(), seeded(0, torch.device("cpu")), weights:
+            return model(**inputs)
+
+
+def example_inputs(model: Any, rows: int, source: int, target: int) -> dict[str, Any]:
+    """A batch for the model's main input, of `source` tokens if that is text, and of `target` for its decoder."""
+    accepted, config = inspect.signature(model.forward).parameters, getattr(model, "config", None)
+    main = "input_ids" if "input_ids" in accepted else getattr(model, "main_input_name", next(iter(accepted)))
+    inputs: dict[str, Any]
+    if main == "input_ids":
+        tokens = torch.zeros(rows, source, dtype=torch.long)
+        if isinstance(end := getattr(config, "eos_token_id", None), int):
+            tokens[:, -1] = end  # Some heads pool it.
+        tokens = tokens[:, None] if type(model).__name__.endswith("MultipleChoice") else tokens
+        inputs = {main: tokens, "attention_mask": torch.ones_like(tokens)}
+        if "labels" in accepted and accepted["labels"].default is inspect.Parameter.empty:
+            inputs["labels"] = tokens
+    elif main == "pixel_values" and config is not None:
+        size = config.image_size
+        inputs = {main: torch.zeros(rows, config.num_channels, *([size] * 2 if isinstance(size, int) else size))}
+    elif main == "input_features" and config is not None:
+        inputs = {main: torch.zeros(rows, config.num_mel_bins, 2 * config.max_source_positions)}
+    else:
+        raise ValueError(f"its input is {main}, and only text, images and spectrograms are known")
+    inputs |= {"decoder_input_ids": torch.zeros(rows, target, dtype=torch.long), "use_cache": False}
+    return {name: value for name, value in inputs.items() if name in accepted}
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype)
+
+
+def _watched(watcher: Watcher, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return watcher(block, forward, args, kwargs)
+
+
+@contextmanager
+def _with_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    own = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+        if own:
+            module.forward = own
