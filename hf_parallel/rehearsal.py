@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 from hf_parallel.modules import evaluating, function_name, is_recording_hook, map_tensors, temporarily
 from hf_parallel.seeds import mix, seeded
@@ -61,6 +62,8 @@ def rehearse(
                     (key, hook) for key, hook in getattr(module, kind).items() if is_recording_hook(hook)
                 )
                 stack.enter_context(temporarily(module, kind, kept))
+            if isinstance(module, PreTrainedModel) and hasattr(module.config, "use_cache"):
+                stack.enter_context(temporarily(module.config, "use_cache", False))
             if hasattr(module, "is_concatenated"):  # Stacked experts treat each token alone, and are large.
                 stack.enter_context(_with_forward(module, lambda hidden, *args, **kwargs: hidden * 0.5))
         for block in blocks:
@@ -89,7 +92,7 @@ def example_inputs(model: Any, rows: int, source: int, target: int) -> dict[str,
         inputs = {main: torch.zeros(rows, config.num_mel_bins, 2 * config.max_source_positions)}
     else:
         raise ValueError(f"its input is {main}, and only text, images and spectrograms are known")
-    inputs |= {"decoder_input_ids": torch.zeros(rows, target, dtype=torch.long), "use_cache": False}
+    inputs["decoder_input_ids"] = torch.zeros(rows, target, dtype=torch.long)
     return {name: value for name, value in inputs.items() if name in accepted}
 
 

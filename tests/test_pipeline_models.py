@@ -130,7 +130,7 @@ def test_the_head_frozen_parts_and_memory_move_the_cut():
     frozen = llama().requires_grad_(False)
     frozen.model.layers[6:].requires_grad_(True)
     assert _sizes(frozen) == [8, 4]
-    assert _sizes(llama(head="SequenceClassification", vocab_size=2000)) == [3, 9]
+    assert _sizes(llama(head="SequenceClassification", vocab_size=8000)) == [4, 8]
 
 
 @pytest.mark.parametrize(

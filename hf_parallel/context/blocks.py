@@ -115,10 +115,15 @@ def visibility_of(rows: int, length: int, asked: Mapping[str, Any], **options: b
 
 def take_tokens(arguments: Arguments, split: Split, rank: int, rows: int, *, hidden_too: bool) -> Arguments:
     """Cut each of a block's arguments that has a value for each token, such as positions and rotary tables."""
-    hidden = tensors_in(arguments)[0]
+    (args, kwargs), hidden = arguments, tensors_in(arguments)[0]
 
-    def take(tensor: Tensor) -> Tensor:
+    def is_whole(tensor: Tensor) -> bool:
         per_token = 1 < tensor.ndim < 4 and len(tensor) in (1, rows) and tensor.shape[1] == split.length
-        return split.take(tensor, rank) if per_token and (hidden_too or tensor is not hidden) else tensor
+        return per_token and (hidden_too or tensor is not hidden)
 
-    return map_tensors(take, arguments)
+    def take(argument: Any) -> Any:
+        if not any(map(is_whole, tensors_in(argument))):
+            return argument  # not a copy: blocks may leave each other notes in it
+        return map_tensors(lambda tensor: split.take(tensor, rank) if is_whole(tensor) else tensor, argument)
+
+    return tuple(map(take, args)), {name: take(value) for name, value in kwargs.items()}

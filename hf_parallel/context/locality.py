@@ -50,7 +50,7 @@ def obstacle(model: nn.Module, blocks: nn.ModuleList) -> str | None:
                     if culprit := _first_to_differ(block, forward, (args, kwargs), masks[0].split.length):
                         raise _Obstacle(f"{names[culprit]} mixes tokens, or counts them, outside AttentionInterface")
             return forward(*args, **kwargs)
-        except (TypeError, AttributeError) as error:
+        except (TypeError, AttributeError, RuntimeError) as error:
             raise _Obstacle(f"{names[block]} does not attend through AttentionInterface ({error})") from None
 
     def make_mask(batch_size: int, q_length: int, **asked: Any) -> SplitMask:

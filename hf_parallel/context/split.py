@@ -25,9 +25,12 @@ class Split:
     @classmethod
     def of(cls, length: int, degree: int, starts: Tensor | None) -> Self:
         """`starts` is true where a document starts, or None if rows are not packed."""
-        edges = [[]] if starts is None else [row.nonzero()[1:, 0].tolist() for row in starts]
         padded = shard_length(length, degree) * degree
-        return cls(length, torch.stack([_deal([0, *inner, padded], degree) for inner in edges], 1))
+        if starts is None:
+            return cls(length, _deal([0, padded], degree)[:, None])
+        return cls(
+            length, torch.stack([_deal([*row.nonzero()[:, 0].tolist(), length, padded], degree) for row in starts], 1)
+        )
 
     def of_rows(self, rows: Tensor) -> Self:
         return self if self.places.shape[1] == 1 else type(self)(self.length, self.places[:, rows])

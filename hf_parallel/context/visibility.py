@@ -62,7 +62,7 @@ class Visibility:
         for query in torch.linspace(0, length - 1, _CHECKED_QUERIES).long().unique().tolist():
             expected = (places >= first[:, query, None]) & (places < stop[:, query, None])
             if (sees(row, head, torch.full_like(places, query), places) != expected).any():
-                raise ValueError("Under cp_size a token must attend to one run of tokens around it. Use tp_size.")
+                raise ValueError("Under cp_size a token must attend to one run of tokens. Use tp_size.")
         return cls(first.cpu(), stop.cpu(), mask, **options)
 
     def between(self, rows: Tensor, queries: Tensor, keys: Tensor) -> Staircase:

@@ -139,21 +139,23 @@ class _Tracer(MadeUpWeights):
             _mark(tensor, {(len(self.calls) - 1, _INSIDE)} if self._in_block else _sources(given))
         return result
 
-    def use(self, values: Any) -> None:
+    def use(self, values: Any, *, only_given: bool = False) -> None:
+        """A dict in which some blocks leave notes may be given to all, so being given a note is no use of it."""
         place = len(self.calls) - self._in_block
         for source in _sources(tensors_in(values)):
             if isinstance(source, str):
                 self.users[source].add(place)
-            elif source[0] < place:
+            elif source[0] < place and not (only_given and source[1] == _INSIDE):
                 self.last_user[source] = place
 
     def run_block(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self.use((args, kwargs))
+        self.use((args, kwargs), only_given=True)
         place, call = len(self.calls), _Call(block, tensors_in((args, kwargs))[0].shape)
         self.calls.append(call)
         recorded = recorded_router_logits()
         known, self._in_block = len(recorded), True
         output = forward(*args, **kwargs)
+        self.use(output)
         self._in_block = False
 
         def as_result(tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 
 from hf_parallel.mesh import Axis, exchange, wait
+from hf_parallel.pipeline.backward import can_split_backward
 
 # Given a stage, the number of a micro-batch and what the stage received, returns an activation or the final result.
 Forward = Callable[[int, int, Tensor | None], Any]
@@ -178,9 +179,9 @@ class _Stage(pipelining.PipelineStage):
             input_args=example,
             output_args=example,
             group=pipeline.axis.group,
-            dw_builder=None if split_backward else lambda: lambda: None,
         )
-        self._pipeline = pipeline
+        self._pipeline, self._split_backward = pipeline, split_backward
+        self._unsplit: set[int] = set()  # micro-batches whose first half of the backward pass did it all
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         if not self.is_first:
@@ -196,8 +197,16 @@ class _Stage(pipelining.PipelineStage):
             )
         return super().get_bwd_recv_ops(bwd_chunk_id)
 
-    def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
-        super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
+    def backward_one_chunk(
+        self, bwd_chunk_id: int, loss: Any = None, full_backward: bool = True, last_backward: bool = False
+    ) -> None:
+        (output,), received = self.fwd_cache[bwd_chunk_id]
+        if not full_backward and not (
+            self._split_backward and (self.is_first or can_split_backward(output, received[0]))
+        ):
+            self._unsplit.add(bwd_chunk_id)
+            full_backward = True
+        super().backward_one_chunk(bwd_chunk_id, loss, full_backward, last_backward)
         if not self.is_first:
             (gradient,) = self.bwd_cache[bwd_chunk_id]
             if gradient is None:
@@ -205,3 +214,9 @@ class _Stage(pipelining.PipelineStage):
             self.bwd_cache[bwd_chunk_id] = (gradient.contiguous(),)
         for info in (*self.args_recv_info[bwd_chunk_id], *self.grad_recv_info[bwd_chunk_id]):
             info.buffer = None
+
+    def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
+        if bwd_chunk_id in self._unsplit:
+            self._unsplit.remove(bwd_chunk_id)
+        else:
+            super().backward_weight_one_chunk(bwd_chunk_id, last_backward)
