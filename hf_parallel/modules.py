@@ -22,6 +22,11 @@ def function_name(func: Any) -> str:
     return func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
 
 
+def changes_in_place(func: Any) -> bool:
+    name = function_name(func)
+    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+
 @contextmanager
 def temporarily(owner: Any, name: str, value: Any) -> Iterator[None]:
     before = getattr(owner, name)

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -14,11 +14,15 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from hf_parallel.modules import evaluating, function_name, is_recording_hook, map_tensors, temporarily
+from hf_parallel.modules import changes_in_place, function_name, is_recording_hook, map_tensors, temporarily
 from hf_parallel.seeds import mix, seeded
 
 # Called in place of a block's `forward`, with the block, that method, and its arguments.
 Watcher = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+
+class EndOfRehearsal(Exception):
+    """For a watcher that has seen enough."""
 
 
 class MadeUpWeights(TorchFunctionMode):
@@ -30,6 +34,8 @@ class MadeUpWeights(TorchFunctionMode):
         self.names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if changes_in_place(func) and args and isinstance(args[0], Tensor) and args[0] in self.names:
+            raise ValueError(f"its forward pass changes {self.names[args[0]]}")
         args, kwargs = map_tensors(self.stand_in, (args, kwargs or {}))
         return self.call(func, args, kwargs)
 
@@ -54,21 +60,19 @@ class MadeUpWeights(TorchFunctionMode):
 def rehearse(
     model: nn.Module, inputs: Mapping[str, Any], weights: MadeUpWeights, blocks: list[nn.Module], watcher: Watcher
 ) -> Any:
-    """Call `model` with `watcher` around each of `blocks`. The model's hooks and the random state notice nothing."""
+    """Call `model` with `watcher` around each of `blocks`. The model, its hooks and the random state notice nothing."""
     with ExitStack() as stack:
         for module in model.modules():
-            for kind in ("_forward_pre_hooks", "_forward_hooks"):
-                kept = OrderedDict(
-                    (key, hook) for key, hook in getattr(module, kind).items() if is_recording_hook(hook)
-                )
-                stack.enter_context(temporarily(module, kind, kept))
+            stack.enter_context(_restored(module))
+            module.training, module._forward_pre_hooks = False, OrderedDict()
+            module._forward_hooks = OrderedDict(e for e in module._forward_hooks.items() if is_recording_hook(e[1]))
             if isinstance(module, PreTrainedModel) and hasattr(module.config, "use_cache"):
                 stack.enter_context(temporarily(module.config, "use_cache", False))
             if hasattr(module, "is_concatenated"):  # Stacked experts treat each token alone, and are large.
-                stack.enter_context(_with_forward(module, lambda hidden, *args, **kwargs: hidden * 0.5))
+                module.forward = lambda hidden, *args, **kwargs: hidden * 0.5
         for block in blocks:
-            stack.enter_context(_with_forward(block, partial(_watched, watcher, block, block.forward)))
-        with evaluating(model), torch.no_grad(), seeded(0, torch.device("cpu")), weights:
+            block.forward = partial(_watched, watcher, block, block.forward)
+        with suppress(EndOfRehearsal), torch.no_grad(), seeded(0, torch.device("cpu")), weights:
             return model(**inputs)
 
 
@@ -81,7 +85,6 @@ def example_inputs(model: Any, rows: int, source: int, target: int) -> dict[str,
         tokens = torch.zeros(rows, source, dtype=torch.long)
         if isinstance(end := getattr(config, "eos_token_id", None), int):
             tokens[:, -1] = end  # Some heads pool it.
-        tokens = tokens[:, None] if type(model).__name__.endswith("MultipleChoice") else tokens
         inputs = {main: tokens, "attention_mask": torch.ones_like(tokens)}
         if "labels" in accepted and accepted["labels"].default is inspect.Parameter.empty:
             inputs["labels"] = tokens
@@ -105,12 +108,12 @@ def _watched(watcher: Watcher, block: nn.Module, forward: Callable[..., Any], /,
 
 
 @contextmanager
-def _with_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get("forward")
-    module.forward = forward
+def _restored(module: nn.Module) -> Iterator[None]:
+    """Also of whatever its `forward` caches."""
+    before = dict(vars(module))
+    module._buffers = dict(module._buffers)
     try:
         yield
     finally:
-        del module.forward
-        if own:
-            module.forward = own
+        vars(module).clear()
+        vars(module).update(before)

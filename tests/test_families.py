@@ -46,17 +46,17 @@ def test_pipeline_parallel(pool, name):
     assert_parity(pool, {**CASES, **VARIANTS}[name], "pp=2")
 
 
-@pytest.mark.parametrize("family", [family for family in models.DECODERS if family != "falcon"])
+@pytest.mark.parametrize("family", models.DECODERS)
 def test_context_parallel(pool, family):
     assert_parity(pool, CASES[family], "cp=2")
 
 
 @pytest.mark.parametrize(
-    ("family", "layout"), [("falcon", "cp=2"), ("bert", "tp=2,sequence_parallel=true"), ("t5", "cp=2")]
+    ("family", "layout"), [("falcon-alibi", "cp=2"), ("bert", "tp=2,sequence_parallel=true"), ("t5", "cp=2")]
 )
 def test_axes_that_a_family_cannot_use_are_refused(pool, family, layout):
-    message = refusal(pool, CASES[family], layout)
-    assert family in message
+    message = refusal(pool, (case := {**CASES, **VARIANTS}[family]), layout)
+    assert case.family in message
     assert "tp_size" in message
 
 

@@ -47,6 +47,7 @@ CHECKPOINTED = {"activation_checkpointing": True}
         (KINDS["T5"], "pp=2,pp_schedule=interleaved,tp=2"),
         (Case("t5", args=CHECKPOINTED), "pp=2,pp_schedule=dualpipev,dp_shard=2"),
         (Case("bart", "SequenceClassification", prepare=models.with_lora), "pp=3"),
+        (Case("fnet", "MaskedLM"), "pp=2"),  # It runs a pooler whose output it drops.
         (KINDS["encoder"], "pp=2,pp_schedule=gpipe,cp=2"),
         (Case("llava", args=CHECKPOINTED), "pp=2,pp_schedule=zbv,dp_shard=2"),
         (KINDS["vision and language"], "pp=2,tp=2"),
@@ -166,3 +167,15 @@ def test_times_on_paper_are_the_known_ones(schedule, bubble):
     per_rank = SCHEDULES[schedule].stages_per_rank
     stages = [Cost(*[1 / (3 * per_rank)] * 3)] * (4 * per_rank)
     assert step_time(SCHEDULES[schedule], stages, 16) == pytest.approx(16 + bubble)
+
+
+def test_the_rehearsal_leaves_no_trace():
+    model, calls = models.tiny_model("t5"), []
+    state = torch.get_rng_state()
+    for module in model.modules():
+        module.register_forward_hook(lambda *call: calls.append(call))
+    before = [dict(vars(module)) for module in model.modules()]
+    _cutting(model)
+    assert not calls
+    assert [dict(vars(module)) for module in model.modules()] == before
+    assert torch.equal(torch.get_rng_state(), state)

@@ -18,7 +18,7 @@ from hf_parallel.context.split import Split
 from hf_parallel.context.visibility import Visibility
 from hf_parallel.mesh import Axis
 from hf_parallel.modules import Arguments, body_of, instances_in, map_input, map_instances, temporarily, tensors_in
-from hf_parallel.rehearsal import MadeUpWeights, example_inputs, rehearse
+from hf_parallel.rehearsal import EndOfRehearsal, MadeUpWeights, example_inputs, rehearse
 
 _LENGTH = 12
 _STOCK_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.Dropout, nn.Identity, nn.ModuleList, nn.ModuleDict)
@@ -49,6 +49,8 @@ def obstacle(model: nn.Module, blocks: nn.ModuleList) -> str | None:
                 with temporarily(weights, "exact", True):
                     if culprit := _first_to_differ(block, forward, (args, kwargs), masks[0].split.length):
                         raise _Obstacle(f"{names[culprit]} mixes tokens, or counts them, outside AttentionInterface")
+            if block is blocks[-1]:
+                raise EndOfRehearsal
             return forward(*args, **kwargs)
         except (TypeError, AttributeError, RuntimeError) as error:
             raise _Obstacle(f"{names[block]} does not attend through AttentionInterface ({error})") from None

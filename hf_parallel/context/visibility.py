@@ -58,7 +58,8 @@ class Visibility:
                 inside, outside = middle.where(is_seen, inside), outside.where(is_seen, middle)
             return inside
 
-        first, stop = last_seen(-1), last_seen(length) + 1
+        first = last_seen(-1)
+        stop = (last_seen(length) + 1).where(sees(row, head, places, places), first)  # An unused window may be 0.
         for query in torch.linspace(0, length - 1, _CHECKED_QUERIES).long().unique().tolist():
             expected = (places >= first[:, query, None]) & (places < stop[:, query, None])
             if (sees(row, head, torch.full_like(places, query), places) != expected).any():
@@ -66,7 +67,7 @@ class Visibility:
         return cls(first.cpu(), stop.cpu(), mask, **options)
 
     def between(self, rows: Tensor, queries: Tensor, keys: Tensor) -> Staircase:
-        """For rising positions, [rows or 1, tokens]. Those past the end of the sequence see nothing and are not seen."""
+        """For rising positions, [rows or 1, tokens]. Those past the sequence's end neither see nor are seen."""
         length, beyond = self._first.shape[1], 1 + int(max(queries.max(), keys.max()))
         queries, keys = (places.expand(len(rows), -1).contiguous() for places in (queries, keys))
 

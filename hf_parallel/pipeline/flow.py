@@ -7,15 +7,21 @@ what must cross the boundaries in between.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hf_parallel.modules import function_name, map_tensors, recorded_router_logits, stacks_of, tensors_in
-from hf_parallel.rehearsal import MadeUpWeights, example_inputs, rehearse
+from hf_parallel.modules import (
+    changes_in_place,
+    function_name,
+    map_tensors,
+    recorded_router_logits,
+    stacks_of,
+    tensors_in,
+)
+from hf_parallel.rehearsal import EndOfRehearsal, MadeUpWeights, example_inputs, rehearse
 
 Result = tuple[int, int]  # the place of a block, and the number of one of its results
 Shape = tuple[int | str, ...]  # each size is fixed, or names one of the batch's extents
@@ -60,13 +66,18 @@ def trace(model: nn.Module) -> Flow:
     if not stacks:
         raise ValueError("it has no list of blocks")
     first = _Tracer(model)
-    first.use(rehearse(model, example_inputs(model, **_TRIALS[0]), first, list(stacks), first.run_block))
+    try:
+        first.use(rehearse(model, example_inputs(model, **_TRIALS[0]), first, list(stacks), first.run_block))
+    except Exception:
+        # A head may want labels, or inputs of another form. What it has touched by then is taken for all it needs.
+        if len(first.calls) < len(stacks) or first.calls[-1].returns is None:
+            raise
+    first.use(first.since_last_block)
     order = [call.block for call in first.calls]
     if twice := next((block for block in order if order.count(block) > 1), None):
         raise ValueError(f"{names[twice]} runs more than once")
     second = _Tracer(model, stop_after=len(order))
-    with suppress(_Enough):
-        rehearse(model, example_inputs(model, **_TRIALS[1]), second, list(stacks), second.run_block)
+    rehearse(model, example_inputs(model, **_TRIALS[1]), second, list(stacks), second.run_block)
 
     blocks = [
         Block(
@@ -97,10 +108,6 @@ def _shape(one: torch.Size, two: torch.Size) -> Shape | None:
     return None if None in shape else tuple(size for size in shape if size is not None)
 
 
-class _Enough(Exception):
-    pass
-
-
 @dataclass
 class _Call:
     block: nn.Module
@@ -117,6 +124,7 @@ class _Tracer(MadeUpWeights):
         self.calls: list[_Call] = []
         self.users: dict[str, set[int]] = defaultdict(set)
         self.last_user: dict[Result, int] = {}
+        self.since_last_block: list[Tensor] = []  # all that was computed, whether or not it is returned
         self._stop_after, self._in_block = stop_after, False
 
     def stand_in(self, tensor: Tensor) -> Tensor:
@@ -128,13 +136,15 @@ class _Tracer(MadeUpWeights):
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result, name, given = super().call(func, args, kwargs), function_name(func), tensors_in((args, kwargs))
         made = [tensor for tensor in tensors_in(result) if not any(tensor is other for other in given)]
-        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+        if changes_in_place(func):
             made += [tensor for target in given[:1] for tensor in (target, target._base) if tensor is not None]
         if name.startswith("new_") or name.endswith("_like"):
             given = []
         given = given[:1] if name in _READ_ONLY_THE_FIRST else given
         if made and self._in_block:
             self.use(given)
+        elif not self._in_block:
+            self.since_last_block += made
         for tensor in made:
             _mark(tensor, {(len(self.calls) - 1, _INSIDE)} if self._in_block else _sources(given))
         return result
@@ -163,8 +173,9 @@ class _Tracer(MadeUpWeights):
             return _mark(tensor.clone(), {(place, len(call.results) - 1)})
 
         call.returns, recorded[known:] = map_tensors(as_result, (output, recorded[known:]))
+        self.since_last_block = []
         if len(self.calls) == self._stop_after:
-            raise _Enough
+            raise EndOfRehearsal
         return call.returns
 
 

@@ -84,7 +84,8 @@ class Stages:
 
     def keep_only_mine(self, shapes: Mapping[Tensor, torch.Size]) -> None:
         """`shapes` gives the shape that each parameter's shard would have."""
-        holders = self.holders()
+        holders, seen = self.holders(), self.cutting.flow.users
+        unseen = {parameter for name, parameter in self._model.named_parameters() if name not in seen}
         for owner, name, parameter in parameter_slots(self._model):
             if self._rank not in holders[parameter]:
                 hollow = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
@@ -92,7 +93,8 @@ class Stages:
                 # Later stages still run the embedding, for its shape. One NaN takes no memory, and shows any other use.
                 delattr(owner, name)
                 setattr(owner, name, self._nan(shapes[parameter], parameter.dtype))
-                owner.register_forward_pre_hook(self._check_not_after_the_blocks)
+                if parameter in unseen:
+                    owner.register_forward_pre_hook(self._check_not_after_the_blocks)
         mine = [place for stage, places in enumerate(self.cutting.stages) for place in places if self._is_mine(stage)]
         for stack, slots in self._lists(mine).items():
             stack._modules.update({key: slot for key, slot in slots.items() if not slot._modules})

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import modeling_utils
 
 from hf_parallel.layout import Box, index, overlap, slabs, whole
-from hf_parallel.modules import function_name, map_tensors, temporarily
+from hf_parallel.modules import changes_in_place, function_name, map_tensors, temporarily
 from hf_parallel.weights.pending import Pending, read, realise
 from hf_parallel.weights.safetensors_files import SafetensorsFile
 
@@ -34,8 +34,8 @@ def _postponed(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name, first = function_name(func), args[0] if args else None
     if name == "equal":
         return _equal(*args)
-    changes_in_place = (name.endswith("_") and not name.endswith("__")) or name == "__setitem__" or "out" in kwargs
-    if changes_in_place or name == "data" or (isinstance(first, nn.Parameter) and name != "detach"):
+    is_changed = changes_in_place(func) or "out" in kwargs
+    if is_changed or name == "data" or (isinstance(first, nn.Parameter) and name != "detach"):
         return None
     if isinstance(first, Pending) and name == "to":
         sample = func(torch.empty(0, dtype=first.dtype), *args[1:], **kwargs)

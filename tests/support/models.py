@@ -27,7 +27,8 @@ CONFIGS = {
     "phi3": _LLAMA,
     "olmo2": _LLAMA,
     "granite": {**_LLAMA, "embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.5},
-    "gpt_oss": {**_LLAMA, **_WINDOW, **_EXPERTS, "num_local_experts": 2, "intermediate_size": 4},
+    "gpt_oss": {**_LLAMA, **_WINDOW, **_EXPERTS, "num_local_experts": 2, "intermediate_size": 4}
+    | {"num_key_value_heads": 2},
     "gpt2": _GPT2,
     "gpt_bigcode": _GPT2,
     "gpt_neox": {**_ENCODER, "num_hidden_layers": 4},
@@ -54,6 +55,7 @@ OTHERS = {
         "vision_config": _TOWER,
         "image_token_id": 0,
     },
+    "fnet": _BERT,
     "modernbert": {**_ENCODER, "local_attention": 6, "global_attn_every_n_layers": 2},
 }
 ENCODERS = {
