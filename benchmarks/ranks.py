@@ -10,11 +10,13 @@ from typing import Any
 _MARK = "RESULT "
 
 
-def measure(script: str, ranks: int, *arguments: str) -> list[dict[str, Any]]:
+def measure(script: str, ranks: int, *arguments: str, exact_memory: bool = False) -> list[dict[str, Any]]:
     """Run `script --measure ...` under torchrun, and return what each rank reported."""
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command += [f"--nproc-per-node={ranks}", script, "--measure", *arguments]
     environment = dict(os.environ, OMP_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    if exact_memory:  # Then glibc gives each freed tensor back, and resident memory is what tensors hold.
+        environment["MALLOC_MMAP_THRESHOLD_"] = str(2**14)
     finished = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
     if finished.returncode:
         sys.exit(finished.stderr)

@@ -85,7 +85,11 @@ def _streams(family, layout, folder):
 
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [*(("gpt2", layout) for layout in [*PAIRS, SEQUENCE]), ("opt", "tp=2,pp=2"), ("opt", SEQUENCE)],
+    [
+        *(("gpt2", layout) for layout in [*PAIRS, SEQUENCE, "cp=2,cp_method=ulysses"]),
+        ("opt", "tp=2,pp=2"),
+        ("opt", SEQUENCE),
+    ],
 )
 def test_streams_repeat_only_where_activations_are_replicated(pool, tmp_path, family, layout):
     ranks = pool.run(ranks_for(layout), _streams, family, layout, tmp_path)
@@ -129,6 +133,8 @@ def test_equal_heads_get_different_attention_masks(pool, tmp_path):
         *(("gpt2", layout) for layout in ("tp=2", "tp=2,cp=2", f"{SEQUENCE},pp=2,pp_schedule=1f1b", "cp=2,dp_shard=2")),
         *((family, SEQUENCE) for family in ("opt", "mixtral")),
         ("bart", "tp=2"),
+        ("bert", "cp=2,cp_method=ulysses"),
+        ("t5", "pp=3"),
     ],
 )
 def test_checkpointing_replays_every_mask(pool, tmp_path, family, layout):
@@ -163,6 +169,23 @@ def test_replicated_weights_are_bit_equal_after_20_steps(pool, tmp_path, family,
                 copies[name, box].append(values)
     assert sum(len(values) > 1 for values in copies.values()) >= 5
     assert all(torch.equal(first, other) for first, *others in copies.values() for other in others)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "layer"),
+    [("t5", "pp=2,pp_partition=3+1", "encoder.dropout"), ("bert", "cp=2", "bert.embeddings")],
+)
+def test_what_several_ranks_compute_outside_the_blocks_gets_one_mask(pool, tmp_path, family, layout, layer):
+    def last_mask():
+        case = Case(family, config=with_dropout(family, 0.5), train_data=models.samples([9]))
+        trainer, seen = case.trainer(tmp_path, plugin_for(layout)), []
+        trainer.model.get_submodule(layer).register_forward_hook(lambda *call: seen.append(call[-1] == 0))
+        trainer.train()
+        return seen[-1]
+
+    first, second = pool.run(2, last_mask)
+    assert first.any()
+    assert torch.equal(first, second)
 
 
 def test_masks_follow_the_seed(pool, tmp_path):

@@ -234,7 +234,10 @@ def test_the_replay_finds_peers_that_both_send_first():
     assert not _stuck_ranks([[[there, back]], [[back, there]]])
 
 
-@pytest.mark.parametrize("layout", ["cp=3", "pp=2,cp=2", "pp=2,tp=2,pp_schedule=1f1b", "pp=4", "pp=2,dp_shard=2"])
+@pytest.mark.parametrize(
+    "layout",
+    ["cp=3", "pp=2,cp=2,cp_method=ulysses", "pp=2,cp=2", "pp=2,tp=2,pp_schedule=1f1b", "pp=4", "pp=2,dp_shard=2"],
+)
 def test_the_order_of_calls_cannot_deadlock_nccl(pool, tmp_path, layout):
     steps, groups = zip(*pool.run(ranks_for(layout), _record, layout, tmp_path), strict=True)
     assert all(made == groups[0] for made in groups)

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 import torch
 
@@ -9,21 +11,20 @@ BOTH = ["pp=2,pp_schedule=1f1b", "pp=2,pp_schedule=zbv"]
 TIED = {"tie_word_embeddings": True}
 # Windows of 4, 4 and 1 rows, in batches whose lengths all differ.
 RAGGED = Case(config=TIED, batch=4, accumulation=2, train_data=models.samples([16, 9, 23, 16, 5, 7, 30, 4, 11]))
-
-
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_changing_lengths_and_fewer_rows_than_stages(pool, schedule):
-    assert_parity(pool, RAGGED, f"pp=2,pp_schedule={schedule}")
-
-
-@pytest.mark.parametrize("layout", ["pp=3,pp_schedule=1f1b", "pp=4,pp_schedule=1f1b", "pp=3,pp_schedule=zbv"])
-def test_longer_pipelines(pool, layout):
-    assert_parity(pool, Case(config={**TIED, "num_hidden_layers": 7}, predict=True), layout)
-
-
-@pytest.mark.parametrize("layout", ["pp=2,num_microbatches=3", "num_microbatches=3", "dp_shard=2,num_microbatches=3"])
-def test_a_given_number_of_microbatches(pool, layout):
-    assert_parity(pool, Case(), layout)
+IN_ORDER = {"train_sampling_strategy": "sequential"}
+_ROWS = models.samples([16, 9, 23, 16, 5, 7, 30, 4, 11, 8, 13])
+_ROWS[2]["labels"] = [-100] * 23
+LONG_AND_RAGGED = {
+    tied: Case(
+        config={"tie_word_embeddings": tied, "num_hidden_layers": 9},
+        batch=10,
+        accumulation=2,
+        train_data=_ROWS,
+        args=IN_ORDER,
+        predict=True,
+    )
+    for tied in (True, False)
+}
 
 
 def _frozen_but(*trained):
@@ -35,7 +36,70 @@ def _frozen_but(*trained):
     return prepare
 
 
-@pytest.mark.parametrize("layout", [*BOTH, "pp=2,pp_schedule=1f1b,dp_shard=2", "pp=2,dp_shard=2"])
+FROZEN_AND_CHECKPOINTED = Case(prepare=_frozen_but("layers.3", "lm_head"), args={"activation_checkpointing": True})
+
+
+@pytest.mark.parametrize(
+    ("schedule", "size", "tied"),
+    [
+        # Each schedule runs tied and untied here, on two of the sizes. The sweep has the rest.
+        pytest.param(schedule, size, tied, marks=() if (number + tied) % 3 == size - 2 else pytest.mark.sweep)
+        for number, schedule in enumerate(SCHEDULES)
+        for size in (2, 3, 4)
+        for tied in (True, False)
+    ],
+)
+def test_changing_lengths_short_windows_and_microbatches_without_labels(pool, schedule, size, tied):
+    assert_parity(pool, LONG_AND_RAGGED[tied], f"pp={size},pp_schedule={schedule}")
+
+
+@pytest.mark.parametrize(
+    ("schedule", "others"),
+    [
+        pytest.param(schedule, others, marks=() if (number + shift) % 4 == 0 else pytest.mark.sweep)
+        for number, schedule in enumerate(SCHEDULES)
+        for shift, others in enumerate(["dp_shard=2", "tp=2", "tp=2,sequence_parallel=true", "cp=2"])
+    ],
+)
+@pytest.mark.parametrize("case", [RAGGED, FROZEN_AND_CHECKPOINTED], ids=["plain", "frozen and checkpointed"])
+def test_each_schedule_with_each_axis(pool, case, schedule, others):
+    assert_parity(pool, case, f"pp=2,pp_schedule={schedule},{others}")
+
+
+def test_one_schedule_step_covers_the_window_and_nothing_is_padded(pool, tmp_path):
+    def events():
+        case = Case(batch=4, accumulation=4, train_data=models.samples([16, 9, 23, 5]), args=IN_ORDER)
+        trainer, seen = case.trainer(tmp_path, plugin_for(BOTH[0])), []
+        layer = next(module for name, module in trainer.model.named_modules() if name.endswith("mlp"))
+        layer.register_forward_hook(lambda _, args, output: seen.append(output.shape[1]))
+        layer.register_full_backward_hook(lambda _, __, gradients: seen.append(-gradients[0].shape[1]))
+        trainer.train()
+        return seen
+
+    last, first = pool.run(2, events)
+    assert (first, last) == ([16, 9, -16, 23, -9, 5, -23, -5], [16, -16, 9, -9, 23, -23, 5, -5])
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zbv", "dualpipev"])
+def test_a_checkpointed_block_is_recomputed_once(pool, tmp_path, schedule):
+    def calls():
+        case = Case(args={"activation_checkpointing": True, "max_steps": 1})
+        trainer, seen = case.trainer(tmp_path, plugin_for(f"pp=2,pp_schedule={schedule}")), Counter()
+        for name, module in trainer.model.named_modules():
+            if name.endswith("mlp"):
+                module.register_forward_pre_hook(lambda *_, name=name: seen.update([name]))
+        trainer.train()
+        return [*seen.values()]
+
+    assert pool.run(2, calls) == [[2 * 8] * 2] * 2
+
+
+@pytest.mark.parametrize("layout", ["pp=2,num_microbatches=3", "num_microbatches=3", "dp_shard=2,num_microbatches=3"])
+def test_a_given_number_of_microbatches(pool, layout):
+    assert_parity(pool, Case(), layout)
+
+
+@pytest.mark.parametrize("layout", [*BOTH, "pp=2,pp_schedule=1f1b,dp_shard=2", "pp=2,pp_schedule=zbv,dp_shard=2"])
 @pytest.mark.parametrize(
     "prepare",
     [
@@ -58,7 +122,9 @@ def test_scales_caps_and_masks_stay_in_place(pool, family, layout):
         assert next(name for name in ranks[0]["shapes"] if "layers" in name).startswith("model.layers.3.")
 
 
-@pytest.mark.parametrize("layout", [*BOTH, "pp=2,dp_shard=2", "pp=2,tp=2,sequence_parallel=true", "pp=2,cp=2"])
+@pytest.mark.parametrize(
+    "layout", [*BOTH, "pp=2,pp_schedule=zbv,dp_shard=2", "pp=2,tp=2,sequence_parallel=true", "pp=2,cp=2"]
+)
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_activation_checkpointing(pool, layout, reentrant):
     options = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": reentrant}}
@@ -72,7 +138,7 @@ def _modes(layout, folder):
     return [*seen, trainer.train().training_loss], predictions
 
 
-@pytest.mark.parametrize(("layout", "ranks"), [(BOTH[0], 2), (BOTH[1], 2), ("pp=2,dp_shard=2", 4)])
+@pytest.mark.parametrize(("layout", "ranks"), [(BOTH[0], 2), (BOTH[1], 2), ("pp=2,pp_schedule=zbv,dp_shard=2", 4)])
 def test_evaluate_train_predict_train(pool, tmp_path, layout, ranks):
     expected = _modes(None, tmp_path)
     for result in pool.run(ranks, _modes, layout, tmp_path):
@@ -80,14 +146,19 @@ def test_evaluate_train_predict_train(pool, tmp_path, layout, ranks):
         assert_close(result[1], expected[1], "predictions")
 
 
-def test_tied_copies_stay_equal_under_adamw(pool, tmp_path):
+@pytest.mark.parametrize(("family", "layout"), [("llama", "pp=2,pp_schedule=1f1b"), ("t5", "pp=4")])
+def test_tied_copies_stay_equal_under_adamw(pool, tmp_path, family, layout):
     def embedding():
-        case = Case(config=TIED, args={"optim": "adamw_torch_fused", "num_train_epochs": 4, "max_grad_norm": 1.0})
-        trainer = case.trainer(tmp_path, plugin_for("pp=2,pp_schedule=1f1b"))
+        case = Case(
+            family, config=TIED, args={"optim": "adamw_torch_fused", "num_train_epochs": 4, "max_grad_norm": 1.0}
+        )
+        trainer = case.trainer(tmp_path, plugin_for(layout))
         trainer.train()
-        return trainer._parallel.weights.parameters()["model.embed_tokens.weight"].detach()
+        weight = trainer.model.get_input_embeddings().weight
+        return weight.detach() if isinstance(weight, torch.nn.Parameter) else None
 
-    first, *others = pool.run(4, embedding)
+    first, *others = (weight for weight in pool.run(4, embedding) if weight is not None)
+    assert len(others) >= 2
     assert all(torch.equal(first, other) for other in others)
 
 

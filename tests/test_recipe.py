@@ -15,6 +15,7 @@ from tests.support.launching import ROOT, launch
 from tests.support.parity import assert_close
 
 sys.path.insert(0, str(ROOT / "recipes"))
+from long_context import pack
 from text_data import DataArguments, load_texts
 
 TEXTS = ['A "quoted" text, with a comma;\nand two lines.', "NA", "Ünïcode 123"]
@@ -32,9 +33,9 @@ def tiny_llama(tmp_path_factory):
     return folder
 
 
-def run_recipe(folder, *flags, **options):
+def run_recipe(folder, *flags, script="recipes/llama.py", **options):
     """Returns the logged losses, the held-out loss before and after, and all that was printed."""
-    code, output = launch("recipes/llama.py", "--output_dir", folder, *flags, **options)
+    code, output = launch(script, "--output_dir", folder, *flags, **options)
     assert code == 0, output
     history = json.loads((folder / "trainer_state.json").read_text())["log_history"]
     held_out = re.search(r"Held-out loss: ([\d.]+) before, ([\d.]+) after", output)
@@ -62,6 +63,17 @@ def test_pretraining_from_a_config_on_a_file(tiny_llama, tmp_path):
     flags = ["--config_name", tiny_llama / "config.json", "--tokenizer_name", tiny_llama, "--learning_rate", 0.01]
     flags += ["--train_file", tmp_path / "text.txt", "--block_size", 31, "--parallel_config", "tp=2"]
     _, (before, after), _ = run_recipe(tmp_path, *flags)
+    assert after < before
+
+
+def test_the_long_context_recipe_packs_documents_and_splits_them(tiny_llama, tmp_path):
+    assert pack([[5, 6, 7], [8, 9, 10, 11], [12]], 5) == {
+        "input_ids": [[5, 6, 7, 8, 9], [10, 11, 12]],
+        "position_ids": [[0, 1, 2, 0, 1], [0, 1, 0]],
+    }
+    flags = ["--model_name_or_path", tiny_llama, "--learning_rate", 0.01]
+    _, (before, after), output = run_recipe(tmp_path, *flags, script="recipes/long_context.py")
+    assert "Layout: cp=2" in output
     assert after < before
 
 
