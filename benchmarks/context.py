@@ -7,6 +7,8 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from itertools import product
 from typing import Any
 from unittest import mock
 
@@ -21,7 +23,7 @@ SHAPE = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4,
 LENGTHS = (2048, 4096, 10240, 20480)
 CONFIG = LlamaConfig(**SHAPE, num_hidden_layers=8, vocab_size=1024, max_position_embeddings=max(LENGTHS))
 LAYOUTS = {"cp=1": 1, "cp=2": 2, "cp=2,cp_method=ulysses": 2, "cp=4": 4}
-DOCUMENTS = (5200, 130, 1700, 20, 842, 300)
+PACKINGS = {"one": (8192,), "long first": (5200, 130, 1700, 20, 842, 300), "long last": (300, 842, 20, 1700, 130, 5200)}
 deal_by_document = split._deal
 SPLITS = {
     "contiguous": lambda edges, degree: torch.arange(edges[-1]).view(degree, -1),
@@ -57,12 +59,16 @@ def measure_memory(layout: str, folder: str) -> None:
     trainer.end()
 
 
-def measure_balance(name: str, folder: str) -> None:
-    trainer, positions = trainer_for("cp=2", folder), torch.cat([torch.arange(length) for length in DOCUMENTS])[None]
-    with mock.patch.object(split, "_deal", SPLITS[name]):
-        seconds = statistics.median(one_step(trainer, DOCUMENTS) for _ in range(5))
-        mine = split.Split.of(sum(DOCUMENTS), 2, positions == 0).take(positions + 1, trainer.args.process_index)
-    report(seconds=seconds, rank=trainer.args.process_index, pairs=int(mine.sum()))
+def measure_balance(folder: str) -> None:
+    trainer = trainer_for("cp=2", folder)
+    seconds, pairs = defaultdict(list), {}
+    for _, packing, name in product(range(5), PACKINGS, SPLITS):  # in turn, so that drift in speed hits all alike
+        positions, key = torch.cat([torch.arange(length) for length in PACKINGS[packing]])[None], f"{packing} | {name}"
+        with mock.patch.object(split, "_deal", SPLITS[name]):
+            seconds[key].append(one_step(trainer, PACKINGS[packing]))
+            shards = split.Split.of(positions.shape[1], 2, positions == 0)
+        pairs[key] = [int(shards.take(positions + 1, rank).sum()) / 1e6 for rank in range(2)]
+    report(seconds={key: statistics.median(times) for key, times in seconds.items()}, pairs=pairs)
     trainer.end()
 
 
@@ -78,17 +84,17 @@ def memory(folder: str) -> None:
 
 
 def balance(folder: str) -> None:
-    print("| split | millions of pairs on each rank | busiest / mean | seconds for a step |\n| --- | --- | --- | --- |")
-    for name in SPLITS:
-        ranks = sorted(measure(__file__, 2, "balance", name, folder), key=lambda rank: rank["rank"])
-        pairs, seconds = [rank["pairs"] / 1e6 for rank in ranks], max(rank["seconds"] for rank in ranks)
+    print("| documents | split | millions of pairs on each rank | busiest / mean | seconds for a step |")
+    print(f"|{' --- |' * 5}")
+    result, _ = measure(__file__, 2, "balance", folder)
+    for key, pairs in result["pairs"].items():
         listed = ", ".join(f"{count:.2f}" for count in pairs)
-        print(f"| {name} | {listed} | {max(pairs) / statistics.mean(pairs):.2f} | {seconds:.2f} |", flush=True)
+        print(f"| {key} | {listed} | {max(pairs) / statistics.mean(pairs):.2f} | {result['seconds'][key]:.2f} |")
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--measure"]:
-        {"memory": measure_memory, "balance": measure_balance}[sys.argv[2]](*sys.argv[3:])
+        (measure_memory if sys.argv[2] == "memory" else measure_balance)(*sys.argv[3:])
     else:
         with tempfile.TemporaryDirectory() as scratch:
             for part in sys.argv[1:] or ("memory", "balance"):

@@ -74,13 +74,12 @@ def measure_memory(microbatches: str, folder: str) -> None:
 
 
 def idle(folder: str) -> None:
-    print("| schedule | idle on paper | idle, measured | seconds for a window |\n| --- | --- | --- | --- |")
+    print("| schedule | idle on paper | idle, measured |\n| --- | --- | --- |")
     for schedule in schedules.SCHEDULES:
         first, second = measure(__file__, 2, "idle", schedule, folder)
         windows = list(map(max, first["all"], second["all"]))
         shares = [1 - (a + b) / 2 / window for a, b, window in zip(first["busy"], second["busy"], windows, strict=True)]
-        share, window = statistics.median(shares), statistics.median(windows)
-        print(f"| `{schedule}` | {first['on_paper']:.1%} | {share:.1%} | {window:.2f} |", flush=True)
+        print(f"| `{schedule}` | {first['on_paper']:.1%} | {statistics.median(shares):.1%} |", flush=True)
 
 
 def memory(folder: str) -> None:
