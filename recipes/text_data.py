@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -62,9 +63,14 @@ def _read_file(name: str, column: str | None) -> datasets.Dataset:
             options["sample_by"] = "document"
         if builder == "csv":
             options |= {"sep": _separator(path, options["encoding"]), "keep_default_na": False, "index_col": False}
-        rows = datasets.load_dataset(builder, data_files=str(path), split="train", **options)
+        with warnings.catch_warnings():
+            # pandas only warns when it drops the end of a row that has more values than the header.
+            warnings.filterwarnings("error", "Length of header or names does not match")
+            rows = datasets.load_dataset(builder, data_files=str(path), split="train", **options)
     except (ValueError, StopIteration, datasets.exceptions.DatasetGenerationError) as error:
-        raise ValueError(f"Cannot read {name!r} as {builder}: {error.__cause__ or error}") from None
+        raise ValueError(
+            f"Cannot read {name!r} as {builder}: {str(error.__cause__ or error) or 'it is empty'}"
+        ) from None
     return _texts(rows, column, name)
 
 

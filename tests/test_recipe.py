@@ -119,6 +119,8 @@ def test_a_dataset_brings_its_own_held_out_split(tmp_path):
         ("a.xlsx", b"x", "Cannot tell the format"),
         ("a.txt", b" \n", "holds no text"),
         ("a.txt", "é".encode("latin-1"), "Cannot read"),
+        ("a.csv", b"text\nan unquoted, comma\n", "does not match length of data"),
+        ("a.jsonl", b"", "it is empty"),
         ("a.csv", b"question,answer\nq,a\n", "Give --text_column"),
         ("a.jsonl", b'{"text": "a"}\n{"text', "Cannot read"),
     ],
