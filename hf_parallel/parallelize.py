@@ -68,7 +68,7 @@ class ParallelModel:
         sharding = apply_rules(inner, blueprint.rules, mesh.tp, self.sequence, blueprint.blocks)
         self._heads, self.context = sharding.heads, None
         if blueprint.blocks and config.cp_size > 1:
-            self.context = ContextParallel(inner, blueprint.blocks, mesh.cp, config.cp_method)
+            self.context = ContextParallel(inner, blueprint.blocks, mesh.cp, config.cp_method, self.refuse)
         self.rope = RopeReach(inner)
         around_forward(getattr(inner, "base_model", inner), self._with_whole_outputs_only)
         self.weights = ShardedWeights.of(

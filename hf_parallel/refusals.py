@@ -57,7 +57,10 @@ def check_model(model: Any, config: ParallelConfig, world_size: int) -> None:
         raise ValueError(
             f"cp_size does not work for this {kind!r} model: {reason}. Use tp_size, pp_size or dp_shard_size."
         )
-    learns_prompts = any(adapter.is_prompt_learning for adapter in getattr(model, "peft_config", {}).values())
+    adapters = getattr(model, "peft_config", {}).values()
+    if config.cp_size > 1 and any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
+        raise ValueError("Activated LoRA counts tokens from the end, which cp_size has cut. Use tp_size or pp_size.")
+    learns_prompts = any(adapter.is_prompt_learning for adapter in adapters)
     if learns_prompts and (axes or config.dp_shard_size > 1):
         raise ValueError(
             "Prompt tuning lengthens the sequence and runs its encoder to save, so it takes only dp_replicate_size, "

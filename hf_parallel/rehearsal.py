@@ -26,11 +26,10 @@ class EndOfRehearsal(Exception):
 
 
 class MadeUpWeights(TorchFunctionMode):
-    """Swaps each parameter for random fp32 values that take no memory. Large products are skipped unless `exact`."""
+    """Swaps each parameter for random fp32 values that take no memory. Products with them have low rank."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.exact = False
         self.names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -50,10 +49,11 @@ class MadeUpWeights(TorchFunctionMode):
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func is functional.embedding:
             return torch.randn(*args[0].shape, args[1].shape[1])
-        if func is functional.linear and len(args) > 1 and not self.exact:
-            return torch.zeros(*args[0].shape[:-1], len(args[1]))
-        if function_name(func) == "addmm" and not self.exact:
-            return torch.zeros(len(args[1]), args[2].shape[1])
+        if func is functional.linear and len(args) > 1:
+            return _low_rank_product(args[0], args[1].mT)
+        is_product = function_name(func) in ("addmm", "bmm", "mm", "matmul")
+        if is_product and args[-1].ndim > 1 and set(args[-1].stride()) == {1}:
+            return _low_rank_product(*args[-2:])
         return func(*args, **kwargs)
 
 
@@ -97,6 +97,11 @@ def example_inputs(model: Any, rows: int, source: int, target: int) -> dict[str,
         raise ValueError(f"its input is {main}, and only text, images and spectrograms are known")
     inputs["decoder_input_ids"] = torch.zeros(rows, target, dtype=torch.long)
     return {name: value for name, value in inputs.items() if name in accepted}
+
+
+def _low_rank_product(values: Tensor, matrix: Tensor, rank: int = 16) -> Tensor:
+    rank = min(rank, *matrix.shape[-2:])
+    return values @ matrix[..., :rank] @ matrix[..., :rank, :] * math.sqrt(matrix.shape[-2] / max(rank, 1))
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TrlCollat
 from hf_parallel.context.collator import WHOLE
 from tests.support import models
 from tests.support.parity import LENGTHS, Case, assert_close, assert_parity, largest_share, plugin_for, refusal
+from tests.test_weighing import with_loss
 
 
 def test_the_collator_shifts_and_numbers_before_it_cuts(pool, tmp_path):
@@ -71,6 +72,7 @@ OTHER_CASES = {
     "label smoothing": Case(args={"label_smoothing_factor": 0.1}),
     "dynamic RoPE": Case(config=DYNAMIC),
     "sequence classification": Case(head="SequenceClassification"),
+    "a batch that is not causal": Case(collator=lambda rows: {**models.collate(rows), "is_causal": False}),
     "a pooler": Case("bert", "SequenceClassification"),
     "patches of an image": Case("vit"),
     "a family without a plan": Case("starcoder2", config={"sliding_window": 4}),
@@ -147,11 +149,20 @@ def _with_a_running_sum(place):
     return prepare
 
 
+def _with_another_forward(model):
+    model.model.layers[2].mlp.forward = RunningSum().forward
+    return model
+
+
 @pytest.mark.parametrize(
     ("case", "culprit"),
     [
         (Case("mamba"), "backbone.layers.0.mixer.conv1d, a Conv1d"),
         (Case("bloom"), "transformer.h.0"),
+        (Case("llama4_text", config={"intermediate_size_mlp": 8}), "model.layers.3 counts positions"),
+        (Case("albert", "MaskedLM", config={"num_hidden_groups": 2}), "albert_layer_groups do not each run once"),
+        (Case(prepare=_with_another_forward), "model.layers.2.mlp mixes tokens"),
+        (Case(prepare=lambda model: models.with_lora(model, alora_invocation_tokens=[66])), "Activated LoRA"),
         (Case(prepare=_with_a_running_sum("model.layers.2.mlp")), "model.layers.2.mlp mixes tokens"),
     ],
 )
@@ -169,3 +180,17 @@ def test_a_4d_mask_is_refused(pool):
         return {**batch, "attention_mask": batch["attention_mask"][:, None, None].bool()}
 
     assert "4 dimensions" in refusal(pool, Case(collator=collator), "cp=2")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda inputs: {"attention_mask": inputs["attention_mask"][:, None, None].bool()}, "4 dimensions"),
+        (lambda inputs: {"use_cache": True}, "Remove use_cache"),
+    ],
+)
+def test_what_a_loss_adds_to_the_call_is_refused_too(pool, change, message):
+    def loss(trainer, model, inputs):
+        return (outputs := model(**inputs | change(inputs))).loss, outputs
+
+    assert message in refusal(pool, Case(subclass=with_loss(loss)), "cp=2,pp=2")

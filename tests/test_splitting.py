@@ -50,7 +50,7 @@ def test_shards_hold_each_value_once_and_merge_back(shape, degree, data):
 @given(st.integers(1, 8), st.integers(1, 16), st.integers(1, 4), st.sampled_from([1, -1]), st.booleans())
 def test_entries_without_a_sequence_pass_through(rows, length, degree, dim, scores):
     passing = {
-        "labels": torch.rand(rows, 4) if scores else torch.arange(rows),
+        "labels": torch.rand(rows, length + 1) if scores else torch.arange(rows),
         "pixel_values": torch.rand(rows, 3, 8, 8),
     }
     batch = BatchEncoding(
@@ -62,6 +62,14 @@ def test_entries_without_a_sequence_pass_through(rows, length, degree, dim, scor
         assert all(shard[name] is passing[name] for name in passing)
         assert shard["features"].shape == (*shard["input_ids"].shape, 5)
     torch.testing.assert_close(dict(merge_sequence(shards, dim)), dict(batch), rtol=0, atol=0)
+
+
+def test_embedded_tokens_tell_the_length_too():
+    batch = {"inputs_embeds": torch.rand(2, 8, 6), "labels": torch.rand(2, 8), "cache_position": torch.arange(8)}
+    batch |= {"classes": torch.ones(2, 4), "pixel_values": [torch.rand(3, 4, 4)]}
+    shards = [split_sequence(batch, rank, 2) for rank in range(2)]
+    assert [tuple(shards[0][name].shape) for name in list(batch)[:4]] == [(2, 4, 6), (2, 4), (4,), (2, 4)]
+    torch.testing.assert_close(merge_sequence(shards), batch, rtol=0, atol=0)
 
 
 def test_a_batch_of_lists_is_refused():

@@ -213,6 +213,17 @@ def test_a_penalty_on_all_weights_is_refused_where_they_are_sharded(pool, layout
     assert "goes over the model's parameters" in refusal(pool, case, layout)
 
 
+@pytest.mark.parametrize("layout", ["tp=2", "cp=2"])
+def test_a_loss_that_reads_a_shard_through_a_hook_is_refused(pool, layout):
+    def with_penalty(trainer, model, inputs):
+        seen = []
+        with model.model.layers[1].mlp.up_proj.register_forward_hook(lambda *call: seen.append(call[-1])):
+            outputs = model(**inputs)
+        return outputs.loss + seen[0].square().mean(), outputs
+
+    assert "reads a shard" in refusal(pool, Case(subclass=with_loss(with_penalty)), layout)
+
+
 def test_a_loss_that_uses_the_split_head_weight_itself_is_refused(pool):
     def compute_loss(self, model, inputs, **_):
         return (model.model(inputs["input_ids"]).last_hidden_state @ model.lm_head.weight.T).logsumexp(-1).mean()

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hf_parallel.collectives import join_and_share
 from hf_parallel.context import attention
 from hf_parallel.context.attention import SplitMask
-from hf_parallel.context.collator import tokens_of
+from hf_parallel.context.collator import READY_MADE_MASK, tokens_of
 from hf_parallel.context.split import Split, document_starts
 from hf_parallel.context.visibility import Visibility
 from hf_parallel.mesh import Axis
@@ -36,7 +36,10 @@ class ContextParallel:
     own positions and masks, and any pooler, head and loss see whole sequences.
     """
 
-    def __init__(self, model: nn.Module, blocks: nn.ModuleList, axis: Axis, method: str) -> None:
+    def __init__(
+        self, model: nn.Module, blocks: nn.ModuleList, axis: Axis, method: str, refuse: Callable[[str], NoReturn]
+    ) -> None:
+        self._refuse = refuse
         self._axis, self._method, self._ends = axis, method, (blocks[0], blocks[-1])
         self._in_step = False
         self._whole: Mapping[str, Any] | None = None
@@ -61,6 +64,8 @@ class ContextParallel:
     def _run_body(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._in_step:
             return forward(*args, **kwargs)
+        if kwargs.get("use_cache"):
+            self._refuse("Under cp_size a cache would hold only one rank's keys. Remove use_cache, or use tp_size.")
         whole = self._whole
         inputs = whole or dict(zip(self._argument_names, args, strict=False), **kwargs)
         split_of = cache(lambda length: Split.of(length, self._axis.size, document_starts(inputs, length)))
@@ -82,6 +87,8 @@ class ContextParallel:
 
     def _run_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         masks = instances_in(SplitMask, (args, kwargs))
+        if not masks and attention.mask_maker.get():
+            self._refuse(f"cp_size cannot cut this batch: {READY_MADE_MASK}. Or use tp_size or dp_shard_size.")
         if not masks or self._whole:
             return forward(*args, **kwargs)
         split, axis, rows = masks[0].split, self._axis, len(masks[0].rows)

@@ -13,6 +13,9 @@ from hf_parallel.context.split import Split, document_starts
 IGNORED_LABEL = -100
 # A cut batch keeps the uncut one under this key: masks and label counts are properties of whole sequences.
 WHOLE = "whole_sequences"
+READY_MADE_MASK = (
+    "its attention_mask has 4 dimensions, or is a dict of such; give a 2-D mask, or position_ids for packed documents"
+)
 _PER_TOKEN = {
     "input_ids": 0,
     "inputs_embeds": 0,
@@ -47,13 +50,14 @@ def obstacle(batch: Mapping[str, Any]) -> str | None:
     """Why this batch cannot be cut, if it cannot."""
     mask = batch.get("attention_mask")
     if mask is not None and getattr(mask, "ndim", 4) > 3:
-        return "its attention_mask has 4 dimensions; give a 2-D mask, or position_ids for packed documents"
+        return READY_MADE_MASK
     return None
 
 
 def _is_usual(batch: Mapping[str, Any]) -> bool:
     selects_logits = not (isinstance(kept := batch.get("logits_to_keep", 0), int) and kept == 0)
-    return isinstance(tokens_of(batch), Tensor) and not selects_logits and not obstacle(batch)
+    is_odd = selects_logits or "is_causal" in batch or obstacle(batch)
+    return isinstance(tokens_of(batch), Tensor) and not is_odd
 
 
 def cut_batch(batch: Mapping[str, Any], rank: int, degree: int) -> dict[str, Any]:

@@ -17,8 +17,17 @@ from hf_parallel.context.blocks import stock_attention, take_tokens, visibility_
 from hf_parallel.context.split import Split
 from hf_parallel.context.visibility import Visibility
 from hf_parallel.mesh import Axis
-from hf_parallel.modules import Arguments, body_of, instances_in, map_input, map_instances, temporarily, tensors_in
-from hf_parallel.rehearsal import EndOfRehearsal, MadeUpWeights, example_inputs, rehearse
+from hf_parallel.modules import (
+    Arguments,
+    body_of,
+    function_name,
+    instances_in,
+    map_input,
+    map_instances,
+    temporarily,
+    tensors_in,
+)
+from hf_parallel.rehearsal import MadeUpWeights, example_inputs, rehearse
 
 _LENGTH = 12
 _STOCK_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.Dropout, nn.Identity, nn.ModuleList, nn.ModuleDict)
@@ -28,9 +37,25 @@ class _Obstacle(Exception):
     pass
 
 
+class _CountWatcher(MadeUpWeights):
+    """Notes the lengths of counts that become numbers: a scale by position may be 1 for all of a short trial."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self.counted: set[int] = set()
+
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result, given = super().call(func, args, kwargs), tensors_in(args)
+        is_count = function_name(func) == "arange" or (given and all("_is_count" in vars(tensor) for tensor in given))
+        if is_count and isinstance(result, Tensor):
+            vars(result)["_is_count"] = True
+            self.counted |= {result.numel()} if result.is_floating_point() else set()
+        return result
+
+
 def obstacle(model: nn.Module, blocks: nn.ModuleList) -> str | None:
     """Why `blocks` cannot work on a shard of the sequence, if they cannot."""
-    names, weights = {module: name for name, module in model.named_modules()}, MadeUpWeights(model)
+    names, weights = {module: name for name, module in model.named_modules()}, _CountWatcher(model)
     mixing = nn.Conv1d | nn.RNNBase | nn.MultiheadAttention
     if mixer := next((module for module in blocks.modules() if isinstance(module, mixing)), None):
         return f"{names[mixer]}, a {type(mixer).__name__}, mixes tokens outside the model's attention"
@@ -38,22 +63,25 @@ def obstacle(model: nn.Module, blocks: nn.ModuleList) -> str | None:
     if body is None:
         return "it is not a Transformers model, and so does not use AttentionInterface"
     tried: set[str] = set()
+    calls: list[nn.Module] = []
 
     def watcher(block: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         masks = instances_in(SplitMask, (args, kwargs))
         if not masks:
             raise _Obstacle(f"{names[block]} does not attend through AttentionInterface")
         try:
-            if repr(block) not in tried:
-                tried.add(repr(block))
-                with temporarily(weights, "exact", True):
-                    if culprit := _first_to_differ(block, forward, (args, kwargs), masks[0].split.length):
-                        raise _Obstacle(f"{names[culprit]} mixes tokens, or counts them, outside AttentionInterface")
-            if block is blocks[-1]:
-                raise EndOfRehearsal
-            return forward(*args, **kwargs)
+            if _kind_of(block) not in tried:
+                tried.add(_kind_of(block))
+                weights.counted, length = set(), masks[0].split.length
+                if culprit := _first_to_differ(block, forward, (args, kwargs), length):
+                    raise _Obstacle(f"{names[culprit]} mixes tokens, or counts them, outside AttentionInterface")
+                if length in weights.counted and weights.counted & {length // 2, length // 2 + 1}:
+                    raise _Obstacle(f"{names[block]} counts positions itself, and would start again on each shard")
+            output = forward(*args, **kwargs)
         except (TypeError, AttributeError, RuntimeError) as error:
-            raise _Obstacle(f"{names[block]} does not attend through AttentionInterface ({error})") from None
+            raise _Obstacle(f"{names[block]} fails on a shard, or bypasses AttentionInterface ({error})") from None
+        calls.append(block)
+        return output
 
     def make_mask(batch_size: int, q_length: int, **asked: Any) -> SplitMask:
         return _on_one_rank(visibility_of(batch_size, q_length, asked), q_length)
@@ -61,14 +89,28 @@ def obstacle(model: nn.Module, blocks: nn.ModuleList) -> str | None:
     token = attention.mask_maker.set(make_mask)
     try:
         with temporarily(body.config, "_attn_implementation", attention.register(stock_attention(body))):
-            rehearse(model, example_inputs(model, 1, _LENGTH, _LENGTH), weights, list(blocks), watcher)
+            rehearse(model, example_inputs(model, 1, _LENGTH, _LENGTH), weights, list({*blocks}), watcher)
     except _Obstacle as error:
         return str(error)
-    except Exception as error:  # The model's own code may raise anything.
-        return f"a trial with our attention in place of its own failed ({type(error).__name__}: {error})"
+    except Exception as error:  # The model's own code may raise anything. Its head may, for want of labels.
+        if len(calls) < len(blocks):
+            return f"a trial with our attention in place of its own failed ({type(error).__name__}: {error})"
     finally:
         attention.mask_maker.reset(token)
-    return None
+    # The sequence is cut before the first block and joined after the last, which may be one block that is repeated.
+    is_in_order = calls == list(dict.fromkeys(blocks)) or (len(blocks) == 1 and bool(calls))
+    return None if is_in_order else f"the blocks in {names[blocks]} do not each run once, in order"
+
+
+def _kind_of(block: nn.Module) -> str:
+    """Equal for blocks that differ only in their weights and their number."""
+    settings = [
+        (name, value if isinstance(value, int | str) else "replaced")
+        for module in block.modules()
+        for name, value in vars(module).items()
+        if name == "forward" or (isinstance(value, int | str) and not name.endswith("idx"))
+    ]
+    return f"{block} {settings}"
 
 
 def has_stock_ends(model: nn.Module, blocks: nn.ModuleList) -> bool:

@@ -26,7 +26,7 @@ def split_sequence(
     In place of `rank` and `degree`, give a device mesh or a DTensor on it; or nothing, if `inputs` holds a DTensor.
     Nothing is padded. If the length does not divide, the first chunks are longer by one.
     """
-    if not isinstance(rank, int):
+    if rank is None or isinstance(rank, DeviceMesh | DTensor):
         if degree is not None:
             raise TypeError("Give a rank and a degree, or a mesh alone. With a mesh, give dim by keyword.")
         rank, degree = _place_on_mesh(rank, inputs)
@@ -48,7 +48,8 @@ def merge_sequence(shards: Sequence[Any], dim: int = -1) -> Any:
         merged = {}
         for name, value in first.items():
             axes = {_sequence_axis(name, shard, dim) for shard in shards}
-            axis = None if None in axes else axes.pop()
+            is_shared = isinstance(value, Tensor) and all(shard[name] is value for shard in shards[1:])
+            axis = None if is_shared or None in axes else axes.pop()
             merged[name] = value if axis is None else merge_sequence([shard[name] for shard in shards], axis)
         return _like(first, merged)
     if isinstance(first, list | tuple):
@@ -82,19 +83,21 @@ def _split(inputs: Any, rank: int, degree: int, dim: int) -> Any:
 def _sequence_axis(name: Any, batch: Mapping[Any, Any], dim: int) -> int | None:
     """Of one entry, or None if it has none. The batch's tokens, if it has them, tell how long the sequence is."""
     value, tokens = batch[name], batch.get("input_ids", batch.get("attention_mask"))
+    if tokens is None and isinstance(batch.get("inputs_embeds"), Tensor):
+        tokens = batch["inputs_embeds"][..., 0]
+    if str(name).startswith(("pixel_", "image_sizes")) or str(name).endswith("grid_thw"):
+        return None
     if not isinstance(value, Tensor):
         return dim
-    if not _has_dim(value, dim) or str(name).startswith("pixel_") or str(name).endswith("grid_thw"):
-        return None
-    is_class = name in ("label", "labels") and (value.ndim == 1 or value.is_floating_point())
-    if is_class and any(other is not value and other.ndim > 1 for other in tensors_in(dict(batch))):
-        return None
     if not _has_dim(tokens, dim):
-        return dim
+        is_class = name in ("label", "labels") and value.ndim == 1 and any(t.ndim > 1 for t in tensors_in(dict(batch)))
+        return dim if _has_dim(value, dim) and not is_class else None
     axis = dim % tokens.ndim
-    if value.ndim > tokens.ndim and value.shape[: axis + 1] == tokens.shape[: axis + 1]:  # features for each token
+    if value.ndim < tokens.ndim:  # It has a value for each row, unless it numbers the tokens.
+        return 0 if "position" in str(name) and value.shape == tokens.shape[axis:] else None
+    if value.shape[: axis + 1] == tokens.shape[: axis + 1]:
         return axis
-    return dim if value.ndim >= tokens.ndim and value.shape[dim] == tokens.shape[dim] else None
+    return dim if value.shape[dim] == tokens.shape[dim] else None
 
 
 def _place_on_mesh(given: Any, inputs: Any) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from hf_parallel.pipeline.microbatch import scatter_inputs
 from hf_parallel.seeds import mix
 from hf_parallel.training.data import Filler
 from hf_parallel.training.gradients import reduce_gradients
-from hf_parallel.training.guards import watching_the_loss
+from hf_parallel.training.guards import disagreement, watching_the_loss
 from hf_parallel.training.probe import ClassWeights, ClassWeightWatcher, find_reduction
 from hf_parallel.training.weighing import (
     Inputs,
@@ -199,9 +199,12 @@ class Stepper:
     def _sum_over_ranks(self, losses: Sequence[Tensor]) -> Tensor:
         """The global loss. On the way, ranks learn of each other's faults and guesses."""
         mesh, fault = self._mesh, self.model.stages.take_fault() if self.model.stages else None
+        mine = torch.stack([*losses]).sum() if losses else torch.zeros((), device=mesh.device)
+        if self._custom_loss:
+            fault = disagreement(mine, mesh, self._tolerance) or fault
         report = torch.tensor([0, fault is not None, self._guessed], dtype=torch.float32, device=mesh.device)
-        if losses and mesh.tp.rank == 0:
-            report[0] = torch.stack([*losses]).sum()
+        if mesh.tp.rank == 0:
+            report[0] = mine
         _, faults, guesses = mesh.world.sum_(report).tolist()
         self._guessed = guesses > 0
         if faults:
