@@ -146,6 +146,23 @@ def body_of(model: nn.Module, blocks: nn.ModuleList) -> Any:
     return bodies[-1] if bodies else None
 
 
+def has_tower(model: Any) -> bool:
+    """Whether it is a language model that is also given images or audio."""
+    config = getattr(model, "config", None)
+    return hasattr(config, "text_config") and (hasattr(config, "vision_config") or hasattr(config, "audio_config"))
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether the module itself, whatever it holds, is as torch, Transformers or PEFT made it."""
+    return "forward" not in vars(module) and type(module).__module__.startswith(("torch.", "transformers.", "peft."))
+
+
+def has_users_hook(module: nn.Module) -> bool:
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    libraries = ("torch.", "transformers.", "accelerate.", "peft.", "hf_parallel.")
+    return any(not str(getattr(hook, "func", hook).__module__).startswith(libraries) for hook in hooks)
+
+
 def has_router_loss(model: Any) -> bool:
     config = getattr(model, "config", None)
     return any(getattr(part, "output_router_logits", False) for part in (config, getattr(config, "text_config", None)))

@@ -117,7 +117,7 @@ class ParallelModel:
                 shapes = self.shapes(inputs, is_cut=is_cut)
                 if self.sequence:
                     self.sequence.expect(self._context_length(extents_of(inputs)["source"]))
-                function = partial(stages.run, stage, function, shapes, received)
+                function = partial(stages.run, stage, function, shapes, received, custom_loss=custom_loss)
             return self.fsdp.run(function) if self.fsdp else function()
 
     def shapes(self, inputs: Mapping[str, Any], *, is_cut: bool) -> Shapes:

@@ -58,13 +58,19 @@ class MadeUpWeights(TorchFunctionMode):
 
 
 def rehearse(
-    model: nn.Module, inputs: Mapping[str, Any], weights: MadeUpWeights, blocks: list[nn.Module], watcher: Watcher
+    model: nn.Module,
+    inputs: Mapping[str, Any],
+    weights: MadeUpWeights,
+    blocks: list[nn.Module],
+    watcher: Watcher,
+    *,
+    training: bool = False,
 ) -> Any:
     """Call `model` with `watcher` around each of `blocks`. The model, its hooks and the random state notice nothing."""
     with ExitStack() as stack:
         for module in model.modules():
             stack.enter_context(_restored(module))
-            module.training, module._forward_pre_hooks = False, OrderedDict()
+            module.training, module._forward_pre_hooks = training, OrderedDict()
             module._forward_hooks = OrderedDict(e for e in module._forward_hooks.items() if is_recording_hook(e[1]))
             if isinstance(module, PreTrainedModel) and hasattr(module.config, "use_cache"):
                 stack.enter_context(temporarily(module.config, "use_cache", False))
@@ -89,6 +95,7 @@ def example_inputs(model: Any, rows: int, source: int, target: int) -> dict[str,
         if "labels" in accepted and accepted["labels"].default is inspect.Parameter.empty:
             inputs["labels"] = tokens
     elif main == "pixel_values" and config is not None:
+        config = getattr(config, "encoder", config)
         size = config.image_size
         inputs = {main: torch.zeros(rows, config.num_channels, *([size] * 2 if isinstance(size, int) else size))}
     elif main == "input_features" and config is not None:
@@ -116,7 +123,7 @@ def _watched(watcher: Watcher, block: nn.Module, forward: Callable[..., Any], /,
 def _restored(module: nn.Module) -> Iterator[None]:
     """Also of whatever its `forward` caches."""
     before = dict(vars(module))
-    module._buffers = dict(module._buffers)
+    module._buffers = {name: buffer if buffer is None else buffer.clone() for name, buffer in module._buffers.items()}
     try:
         yield
     finally:

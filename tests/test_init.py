@@ -136,6 +136,7 @@ def test_from_config_gives_one_model_in_every_layout(pool, tmp_path, family, lay
 @pytest.mark.parametrize("family", models.CONFIGS)
 def test_from_config_follows_the_models_own_init(family):
     wider = {"hidden_size": 96} if "hidden_size" in models.CONFIGS[family] else {"n_embd": 96, "d_model": 96}
+    wider |= {"num_local_experts": 32} if family == "gpt_oss" else {}  # Its routers have a random bias.
     config = models.tiny_config(
         family, **wider, tie_word_embeddings=True, **({"word_embed_proj_dim": 96} if family == "opt" else {})
     )
@@ -164,6 +165,12 @@ def test_ranks_that_drew_from_different_seeds_take_the_model_of_rank_zero(pool, 
     pool.run(1, _from_config, "llama", "tp=1", tmp_path / "one", 0)
     pool.run(2, lambda: _from_config("llama", "tp=2", tmp_path / "two", dist.get_rank()))
     torch.testing.assert_close(saved_weights(tmp_path / "two"), saved_weights(tmp_path / "one"), rtol=0, atol=0)
+
+
+def test_from_config_takes_a_matrix_that_a_parametrization_reads():
+    config = transformers.Wav2Vec2Config(num_hidden_layers=1, hidden_size=48, conv_dim=[8] * 7, intermediate_size=8)
+    model = ParallelPlugin().from_config(transformers.AutoModelForCTC, config)
+    assert model(torch.randn(1, 4000)).logits.isfinite().all()
 
 
 def test_a_pending_model_can_be_pickled():

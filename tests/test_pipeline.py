@@ -184,7 +184,7 @@ def test_an_added_layer_that_runs_before_the_blocks_is_refused(pool):
         model.model.embed_tokens.register_forward_hook(lambda _, args, output: model.extra(output))
         return model
 
-    assert "what lies on another stage" in refusal(pool, Case(prepare=prepare), BOTH[0])
+    assert "lies on another stage" in refusal(pool, Case(prepare=prepare), BOTH[0])
 
 
 def test_calling_a_stage_directly_is_refused(pool, tmp_path):

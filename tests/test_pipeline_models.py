@@ -1,5 +1,7 @@
 """Any stack of blocks runs as a pipeline, by its own `forward`; and where its stages are cut."""
 
+from itertools import cycle
+
 import pytest
 import torch
 from torch import nn
@@ -10,7 +12,8 @@ from hf_parallel.pipeline.partition import Cost
 from hf_parallel.pipeline.schedules import SCHEDULES
 from hf_parallel.pipeline.timeline import step_time
 from tests.support import models
-from tests.support.parity import Case, assert_parity, largest_share, refusal
+from tests.support.parity import LENGTHS, Case, assert_parity, largest_share, refusal
+from tests.test_weighing import with_loss
 
 DEEP = {"num_hidden_layers": 4}
 KINDS = {
@@ -57,6 +60,44 @@ def test_with_other_axes_and_schedules(pool, case, layout):
     assert_parity(pool, case, layout)
 
 
+def _with_images(counts, shape):
+    """Samples whose images take 4 tokens each, between a start and an end token."""
+    generator, made = torch.Generator().manual_seed(0), []
+    for row, count in zip(models.samples(LENGTHS), cycle(counts), strict=False):
+        start = [68, 0, 0, 0, 0, 69] * count
+        ids = start + row["input_ids"]
+        text = {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": [-100] * len(start) + row["labels"]}
+        made.append((text, [torch.randn(shape, generator=generator) for _ in range(count)]))
+    return made
+
+
+def _collate_images(rows):
+    batch, images = models.collate([text for text, _ in rows]), [image for _, each in rows for image in each]
+    if images and images[0].ndim == 2:  # Qwen lists patches.
+        grids, types = torch.tensor([[1, 4, 4]] * len(images)), (batch["input_ids"] == 0).long()
+        return {**batch, "pixel_values": torch.cat(images), "image_grid_thw": grids, "mm_token_type_ids": types}
+    return {**batch, "pixel_values": torch.stack(images)} if images else batch
+
+
+def _vision_case(family, counts, **options):
+    data = _with_images(counts, (3, 8, 8) if family == "llava" else (16, 12))
+    return Case(family, train_data=data, eval_data=data[:7], collator=_collate_images, **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("llava", "pp=2"), ("qwen3_vl", "pp=2,pp_schedule=1f1b"), ("qwen3_vl", "pp=2,pp_schedule=zbv")],
+)
+def test_rows_with_different_numbers_of_images(pool, family, layout):
+    assert_parity(pool, _vision_case(family, [2, 0, 1], accumulation=2), layout)
+
+
+@pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2,dp_shard=2"])
+def test_a_data_rank_or_a_whole_step_without_images(pool, layout):
+    args = {"train_sampling_strategy": "sequential", "max_steps": 3}
+    assert_parity(pool, _vision_case("llava", [1, 0, 0, 0, 0], batch=2, eval_batch=2, args=args), layout)
+
+
 def test_the_tower_lies_on_the_first_stage_alone(pool):
     last, first = assert_parity(pool, KINDS["vision and language"], "pp=2,pp_schedule=1f1b")
     assert any("vision_tower" in name for name in first["shapes"])
@@ -81,6 +122,7 @@ class Block(nn.Module):
 
     def forward(self, hidden, notes):
         hidden = hidden + self.linear(hidden).tanh() + (notes["note"] if self.reads else 0)
+        self.kept = hidden.square().mean() if self.training else 0
         if self.writes:
             notes["note"] = hidden.sin()
         return hidden
@@ -112,6 +154,45 @@ def test_what_skips_blocks_is_carried_and_no_cut_falls_on_a_side_channel(pool):
     message = refusal(pool, Case(prepare=_skipping), "pp=2,pp_partition=2+2")
     assert "blocks.1 hands blocks.2 a tensor outside its results" in message
     assert "cannot be cut so often" in refusal(pool, Case(prepare=_skipping), "pp=4")
+
+
+class WithMoreLosses(Skipping):
+    def __init__(self, kept_in_blocks):
+        super().__init__()
+        self.blocks, self.kept_in_blocks = nn.ModuleList(Block() for _ in range(4)), kept_in_blocks
+        self.temperature = nn.Parameter(torch.tensor(0.7))
+
+    def forward(self, input_ids, attention_mask, labels=None):
+        outputs = [self.embedding(input_ids)]
+        for block in self.blocks:
+            outputs.append(block(outputs[-1], {}))
+        logits = self.head(outputs[-1])
+        if labels is None:
+            return {"logits": logits}
+        early = self.head(outputs[1]) / self.temperature
+        loss = sum(nn.functional.cross_entropy(each.flatten(0, 1), labels.flatten()) for each in (logits, early))
+        return {"loss": loss + (self.kept_in_blocks and self.blocks[0].kept), "logits": logits}
+
+
+def test_what_only_the_loss_of_a_users_model_needs_is_carried_or_refused(pool):
+    def case(kept_in_blocks):
+        return Case(prepare=lambda _: (torch.manual_seed(0), WithMoreLosses(kept_in_blocks))[1])
+
+    assert_parity(pool, case(False), "pp=2")
+    assert "blocks.0 hands the head a tensor outside its results" in refusal(pool, case(True), "pp=2")
+
+
+def test_a_loss_that_reads_from_another_stage_is_refused(pool):
+    def by_weight(trainer, model, inputs):
+        return (outputs := model(**inputs)).loss + model.model.embed_tokens.weight.norm(), outputs
+
+    def by_hook(trainer, model, inputs):
+        seen = []
+        with model.model.layers[0].mlp.register_forward_hook(lambda *call: seen.append(call[-1].sum())):
+            return (outputs := model(**inputs)).loss + sum(seen), outputs
+
+    assert "lies on another stage" in refusal(pool, Case(subclass=with_loss(by_weight)), "pp=2,pp_schedule=1f1b")
+    assert "model.layers.0 has a forward hook" in refusal(pool, Case(subclass=with_loss(by_hook)), "pp=2")
 
 
 def _cutting(model, microbatches=8, recomputes=False, **options):

@@ -22,6 +22,7 @@ from hf_parallel.modules import (
     body_of,
     function_name,
     instances_in,
+    is_stock,
     map_input,
     map_instances,
     temporarily,
@@ -117,8 +118,7 @@ def has_stock_ends(model: nn.Module, blocks: nn.ModuleList) -> bool:
     """Whether all outside the blocks is as Transformers or PEFT made it, and so known to treat each token alone."""
     inside = set(blocks.modules())
     return all(
-        "forward" not in vars(module)
-        and (type(module) in _STOCK_LAYERS or type(module).__module__.startswith(("transformers.", "peft.")))
+        is_stock(module) and (type(module) in _STOCK_LAYERS or not type(module).__module__.startswith("torch."))
         for module in model.modules()
         if module not in inside
     )

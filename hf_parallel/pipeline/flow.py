@@ -5,6 +5,7 @@ derives from parameters and from the results of earlier blocks. Those parameters
 what must cross the boundaries in between.
 """
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from hf_parallel.modules import (
     changes_in_place,
     function_name,
+    is_stock,
     map_tensors,
     recorded_router_logits,
     stacks_of,
@@ -26,7 +28,7 @@ from hf_parallel.rehearsal import EndOfRehearsal, MadeUpWeights, example_inputs,
 Result = tuple[int, int]  # the place of a block, and the number of one of its results
 Shape = tuple[int | str, ...]  # each size is fixed, or names one of the batch's extents
 # Two batches, in which every extent changes in its own way.
-_TRIALS = ({"rows": 1, "source": 5, "target": 5}, {"rows": 3, "source": 7, "target": 4})
+_TRIALS = ({"rows": 1, "source": 5, "target": 5}, {"rows": 2, "source": 7, "target": 4})
 _INSIDE = -1  # in place of the number of a result: any other tensor that the block made
 _READ_ONLY_THE_FIRST = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 
@@ -65,19 +67,10 @@ def trace(model: nn.Module) -> Flow:
     stacks = {block: stack for stack in stacks_of(model) for block in stack}
     if not stacks:
         raise ValueError("it has no list of blocks")
-    first = _Tracer(model)
-    try:
-        first.use(rehearse(model, example_inputs(model, **_TRIALS[0]), first, list(stacks), first.run_block))
-    except Exception:
-        # A head may want labels, or inputs of another form. What it has touched by then is taken for all it needs.
-        if len(first.calls) < len(stacks) or first.calls[-1].returns is None:
-            raise
-    first.use(first.since_last_block)
+    first, second = _follow(model, list(stacks))
     order = [call.block for call in first.calls]
     if twice := next((block for block in order if order.count(block) > 1), None):
         raise ValueError(f"{names[twice]} runs more than once")
-    second = _Tracer(model, stop_after=len(order))
-    rehearse(model, example_inputs(model, **_TRIALS[1]), second, list(stacks), second.run_block)
 
     blocks = [
         Block(
@@ -97,8 +90,35 @@ def trace(model: nn.Module) -> Flow:
             taker = blocks[user].name if user < len(blocks) else "the head"
             reason = f"{blocks[maker].name} hands {taker} a tensor {cause}"
             obstacles.update(dict.fromkeys(range(maker + 1, user + 1), reason))
+    # Text alone does not show that Qwen3-VL adds image features after each of its first blocks.
+    vision = getattr(getattr(model, "config", None), "vision_config", None)
+    for place in range(len(getattr(vision, "deepstack_visual_indexes", ()))):
+        obstacles[place + 1] = f"image features are added after {blocks[place].name}"
     last_user = {result: user for result, user in first.last_user.items() if result[1] != _INSIDE}
     return Flow(blocks, [block for block in stacks if block not in order], dict(first.users), last_user, obstacles)
+
+
+def _follow(model: nn.Module, blocks: list[nn.Module]) -> tuple["_Tracer", "_Tracer"]:
+    """A user's own `forward` may do more in training, or with labels: one for each token, or for each row."""
+    is_own = not all(map(is_stock, model.modules()))
+    takes_labels = is_own and "labels" in inspect.signature(model.forward).parameters
+    for label_dims in (2, 1, 0) if takes_labels else (0,):
+        inputs = [example_inputs(model, **trial) for trial in _TRIALS]
+        for batch, trial in zip(inputs, _TRIALS, strict=True) if label_dims else ():
+            length = trial["target" if "decoder_input_ids" in batch else "source"]
+            batch["labels"] = torch.zeros([trial["rows"], length][:label_dims], dtype=torch.long)
+        first = _Tracer(model)
+        try:
+            first.use(rehearse(model, inputs[0], first, blocks, first.run_block, training=is_own))
+            break
+        except Exception:
+            # A head may want inputs of another form. What it has touched by then is taken for all that it needs.
+            if label_dims == 0 and (len(first.calls) < len(blocks) or first.calls[-1].returns is None):
+                raise
+    first.use(first.since_last_block)
+    second = _Tracer(model, stop_after=len(first.calls))
+    rehearse(model, inputs[1], second, blocks, second.run_block, training=is_own)
+    return first, second
 
 
 def _shape(one: torch.Size, two: torch.Size) -> Shape | None:
@@ -134,7 +154,11 @@ class _Tracer(MadeUpWeights):
         return made_up
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result, name, given = super().call(func, args, kwargs), function_name(func), tensors_in((args, kwargs))
+        name, given = function_name(func), tensors_in((args, kwargs))
+        if name == "scaled_dot_product_attention" and len(args) > 2:  # Only shapes matter, and a spectrogram is long.
+            result = torch.zeros(*args[0].shape[:-1], args[2].shape[-1])
+        else:
+            result = super().call(func, args, kwargs)
         made = [tensor for tensor in tensors_in(result) if not any(tensor is other for other in given)]
         if changes_in_place(func):
             made += [tensor for target in given[:1] for tensor in (target, target._base) if tensor is not None]

@@ -133,6 +133,22 @@ def scatter_inputs(inputs: Mapping[str, Any], rows: int, chunks: int) -> list[di
     return [take(inputs, part) for part in _row_slices(rows, chunks)]
 
 
+def is_media(name: str) -> bool:
+    """Beside text, such an entry is listed by image, clip or patch, and not by row."""
+    return name.startswith(("pixel_", "image_", "video_", "audio_", "input_features")) and not name.endswith("_mask")
+
+
+def media_follow_rows(inputs: Mapping[str, Any], config: Any) -> bool:
+    """Whether the images or audio that a batch has beside its text, if any, can be cut by rows with it."""
+    tokens, media = inputs.get("input_ids"), [v for name, v in inputs.items() if is_media(name) and v is not None]
+    if tokens is None or not media:
+        return True
+    ids = [getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
+    counts = [set((tokens == token).sum(-1).tolist()) for token in ids if token is not None]
+    rows_are_alike = all(len(each) == 1 for each in counts) and any(each != {0} for each in counts)
+    return rows_are_alike and all(isinstance(value, Tensor) and len(value) == len(tokens) for value in media)
+
+
 def _row_slices(rows: int, chunks: int) -> list[slice]:
     return [slice(span.start, span.stop) for span in balanced(rows, max(1, min(chunks, rows)))]
 

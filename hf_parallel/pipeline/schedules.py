@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 
 from hf_parallel.mesh import Axis, exchange, wait
-from hf_parallel.pipeline.backward import can_split_backward
+from hf_parallel.pipeline.graph import can_split_backward
 
 # Given a stage, the number of a micro-batch and what the stage received, returns an activation or the final result.
 Forward = Callable[[int, int, Tensor | None], Any]

@@ -4,7 +4,6 @@ Every block keeps its place in its list, so per-layer masks stay right. An earli
 received, and NaN for those that nothing here should need. The pass ends after the stage's last block.
 """
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -16,20 +15,26 @@ from torch import Tensor, nn
 
 from hf_parallel.modules import (
     around_forward,
+    has_users_hook,
     map_tensors,
     parameter_slots,
     recorded_router_logits,
     temporarily,
     tensors_in,
 )
+from hf_parallel.pipeline.absent import Absent
 from hf_parallel.pipeline.boundary import Shapes
 from hf_parallel.pipeline.cutting import Cutting
 from hf_parallel.pipeline.flow import Result
+from hf_parallel.pipeline.graph import derives_from
 from hf_parallel.seeds import draw, seeded
 
 _INSTEAD = "Use dp_shard_size or tp_size."
 _OTHER_SHAPE = f"The loss changes the shape of the batch, or a block has one that stages cannot foresee. {_INSTEAD}"
-_LOST = f"With this batch a layer needs what lies on another stage, such as image features in a later block. {_INSTEAD}"
+_LOST = (
+    "With this batch, a layer or the loss needs a weight or an activation that lies on another stage. "
+    "Move the cut with pp_partition, or use dp_shard_size or tp_size."
+)
 
 
 @dataclass
@@ -39,6 +44,7 @@ class _Pass:
     places: range
     shapes: Shapes
     results: dict[Result, Tensor]  # that were received, or that a later stage needs
+    forbids_hooks: bool  # The user's loss might read what they keep, but runs on another stage.
     reached: int = 0
     checked: list[Tensor] = field(default_factory=list)  # known not to derive from a NaN of ours
 
@@ -69,7 +75,7 @@ class Stages:
         self._pass: _Pass | None = None
         self._fault: str | None = None
         self._lost = torch.zeros((), dtype=torch.bool, device=device)
-        self._dropped: list[tuple[nn.Module, str, nn.Parameter]] = []
+        self._absent = Absent(model, device)
         self._tower_outputs: dict[nn.Module, Any] = {}
         self._original = {block.stack: dict(block.stack._modules) for block in self._blocks}
         self._slots = [self._lists(places) for places in cutting.stages]
@@ -88,13 +94,9 @@ class Stages:
         unseen = {parameter for name, parameter in self._model.named_parameters() if name not in seen}
         for owner, name, parameter in parameter_slots(self._model):
             if self._rank not in holders[parameter]:
-                hollow = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-                self._dropped.append((owner, name, nn.Parameter(hollow, parameter.requires_grad)))
-                # Later stages still run the embedding, for its shape. One NaN takes no memory, and shows any other use.
-                delattr(owner, name)
-                setattr(owner, name, self._nan(shapes[parameter], parameter.dtype))
+                self._absent.drop(owner, name, shapes[parameter])
                 if parameter in unseen:
-                    owner.register_forward_pre_hook(self._check_not_after_the_blocks)
+                    owner.register_forward_pre_hook(self._check_not_needed)
         mine = [place for stage, places in enumerate(self.cutting.stages) for place in places if self._is_mine(stage)]
         for stack, slots in self._lists(mine).items():
             stack._modules.update({key: slot for key, slot in slots.items() if not slot._modules})
@@ -104,34 +106,33 @@ class Stages:
     @contextmanager
     def all_modules(self) -> Iterator[None]:
         """In the body the model has every module and parameter, those of other ranks on the meta device."""
-        for owner, name, parameter in self._dropped:
-            owner._parameters[name] = parameter
-        try:
-            with self._holding(self._original):
-                yield
-        finally:
-            for owner, name, _ in self._dropped:
-                del owner._parameters[name]
+        with self._absent.as_parameters(), self._holding(self._original):
+            yield
 
-    def run(self, stage: int, function: Callable[[], Any], shapes: Shapes, received: Tensor | None) -> Any:
+    def run(
+        self, stage: int, function: Callable[[], Any], shapes: Shapes, received: Tensor | None, *, custom_loss: bool
+    ) -> Any:
         """Run `function`, which calls the model. Returns what the next stage needs, or on the last its result.
 
         After a fault that is a placeholder, as the other stages must go on until all can hear of it.
         """
         places, is_last = self.cutting.stages[stage], stage == len(self.cutting.stages) - 1
         results = {} if received is None else shapes.unpack(places.start, received)
-        running = _Pass(places, shapes, results, checked=list(results.values()))
+        running = _Pass(places, shapes, results, custom_loss and not is_last, checked=list(results.values()))
         is_frozen = stage < self.first_trained
         try:
             with (
                 temporarily(self, "_pass", running),
                 self._holding(self._slots[stage]),
+                self._absent.with_dtypes(),
                 torch.set_grad_enabled(torch.is_grad_enabled() and not is_frozen),
             ):
                 result = function()
-                if running.reached == len(self._blocks) and is_last:
-                    return result
-                self.abort(f"The loss was computed without running all of the model's blocks. {_INSTEAD}")
+                if running.reached < len(self._blocks) or not is_last:
+                    self.abort(f"The loss was computed without running all of the model's blocks. {_INSTEAD}")
+                if isinstance(result, Tensor) and derives_from(result, self._absent.nan):
+                    self.abort(_LOST)
+                return result
         except _EndOfStage:
             packed = None if is_last else shapes.pack(places.stop, running.results)
         if packed is not None:
@@ -200,6 +201,11 @@ class Stages:
         if place < running.places.start:
             return self._received(place, running, hidden.dtype)
 
+        if running.forbids_hooks and any(map(has_users_hook, block.module.modules())):
+            self.abort(
+                f"{block.name} has a forward hook, and a loss of your own might use what it sees, but the loss runs "
+                "on another stage. Remove the hook, or use dp_shard_size."
+            )
         self._check_for_our_nan(running, tensors_in((args, kwargs)))
         recorded = recorded_router_logits()
         known = len(recorded)
@@ -219,7 +225,7 @@ class Stages:
         results = (
             running.results[result].to(dtype)
             if result in running.results
-            else self._nan(running.shapes.of(result), dtype)
+            else self._absent.tensor(running.shapes.of(result), dtype)
             for result in wanted
         )
         output = map_tensors(lambda _: next(results), block.returns)
@@ -231,10 +237,10 @@ class Stages:
         seed, hidden = draw(), tensors_in((args, kwargs))[0]
         is_first = self._pass is None or self._pass.places.start == 0
         if not is_first and block in self._tower_outputs:
-            return map_tensors(lambda _: self._nan(hidden.shape, hidden.dtype), self._tower_outputs[block])
+            return map_tensors(lambda _: self._absent.tensor(hidden.shape, hidden.dtype), self._tower_outputs[block])
         with seeded(seed, self._device), torch.set_grad_enabled(is_first and torch.is_grad_enabled()):
             output = forward(*args, **kwargs)
-        hollow = map_tensors(lambda tensor: self._nan(tensor.shape, tensor.dtype), output)
+        hollow = map_tensors(lambda tensor: self._absent.tensor(tensor.shape, tensor.dtype), output)
         if all(tensor.shape == hidden.shape for tensor in tensors_in(output)):
             self._tower_outputs[block] = hollow
         return output if is_first else hollow
@@ -242,18 +248,14 @@ class Stages:
     def _check_for_our_nan(self, running: _Pass, arguments: list[Tensor]) -> None:
         """A NaN among a block's arguments is one of ours, unless the last activations had overflowed already."""
         new = [x for x in arguments if x.is_floating_point() and not any(x is known for known in running.checked)]
-        if new:
+        if new and running.places.start > 0:
             is_lost = torch.stack([tensor.isnan().any() for tensor in new]).any()
             for tensor in [*running.results.values(), *running.checked[-1:]]:
                 is_lost = is_lost & tensor.isfinite().all()
             self._lost |= is_lost
         running.checked = [tensor for tensor in (*running.checked, *new) if any(tensor is x for x in arguments)]
 
-    def _check_not_after_the_blocks(self, module: nn.Module, args: object) -> None:
-        if self._pass is not None and self._pass.reached == len(self._blocks):
+    def _check_not_needed(self, module: nn.Module, args: object) -> None:
+        """Of another rank's layer that the rehearsal did not run. Only a later stage's way to its blocks may pass it."""
+        if self._pass is not None and (self._pass.places.start == 0 or self._pass.reached == len(self._blocks)):
             self.abort(_LOST)
-
-    def _nan(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        return torch.full((), math.nan if dtype.is_floating_point else 0, dtype=dtype, device=self._device).expand(
-            shape
-        )

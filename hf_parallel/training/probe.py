@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from hf_parallel.context.collator import IGNORED_LABEL
-from hf_parallel.pipeline.microbatch import scatter_inputs
+from hf_parallel.pipeline.microbatch import is_media, scatter_inputs
 from hf_parallel.training.weighing import Inputs, Reduction, rows_of
 
 ClassWeights = tuple[float, ...] | None
@@ -34,10 +34,13 @@ class ClassWeightWatcher(TorchFunctionMode):
 
 def find_reduction(inputs: Inputs, trial: Trial, *, shifts_labels: bool, tolerance: float) -> Reduction | None:
     """None if no way of adding up the losses of the parts gives the loss of the whole."""
-    rows = rows_of(inputs)
-    first = scatter_inputs(inputs, rows, -(-rows // 2))[0]
-    parts = first, {name: _varied(name, value) for name, value in first.items()}
-    together, class_weights = trial({name: _stacked(first[name], parts[1][name], first) for name in first}, 1.0)
+    rows, has_media = rows_of(inputs), "input_ids" in inputs and any(map(is_media, inputs))
+    first = scatter_inputs(inputs, rows, 1 if has_media else -(-rows // 2))[0]
+    second = {
+        name: value if has_media and name == "input_ids" else _varied(name, value) for name, value in first.items()
+    }
+    parts = first, second
+    together, class_weights = trial({name: _stacked(name, first, second) for name in first}, 1.0)
     loss_of = cache(lambda part, share: trial(parts[part], share)[0])
 
     def error(reduction: Reduction) -> float:
@@ -83,7 +86,9 @@ def _varied(name: str, value: Any) -> Any:
     return value.masked_fill(labelled.cumsum(1) <= 2 * labelled.sum(1, keepdim=True) // 3, IGNORED_LABEL)
 
 
-def _stacked(first: Any, second: Any, batch: Inputs) -> Any:
-    if isinstance(first, Tensor) and first.ndim and len(first) == rows_of(batch):
-        return torch.cat([first, second])
-    return first + second if isinstance(first, list) and len(first) == rows_of(batch) else first
+def _stacked(name: str, first: Inputs, second: Inputs) -> Any:
+    value = first[name]
+    has_entries = isinstance(value, list) or (isinstance(value, Tensor) and value.ndim > 0)
+    if not has_entries or not (is_media(name) or len(value) == rows_of(first)):
+        return value
+    return value + second[name] if isinstance(value, list) else torch.cat([value, second[name]])

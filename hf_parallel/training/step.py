@@ -13,7 +13,7 @@ from torch import Tensor
 from hf_parallel.context.collator import WHOLE, obstacle, tokens_of
 from hf_parallel.modules import evaluating, map_tensors
 from hf_parallel.parallelize import ParallelModel
-from hf_parallel.pipeline.microbatch import scatter_inputs
+from hf_parallel.pipeline.microbatch import media_follow_rows, scatter_inputs
 from hf_parallel.seeds import mix
 from hf_parallel.training.data import Filler
 from hf_parallel.training.gradients import reduce_gradients
@@ -63,6 +63,8 @@ class Stepper:
         if self._guessed and self._learn_reduction(pieces, len(batches), loss_of):
             self.model.module.zero_grad()
             return self.train(batches, loss_of, seed, loss_scale)
+        if self.model.fsdp:
+            self.model.fsdp.drop_unused_gradients()
         reduce_gradients(self.model.weights)
         return loss
 
@@ -94,7 +96,8 @@ class Stepper:
         with self._mesh.data.failing_together():
             for batch in batches:
                 self._check(batch, is_cut=len(batches) * chunks * self._mesh.data.size > 1)
-                for inputs in scatter_inputs(batch, rows_of(batch), chunks):
+                can_cut = media_follow_rows(batch, getattr(self.model.module, "config", None))
+                for inputs in scatter_inputs(batch, rows_of(batch), chunks if can_cut else 1):
                     whole = inputs.pop(WHOLE, None)
                     size = self._reduction.size(whole or inputs, shifts_labels=self._shifts_labels)
                     pieces.append(_Piece(inputs, whole, Size() if isinstance(batch, Filler) else size))

@@ -5,6 +5,7 @@ just its boxes. Vectors and buffers, RoPE's among them, are small and are made f
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -47,7 +48,7 @@ def _attempt(build: Callable[[], nn.Module], seed: int, real: set[int]) -> tuple
         if parameter.ndim < 2 or any(parameter is earlier for earlier in made):
             return parameter
         if len(made) not in real:
-            pending = Pending.of(parameter.shape, parameter.dtype, _not_filled)
+            pending = Pending.of(parameter.shape, parameter.dtype, _Unfilled(len(made)))
             parameter = nn.Parameter(pending, parameter.requires_grad)
         made.append(parameter)
         return parameter
@@ -62,17 +63,24 @@ def _attempt(build: Callable[[], nn.Module], seed: int, real: set[int]) -> tuple
         try:
             model = build()
         except _NotFilled as error:
-            return None, {number for number, parameter in enumerate(made) if parameter is error.args[0]}
+            return None, {error.args[0]}
     used = {id(parameter) for parameter in model.parameters()}
-    return model, {n for n, p in enumerate(made) if id(p) in used and isinstance(p, Pending) and p.read is _not_filled}
+    readers = [parameter.read for parameter in made if id(parameter) in used and isinstance(parameter, Pending)]
+    return model, {reader.number for reader in readers if isinstance(reader, _Unfilled)}
 
 
 class _NotFilled(Exception):
     """A matrix was used with the values that its constructor gave it."""
 
 
-def _not_filled(box: Box) -> Tensor:
-    raise AssertionError("A matrix was read before it was initialised.")
+@dataclass(frozen=True)
+class _Unfilled:
+    """The reader of a matrix that has not been initialised."""
+
+    number: int
+
+    def __call__(self, box: Box) -> Tensor:
+        raise _NotFilled(self.number)
 
 
 def _note(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -87,8 +95,8 @@ def _note(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return tensor
     if name in _FILLS and is_plain:
         return _FILLS[name](tensor, *rest, **kwargs)
-    if tensor.read is _not_filled:
-        raise _NotFilled(tensor)
+    if isinstance(tensor.read, _Unfilled):
+        raise _NotFilled(tensor.read.number)
     if name in _ARITHMETIC and is_plain:
         before = tensor.read
         tensor.read = lambda box: func(before(box), *rest, **kwargs)

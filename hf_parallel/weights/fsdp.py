@@ -9,9 +9,10 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
 
 from hf_parallel.mesh import Mesh
-from hf_parallel.modules import around_forward, parameter_slots, without_adapters
+from hf_parallel.modules import around_forward, has_tower, parameter_slots, without_adapters
 
 
 class _Root(nn.Module):
@@ -35,13 +36,24 @@ class FullySharded:
         self._device = mesh.device
         self._root: Any = _Root(model)
         self._running = False
-        for block in _blocks(model):
+        self._shards = mesh.shards
+        # A rank whose batch has no image skips the tower, so a tower cannot be gathered block by block.
+        inner = without_adapters(model)
+        self._may_skip = has_tower(inner)
+        self._watched: set[str] = set()
+        self._used: set[str] = set()
+        in_decoder = set(inner.get_decoder().modules()) if self._may_skip else None
+        for block in (block for block in _blocks(model) if in_decoder is None or block in in_decoder):
             fully_shard(block, mesh=ranks, reshard_after_forward=mesh.pp.size == 1, ignored_params=scalars)
+        self._root_names = {name for name, value in self._root.named_parameters() if not isinstance(value, DTensor)}
         fully_shard(self._root, mesh=ranks, reshard_after_forward=False, ignored_params=scalars)
         for unit in self._units():
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-        around_forward(without_adapters(model), self._called_directly)
+        if self._may_skip:
+            FSDPModule.set_reduce_scatter_unused_params(self._root, True, recurse=False)
+            self._root.register_forward_pre_hook(self._watch_gathered_parameters)
+        around_forward(inner, self._called_directly)
 
     def run(self, function: Callable[[], Any]) -> Any:
         self._running = True
@@ -49,6 +61,14 @@ class FullySharded:
             return self._root(function)
         finally:
             self._running = False
+
+    def drop_unused_gradients(self) -> None:
+        """FSDP gave zeros to what a rank did not use. What none used must have no gradient, or it would decay."""
+        if self._may_skip:
+            used, self._used = set().union(*self._shards.gather_objects(self._used)), set()
+            for name, parameter in self._root.named_parameters():
+                if name in self._watched and name not in used:
+                    parameter.grad = None
 
     def reshard(self) -> None:
         """After forward passes with no backward pass, which would have done it."""
@@ -63,6 +83,12 @@ class FullySharded:
         self._set_reducing(True)
         # An empty pass: when the root's backward ends, FSDP reduces whatever is outstanding.
         self.run(lambda: torch.zeros((), device=self._device, requires_grad=True).clone()).backward()
+
+    def _watch_gathered_parameters(self, root: nn.Module, args: object) -> None:
+        for name in self._root_names - self._watched:
+            if (parameter := root.get_parameter(name)).requires_grad:
+                parameter.register_hook(lambda _, name=name: self._used.add(name))
+                self._watched.add(name)
 
     def _set_reducing(self, reducing: bool) -> None:
         self._root.set_requires_gradient_sync(reducing)

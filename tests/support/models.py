@@ -51,9 +51,16 @@ _TOWER = {**_ENCODER, "model_type": "clip_vision_model", "image_size": 8, "patch
 OTHERS = {
     "whisper": {**CONFIGS["bart"], "num_mel_bins": 5, "max_source_positions": 6, "decoder_start_token_id": 1},
     "llava": {
-        "text_config": {"model_type": "llama", **_COMMON, **_LLAMA},
+        "text_config": {"model_type": "llama", **_COMMON, **_LLAMA, "vocab_size": 70},
         "vision_config": _TOWER,
         "image_token_id": 0,
+    },
+    "qwen3_vl": {
+        "text_config": {**_COMMON, **_LLAMA, "vocab_size": 70, "head_dim": 8, "num_hidden_layers": 5}
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 100, "mrope_section": [2, 1, 1]}},
+        "vision_config": {"depth": 2, "num_heads": 2, "hidden_size": 16, "out_hidden_size": 24, "intermediate_size": 20}
+        | {"patch_size": 2, "temporal_patch_size": 1, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
+        **{"image_token_id": 0, "video_token_id": 67, "vision_start_token_id": 68, "vision_end_token_id": 69},
     },
     "fnet": _BERT,
     "modernbert": {**_ENCODER, "local_attention": 6, "global_attn_every_n_layers": 2},
@@ -66,6 +73,7 @@ ENCODERS = {
     "vit": "ImageClassification",
     "whisper": "SpeechSeq2Seq",
     "llava": "ImageTextToText",
+    "qwen3_vl": "ImageTextToText",
     "modernbert": "MaskedLM",
 }
 DECODERS = [family for family in CONFIGS if family not in ENCODERS]

@@ -1,4 +1,4 @@
-"""Whether torch can split one backward pass into a half for the input and a half for the weights."""
+"""Questions about the autograd graph of one stage."""
 
 from collections import Counter
 from typing import Any
@@ -7,10 +7,11 @@ from torch import Tensor
 
 
 def can_split_backward(output: Tensor, received: Tensor) -> bool:
-    """The second half starts again at each node where weights join the path from the input.
+    """Whether torch can split the backward pass into a half for the input and a half for the weights.
 
-    That is right only if all that derives from weights alone joins at one node. It is not for a decoder's embedding
-    in the middle of a stage, nor for weights that a reentrant checkpoint hides from the graph.
+    The second half starts again at each node where weights join the path from the input. That is right only if all
+    that derives from weights alone joins at one node. It is not for a decoder's embedding in the middle of a stage,
+    nor for weights that a reentrant checkpoint hides from the graph.
     """
     if output.grad_fn is None:
         return False
@@ -28,3 +29,12 @@ def can_split_backward(output: Tensor, received: Tensor) -> bool:
             readers.update(sources)
             waiting += [(node, True), *((source, False) for source in sources)]
     return on_the_path[output.grad_fn] and all(on_the_path[node] or count == 1 for node, count in readers.items())
+
+
+def derives_from(output: Tensor, leaf: Tensor) -> bool:
+    seen: set[Any] = set()
+    nodes: set[Any] = {output.grad_fn} - {None}
+    while nodes:
+        seen |= nodes
+        nodes = {source for node in nodes for source, _ in node.next_functions if source is not None} - seen
+    return any(getattr(node, "variable", None) is leaf for node in seen)

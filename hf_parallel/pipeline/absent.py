@@ -1,0 +1,54 @@
+"""What a pipeline rank has in place of the weights and activations of other ranks."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+
+class Absent:
+    """One NaN stands for all of them. It takes no memory, and shows in values and in the graph if it is used."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.nan = torch.full((), math.nan, device=device, requires_grad=True)
+        self._dtypes = {part: part.dtype for part in model.modules() if isinstance(part, PreTrainedModel)}
+        self._dropped: list[tuple[nn.Module, str, nn.Parameter]] = []
+
+    def tensor(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        value = self.nan if dtype.is_floating_point else torch.zeros_like(self.nan)
+        return value.to(dtype).expand(shape)
+
+    def drop(self, owner: nn.Module, name: str, shard_shape: torch.Size) -> None:
+        """The layer can still run, as later stages need an embedding to, for its shape."""
+        parameter = getattr(owner, name)
+        hollow = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+        self._dropped.append((owner, name, nn.Parameter(hollow, parameter.requires_grad)))
+        delattr(owner, name)
+        setattr(owner, name, self.tensor(shard_shape, parameter.dtype))
+
+    @contextmanager
+    def as_parameters(self) -> Iterator[None]:
+        """In the body the dropped parameters are back, on the meta device."""
+        for owner, name, parameter in self._dropped:
+            owner._parameters[name] = parameter
+        try:
+            yield
+        finally:
+            for owner, name, _ in self._dropped:
+                del owner._parameters[name]
+
+    @contextmanager
+    def with_dtypes(self) -> Iterator[None]:
+        """A part's `dtype` and `device` are those of its first parameter, and on this stage it may have none."""
+        emptied = [part for part in self._dtypes if next(nn.Module.named_parameters(part), None) is None]
+        for part in emptied:
+            part.parameters = partial(iter, [self.tensor(torch.Size(), self._dtypes[part])])
+        try:
+            yield
+        finally:
+            for part in emptied:
+                del part.parameters
