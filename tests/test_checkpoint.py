@@ -91,7 +91,7 @@ def test_resuming_on_another_layout(pool, tmp_path, first, second):
     ids=["fused", "experts", "LoRA"],
 )
 def test_resuming_other_models(pool, tmp_path, case, first):
-    assert_resumes(pool, tmp_path, case, first, "tp=3,pp=2")
+    assert_resumes(pool, tmp_path, case, first, "tp=2,pp=2")
 
 
 def _with_another_head(model):

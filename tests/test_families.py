@@ -4,7 +4,7 @@ import pytest
 
 from hf_parallel.plans.families import FAMILIES
 from tests.support import models
-from tests.support.parity import Case, assert_parity, largest_share, refusal
+from tests.support.parity import Case, assert_parity, in_the_sweep, largest_share, refusal
 
 CASES = {family: Case(family) for family in models.CONFIGS}
 VARIANTS = {
@@ -41,7 +41,7 @@ def test_sequence_parallel(pool, name):
     assert_sharded(pool, {**CASES, **VARIANTS}[name], "tp=2,sequence_parallel=true")
 
 
-@pytest.mark.parametrize("name", [*models.DECODERS, "opt-projected"])
+@pytest.mark.parametrize("name", [*models.DECODERS[::2], "opt-projected", *in_the_sweep(*models.DECODERS[1::2])])
 def test_pipeline_parallel(pool, name):
     assert_parity(pool, {**CASES, **VARIANTS}[name], "pp=2")
 

@@ -23,7 +23,7 @@ from hf_parallel.weights import tiles
 from hf_parallel.weights.pending import Pending
 from hf_parallel.weights.safetensors_files import SafetensorsFile
 from tests.support import models
-from tests.support.parity import Case, assert_close, assert_parity, plugin_for, ranks_for, saved_weights
+from tests.support.parity import Case, assert_close, assert_parity, in_the_sweep, plugin_for, ranks_for, saved_weights
 
 ARGUMENTS = {"constant_": [0.25], "full_like": [0.25], "trunc_normal_": [0.1, 2.0, -1.0, 1.5], "uniform_": [-3, 1]}
 IN_PLACE = [name for name in init.__all__ if name.endswith("_")]
@@ -223,7 +223,7 @@ def _loading(folder, head, prepare=lambda model: model, **options):
         ("vit", "tp=2"),
     ],
 )
-@pytest.mark.parametrize("file_size", ["1GB", "8KB"])
+@pytest.mark.parametrize("file_size", ["8KB", *in_the_sweep("1GB")])
 def test_from_pretrained_converts_dtypes_and_keys(pool, tmp_path, family, layout, file_size):
     models.tiny_model(family).bfloat16().save_pretrained(tmp_path, max_shard_size=file_size)
     assert_parity(pool, Case(family, prepare=_loading(tmp_path, models.ENCODERS.get(family, "CausalLM"))), layout)

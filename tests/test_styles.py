@@ -18,7 +18,7 @@ from hf_parallel.plans import Attention
 from hf_parallel.plans.apply import describe
 from hf_parallel.plans.resolve import resolve
 from tests.support import models
-from tests.support.parity import Case, assert_close, assert_parity, largest_share, plugin_for, refusal
+from tests.support.parity import Case, assert_close, assert_parity, in_the_sweep, largest_share, plugin_for, refusal
 
 
 class Layer(nn.Module):
@@ -138,7 +138,7 @@ PLANS = {
 }
 
 
-@pytest.mark.parametrize("others", [{}, {"sequence_parallel": True}], ids=["tp", "sequence"])
+@pytest.mark.parametrize("others", [*in_the_sweep({}), {"sequence_parallel": True}], ids=["tp", "sequence"])
 @pytest.mark.parametrize("name", PLANS)
 def test_a_users_plan(pool, name, others):
     config = {"tie_word_embeddings": name != "the embedding by features", "attention_bias": True, "mlp_bias": True}

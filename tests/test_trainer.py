@@ -19,6 +19,7 @@ from tests.support.parity import (
     assert_close,
     assert_parity,
     held_blocks,
+    in_the_sweep,
     plugin_for,
     ranks_for,
     reference,
@@ -73,7 +74,7 @@ DATA = {
 }
 
 
-@pytest.mark.parametrize("layout", ["dp_shard=2", "cp=2,dp_replicate=2"])
+@pytest.mark.parametrize("layout", ["dp_shard=2", *in_the_sweep("cp=2,dp_replicate=2")])
 @pytest.mark.parametrize("name", DATA)
 def test_no_sample_is_used_twice_or_dropped(pool, name, layout):
     assert_parity(pool, DATA[name], layout)
@@ -163,7 +164,9 @@ def _resized(model):
     return model
 
 
-@pytest.mark.parametrize("layout", ["tp=2", "tp=2,dp_shard=2", "tp=2,pp=2,sequence_parallel=true", "cp=2"])
+@pytest.mark.parametrize(
+    "layout", ["tp=2,dp_shard=2", "tp=2,pp=2,sequence_parallel=true", *in_the_sweep("tp=2", "cp=2")]
+)
 @pytest.mark.parametrize(
     "prepare",
     [

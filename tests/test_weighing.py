@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from tests.support import models
-from tests.support.parity import Case, assert_parity, refusal
+from tests.support.parity import Case, assert_parity, in_the_sweep, refusal
 
 AXES = ["tp=2", "cp=2", "pp=2", "dp_shard=2", "dp_replicate=2"]
 IN_ORDER = {"train_sampling_strategy": "sequential"}
@@ -79,7 +79,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2,dp_replicate=2", "cp=2,tp=2"])
+@pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2", *in_the_sweep("pp=2,dp_replicate=2", "cp=2,tp=2")])
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_users_loss_function(pool, name, layout):
     def loss(outputs, labels, num_items_in_batch):

@@ -256,6 +256,6 @@ class Stages:
         running.checked = [tensor for tensor in (*running.checked, *new) if any(tensor is x for x in arguments)]
 
     def _check_not_needed(self, module: nn.Module, args: object) -> None:
-        """Of another rank's layer that the rehearsal did not run. Only a later stage's way to its blocks may pass it."""
+        """Of another rank's layer that the rehearsal did not run. A later stage may pass it before its blocks."""
         if self._pass is not None and (self._pass.places.start == 0 or self._pass.reached == len(self._blocks)):
             self.abort(_LOST)

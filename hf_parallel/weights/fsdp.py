@@ -51,7 +51,7 @@ class FullySharded:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
         if self._may_skip:
-            FSDPModule.set_reduce_scatter_unused_params(self._root, True, recurse=False)
+            self._units()[0].set_reduce_scatter_unused_params(True, recurse=False)  # the root
             self._root.register_forward_pre_hook(self._watch_gathered_parameters)
         around_forward(inner, self._called_directly)
 
