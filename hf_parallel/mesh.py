@@ -95,7 +95,7 @@ class Mesh:
         self, sizes: Mapping[str, int], device: torch.device, timeout: timedelta, *, last_stage_first: bool = False
     ) -> None:
         self.sizes = dict(sizes)
-        self.device = device
+        self.device = torch.device("cpu") if device.type == "cpu" else device  # `.to("cpu:0")` would always copy
         self._timeout = timeout
         self._axes: dict[str, Axis] = {}
         self._grid = torch.arange(math.prod(sizes.values()), device="cpu").view(*sizes.values())
