@@ -143,8 +143,14 @@ class ParallelModel:
         return shard_length(length, self.mesh.cp.size) if self.context else length
 
     def _with_whole_outputs_only(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if cause := refusals.partial_output(kwargs, self.config, without_adapters(self.module)):
+        if cause := refusals.partial_output(kwargs, self.config):
             self.refuse(cause)
+        wants_router_logits = kwargs.get("output_router_logits") or has_router_loss(self.module)
+        if wants_router_logits and not self.has_router_loss and (self.stages or self.context):
+            self.refuse(
+                "Under pp_size or cp_size, output_router_logits must be set in the model's config before the Trainer "
+                "is built."
+            )
         return forward(*args, **kwargs)
 
 

@@ -82,7 +82,7 @@ def check_model(model: Any, config: ParallelConfig, world_size: int) -> None:
     cuts_batch = world_size > config.tp_size or (config.num_microbatches or 1) > 1
     if cuts_batch and (name := next((n for n, m in model.named_modules() if isinstance(m, norms)), None)):
         raise ValueError(f"{name} is a batch norm, whose statistics change when the batch is cut. Use tp_size alone.")
-    if cause := partial_output(settings, config, inner):
+    if cause := partial_output(settings, config):
         raise ValueError(cause)
 
 
@@ -101,7 +101,7 @@ def _context_obstacle(model: Any) -> str | None:
     return None if is_trusted else locality.obstacle(model, stacks[0])
 
 
-def partial_output(requests: Mapping[str, Any], config: ParallelConfig, model: Any) -> str | None:
+def partial_output(requests: Mapping[str, Any], config: ParallelConfig) -> str | None:
     """Why an `output_*` option, of a config or of a call, cannot be met, if one cannot."""
     axes = sequence_axes(config)
     for option, causes in {
@@ -110,8 +110,6 @@ def partial_output(requests: Mapping[str, Any], config: ParallelConfig, model: A
     }.items():
         if causes and (requests.get(option) or requests.get(f"_{option}")):
             return f"Under {causes[0]}, {option} would cover only a shard. Turn it off, or use {_INSTEAD}."
-    if config.pp_size * config.cp_size > 1 and requests.get("output_router_logits") and not has_router_loss(model):
-        return f"Under {axes[0]}, output_router_logits must be set in the model's config before the Trainer is built."
     return None
 
 

@@ -1,4 +1,6 @@
 import os
+import zlib
+from collections import defaultdict
 
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TOKENIZERS_PARALLELISM="false")
 
@@ -13,6 +15,18 @@ def pool():
     ranks = Pool()
     yield ranks
     ranks.close()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a `sampled` test, a fixed quarter of the cases stays, and at least two. The sweep runs the others."""
+    cases = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            cases[item.function].append(item)
+    for group in cases.values():
+        for item in sorted(group, key=lambda item: zlib.crc32(item.name.encode()))[max(2, len(group) // 4) :]:
+            item.add_marker(pytest.mark.sweep)
 
 
 def pytest_runtest_setup(item):

@@ -50,6 +50,7 @@ def assert_resumes(pool, folder, case, first, second):
 @pytest.mark.parametrize(
     "layout", ["tp=1", "tp=2,pp=2,sequence_parallel=true", "cp=2,dp_shard=2", "pp=2,pp_schedule=1f1b,dp_replicate=2"]
 )
+@pytest.mark.sampled
 def test_two_steps_and_two_more_are_bit_equal_to_four(pool, tmp_path, layout):
     case = Case(
         "gpt2",
@@ -76,6 +77,7 @@ def test_two_steps_and_two_more_are_bit_equal_to_four(pool, tmp_path, layout):
         (STOCK, "tp=2,pp=2,dp_shard=2"),
     ],
 )
+@pytest.mark.sampled
 def test_resuming_on_another_layout(pool, tmp_path, first, second):
     assert_resumes(pool, tmp_path, TIED, first, second)
 
@@ -90,6 +92,7 @@ def test_resuming_on_another_layout(pool, tmp_path, first, second):
     ],
     ids=["fused", "experts", "LoRA"],
 )
+@pytest.mark.sampled
 def test_resuming_other_models(pool, tmp_path, case, first):
     assert_resumes(pool, tmp_path, case, first, "tp=2,pp=2")
 
@@ -295,6 +298,7 @@ def _resume_on_a_full_disk(folder, rank, name):
     ("rank", "name"),
     [(0, "model.safetensors"), (1, ".distcp"), (0, ".metadata"), (0, "scheduler"), (0, "parallel_checkpoint")],
 )
+@pytest.mark.sampled
 def test_a_full_disk_stops_all_ranks_and_leaves_the_last_checkpoint(pool, run, rank, name):
     before = contents(run)
     assert pool.run(2, _resume_on_a_full_disk, run, rank, name, time_limit=30) == [errno.ENOSPC] * 2

@@ -102,6 +102,7 @@ def test_equals_one_process(pool, name):
     "others", ["tp=2,sequence_parallel=true", "pp=2,pp_schedule=zbv", "dp_shard=2", "dp_replicate=2"]
 )
 @pytest.mark.parametrize("method", ["ring", "ulysses"])
+@pytest.mark.sampled
 def test_packed_documents_with_other_axes_and_checkpointing(pool, method, others):
     case = Case(
         "gpt_oss", train_data=PACKED, eval_data=PACKED[:7], args={"activation_checkpointing": True}, predict=True

@@ -91,6 +91,7 @@ def _streams(family, layout, folder):
         ("opt", SEQUENCE),
     ],
 )
+@pytest.mark.sampled
 def test_streams_repeat_only_where_activations_are_replicated(pool, tmp_path, family, layout):
     ranks = pool.run(ranks_for(layout), _streams, family, layout, tmp_path)
     among_heads, between = ([s for rank in ranks for s in rank[place]] for place in ("among heads", "between layers"))
@@ -137,6 +138,7 @@ def test_equal_heads_get_different_attention_masks(pool, tmp_path):
         ("t5", "pp=3"),
     ],
 )
+@pytest.mark.sampled
 def test_checkpointing_replays_every_mask(pool, tmp_path, family, layout):
     def runs():
         plain = _trained(family, layout, tmp_path, 0.5)
@@ -160,6 +162,7 @@ def test_checkpointing_replays_every_mask(pool, tmp_path, family, layout):
         ("llama", "tp=4"),
     ],
 )
+@pytest.mark.sampled
 def test_replicated_weights_are_bit_equal_after_20_steps(pool, tmp_path, family, layout):
     options = {"max_steps": 20, "optim": "adamw_torch", "learning_rate": 0.01, "max_grad_norm": 1.0}
     copies = defaultdict(list)

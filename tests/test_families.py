@@ -4,7 +4,7 @@ import pytest
 
 from hf_parallel.plans.families import FAMILIES
 from tests.support import models
-from tests.support.parity import Case, assert_parity, in_the_sweep, largest_share, refusal
+from tests.support.parity import Case, assert_parity, largest_share, refusal
 
 CASES = {family: Case(family) for family in models.CONFIGS}
 VARIANTS = {
@@ -37,16 +37,19 @@ def test_tensor_parallel(pool, name):
 
 
 @pytest.mark.parametrize("name", [*models.DECODERS, *VARIANTS])
+@pytest.mark.sampled
 def test_sequence_parallel(pool, name):
     assert_sharded(pool, {**CASES, **VARIANTS}[name], "tp=2,sequence_parallel=true")
 
 
-@pytest.mark.parametrize("name", [*models.DECODERS[::2], "opt-projected", *in_the_sweep(*models.DECODERS[1::2])])
+@pytest.mark.parametrize("name", [*models.DECODERS, "opt-projected"])
+@pytest.mark.sampled
 def test_pipeline_parallel(pool, name):
     assert_parity(pool, {**CASES, **VARIANTS}[name], "pp=2")
 
 
 @pytest.mark.parametrize("family", models.DECODERS)
+@pytest.mark.sampled
 def test_context_parallel(pool, family):
     assert_parity(pool, CASES[family], "cp=2")
 
@@ -62,6 +65,7 @@ def test_axes_that_a_family_cannot_use_are_refused(pool, family, layout):
 
 @pytest.mark.parametrize("head", OTHER_HEADS)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "roberta", "t5", "bart"])
+@pytest.mark.sampled
 def test_other_heads(pool, family, head):
     if (family, head) == ("bart", "TokenClassification"):
         head = "CausalLM"  # the head that BART has instead
@@ -70,6 +74,7 @@ def test_other_heads(pool, family, head):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "phi3", "falcon", "mixtral", "t5"])
+@pytest.mark.sampled
 def test_fused_projections_under_sharded_data_parallelism(pool, family):
     assert_parity(pool, CASES[family], "tp=2,dp_shard=2")
 
@@ -84,6 +89,7 @@ def test_gated_t5(pool):
 
 
 @pytest.mark.parametrize("family", ["gemma", "cohere", "helium", "starcoder2", "phi", "olmo", "glm4", "smollm3"])
+@pytest.mark.sampled
 def test_families_with_only_a_plan_in_their_config(pool, family):
     assert_sharded(pool, Case(family, config={"num_key_value_heads": 2}), "tp=2")
 

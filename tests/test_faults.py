@@ -69,6 +69,7 @@ def _assert_all_fail(processes, folder):
 
 @pytest.mark.parametrize("phase", ["training", "evaluation", "saving"])
 @pytest.mark.parametrize("layout", ["tp=2,pp=2", "cp=2,dp_shard=2"])
+@pytest.mark.sampled
 def test_when_one_rank_raises_all_end(pool, tmp_path, layout, phase):
     _assert_all_fail(
         pool.start_alone(4, _recording_errors, tmp_path, _strike, phase, layout, _raise, tmp_path), tmp_path
@@ -84,6 +85,7 @@ def test_when_one_rank_dies_all_end(pool, tmp_path):
 
 
 @pytest.mark.parametrize("axis", ["tp", "cp", "pp", "dp_shard"])
+@pytest.mark.sampled
 def test_every_group_obeys_ddp_timeout(pool, tmp_path, axis):
     sleep = partial(time.sleep, 600)
     *others, sleeper = pool.start_alone(
@@ -238,6 +240,7 @@ def test_the_replay_finds_peers_that_both_send_first():
     "layout",
     ["cp=3", "pp=2,cp=2,cp_method=ulysses", "pp=2,cp=2", "pp=2,tp=2,pp_schedule=1f1b", "pp=4", "pp=2,dp_shard=2"],
 )
+@pytest.mark.sampled
 def test_the_order_of_calls_cannot_deadlock_nccl(pool, tmp_path, layout):
     steps, groups = zip(*pool.run(ranks_for(layout), _record, layout, tmp_path), strict=True)
     assert all(made == groups[0] for made in groups)

@@ -23,7 +23,7 @@ from hf_parallel.weights import tiles
 from hf_parallel.weights.pending import Pending
 from hf_parallel.weights.safetensors_files import SafetensorsFile
 from tests.support import models
-from tests.support.parity import Case, assert_close, assert_parity, in_the_sweep, plugin_for, ranks_for, saved_weights
+from tests.support.parity import Case, assert_close, assert_parity, plugin_for, ranks_for, saved_weights
 
 ARGUMENTS = {"constant_": [0.25], "full_like": [0.25], "trunc_normal_": [0.1, 2.0, -1.0, 1.5], "uniform_": [-3, 1]}
 IN_PLACE = [name for name in init.__all__ if name.endswith("_")]
@@ -125,6 +125,7 @@ def _from_config(family, layout, folder, seed=7):
         *((family, "tp=2,dp_shard=2") for family in ("gpt2", "t5", "bert", "mixtral", "gemma3_text", "vit")),
     ],
 )
+@pytest.mark.sampled
 def test_from_config_gives_one_model_in_every_layout(pool, tmp_path, family, layout):
     (loss,) = pool.run(1, _from_config, family, "tp=1", tmp_path / "one")
     assert_close(pool.run(ranks_for(layout), _from_config, family, layout, tmp_path / "many"), [loss] * 4, "loss")
@@ -136,7 +137,8 @@ def test_from_config_gives_one_model_in_every_layout(pool, tmp_path, family, lay
 @pytest.mark.parametrize("family", models.CONFIGS)
 def test_from_config_follows_the_models_own_init(family):
     wider = {"hidden_size": 96} if "hidden_size" in models.CONFIGS[family] else {"n_embd": 96, "d_model": 96}
-    wider |= {"num_local_experts": 32} if family == "gpt_oss" else {}  # Its routers have a random bias.
+    if family == "gpt_oss":  # Its sinks and router biases are random, and a few values say little of their spread.
+        wider |= {"num_local_experts": 32, "num_attention_heads": 32}
     config = models.tiny_config(
         family, **wider, tie_word_embeddings=True, **({"word_embed_proj_dim": 96} if family == "opt" else {})
     )
@@ -223,7 +225,8 @@ def _loading(folder, head, prepare=lambda model: model, **options):
         ("vit", "tp=2"),
     ],
 )
-@pytest.mark.parametrize("file_size", ["8KB", *in_the_sweep("1GB")])
+@pytest.mark.parametrize("file_size", ["8KB", "1GB"])
+@pytest.mark.sampled
 def test_from_pretrained_converts_dtypes_and_keys(pool, tmp_path, family, layout, file_size):
     models.tiny_model(family).bfloat16().save_pretrained(tmp_path, max_shard_size=file_size)
     assert_parity(pool, Case(family, prepare=_loading(tmp_path, models.ENCODERS.get(family, "CausalLM"))), layout)

@@ -22,6 +22,7 @@ def test_equals_one_process(pool, layout, tied):
 
 
 @pytest.mark.parametrize("others", ["", ",tp=2", ",cp=2", ",dp_shard=2", ",dp_replicate=2", ",tp=2,cp=2"])
+@pytest.mark.sampled
 def test_tied_embeddings_on_different_ranks(pool, others):
     assert_parity(pool, LLAMA[True], f"pp=2,pp_schedule=1f1b{others}")
 
@@ -36,6 +37,7 @@ def test_every_three_axes(pool, axes, schedule, tied):
 
 @pytest.mark.parametrize("layout", ["tp=3", "tp=4"])
 @pytest.mark.parametrize("key_heads", [1, 2, 3])
+@pytest.mark.sampled
 def test_heads_need_not_divide(pool, layout, key_heads):
     case = Case(config={"num_key_value_heads": key_heads, **BIASES})
     ranks = assert_parity(pool, case, layout)

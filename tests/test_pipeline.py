@@ -53,15 +53,10 @@ def test_changing_lengths_short_windows_and_microbatches_without_labels(pool, sc
     assert_parity(pool, LONG_AND_RAGGED[tied], f"pp={size},pp_schedule={schedule}")
 
 
-@pytest.mark.parametrize(
-    ("schedule", "others"),
-    [
-        pytest.param(schedule, others, marks=() if (number + shift) % 4 == 0 else pytest.mark.sweep)
-        for number, schedule in enumerate(SCHEDULES)
-        for shift, others in enumerate(["dp_shard=2", "tp=2", "tp=2,sequence_parallel=true", "cp=2"])
-    ],
-)
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("others", ["dp_shard=2", "tp=2", "tp=2,sequence_parallel=true", "cp=2"])
 @pytest.mark.parametrize("case", [RAGGED, FROZEN_AND_CHECKPOINTED], ids=["plain", "frozen and checkpointed"])
+@pytest.mark.sampled
 def test_each_schedule_with_each_axis(pool, case, schedule, others):
     assert_parity(pool, case, f"pp=2,pp_schedule={schedule},{others}")
 
@@ -109,6 +104,7 @@ def test_a_given_number_of_microbatches(pool, layout):
     ],
     ids=["first stage frozen", "last stage frozen", "LoRA on the last block"],
 )
+@pytest.mark.sampled
 def test_frozen_stages(pool, layout, prepare):
     assert_parity(pool, Case(prepare=prepare), layout)
 
@@ -126,6 +122,7 @@ def test_scales_caps_and_masks_stay_in_place(pool, family, layout):
     "layout", [*BOTH, "pp=2,pp_schedule=zbv,dp_shard=2", "pp=2,tp=2,sequence_parallel=true", "pp=2,cp=2"]
 )
 @pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.sampled
 def test_activation_checkpointing(pool, layout, reentrant):
     options = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": reentrant}}
     assert_parity(pool, Case(config=TIED, accumulation=2, args=options), layout)

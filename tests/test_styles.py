@@ -18,7 +18,7 @@ from hf_parallel.plans import Attention
 from hf_parallel.plans.apply import describe
 from hf_parallel.plans.resolve import resolve
 from tests.support import models
-from tests.support.parity import Case, assert_close, assert_parity, in_the_sweep, largest_share, plugin_for, refusal
+from tests.support.parity import Case, assert_close, assert_parity, largest_share, plugin_for, refusal
 
 
 class Layer(nn.Module):
@@ -138,8 +138,9 @@ PLANS = {
 }
 
 
-@pytest.mark.parametrize("others", [*in_the_sweep({}), {"sequence_parallel": True}], ids=["tp", "sequence"])
+@pytest.mark.parametrize("others", [{}, {"sequence_parallel": True}], ids=["tp", "sequence"])
 @pytest.mark.parametrize("name", PLANS)
+@pytest.mark.sampled
 def test_a_users_plan(pool, name, others):
     config = {"tie_word_embeddings": name != "the embedding by features", "attention_bias": True, "mlp_bias": True}
     assert_parity(pool, Case(config=config), {"tp_size": 2, "plan": PLANS[name], **others})
@@ -147,6 +148,7 @@ def test_a_users_plan(pool, name, others):
 
 @pytest.mark.parametrize("axis", ["cp_size", "pp_size", "dp_shard_size"])
 @pytest.mark.parametrize("pattern", ["model.layers.*.self_attn", "model.layers.*"])
+@pytest.mark.sampled
 def test_data_parallel_layers_with_another_axis(pool, pattern, axis):
     args = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": True}}
     layout = {"tp_size": 2, axis: 2, "num_microbatches": 2, "plan": {pattern: "data_parallel"}}

@@ -19,7 +19,6 @@ from tests.support.parity import (
     assert_close,
     assert_parity,
     held_blocks,
-    in_the_sweep,
     plugin_for,
     ranks_for,
     reference,
@@ -46,6 +45,7 @@ COUNTED = Case(
 
 
 @pytest.mark.parametrize("layout", [*AXES, "cp=2,pp=2,dp_replicate=2"])
+@pytest.mark.sampled
 def test_ranks_that_share_a_batch_count_it_once(pool, layout):
     expected = reference(COUNTED)["state"]
     assert expected.num_input_tokens_seen == 2 * 11 * 13
@@ -74,8 +74,9 @@ DATA = {
 }
 
 
-@pytest.mark.parametrize("layout", ["dp_shard=2", *in_the_sweep("cp=2,dp_replicate=2")])
+@pytest.mark.parametrize("layout", ["dp_shard=2", "cp=2,dp_replicate=2"])
 @pytest.mark.parametrize("name", DATA)
+@pytest.mark.sampled
 def test_no_sample_is_used_twice_or_dropped(pool, name, layout):
     assert_parity(pool, DATA[name], layout)
 
@@ -100,6 +101,7 @@ def _batches_seen(draw, is_stream, workers, folder):
 @pytest.mark.parametrize(
     "draw", [lambda: torch.rand(()), lambda: random.SystemRandom().random()], ids=["seeded", "unseeded"]
 )
+@pytest.mark.sampled
 def test_ranks_of_one_replica_see_the_same_random_batches(pool, tmp_path, draw, is_stream, workers):
     seen = pool.run(4, _batches_seen, draw, is_stream, workers, tmp_path)
     assert seen[0] == seen[1] != seen[2] == seen[3]
@@ -120,6 +122,7 @@ def test_a_loader_that_was_not_prepared_is_refused(pool):
 
 @pytest.mark.parametrize("layout", [*AXES, "dp_replicate=4", "pp=2,dp_shard=2"])
 @pytest.mark.parametrize("lengths", [[13] * 7, LENGTHS[:5]], ids=["7 of 13", "ragged"])
+@pytest.mark.sampled
 def test_predictions_are_whole_and_in_order(pool, layout, lengths):
     # Logits at padding depend on how far each batch was padded, so they are blanked.
     def blank(logits, labels):
@@ -142,6 +145,7 @@ def test_predictions_are_whole_and_in_order(pool, layout, lengths):
 @pytest.mark.parametrize(
     "kind", [lambda p: torch.optim.SGD(p, 0.1, 0.9), lambda p: torch.optim.Adagrad(p, 0.1, 0, 0, 1.0)]
 )
+@pytest.mark.sampled
 def test_an_optimizer_made_earlier_is_re_pointed(pool, layout, kind):
     assert_parity(pool, Case(trainer_options=lambda model: {"optimizers": (kind(model.parameters()), None)}), layout)
 
@@ -164,9 +168,7 @@ def _resized(model):
     return model
 
 
-@pytest.mark.parametrize(
-    "layout", ["tp=2,dp_shard=2", "tp=2,pp=2,sequence_parallel=true", *in_the_sweep("tp=2", "cp=2")]
-)
+@pytest.mark.parametrize("layout", ["tp=2,dp_shard=2", "tp=2,pp=2,sequence_parallel=true", "tp=2", "cp=2"])
 @pytest.mark.parametrize(
     "prepare",
     [
@@ -179,6 +181,7 @@ def _resized(model):
     ],
     ids=["LoRA", "LoRA with more", "DoRA", "resized"],
 )
+@pytest.mark.sampled
 def test_changes_before_the_trainer_is_built(pool, layout, prepare):
     assert_parity(pool, Case(config={"attention_bias": True, "num_key_value_heads": 1}, prepare=prepare), layout)
 
@@ -321,6 +324,7 @@ def _only_the_first_block(model):
     ("layout", "prepare"),
     [*((axis, lambda model: model) for axis in AXES), ("pp=2,pp_schedule=1f1b", _only_the_first_block)],
 )
+@pytest.mark.sampled
 def test_an_infinite_gradient_on_one_rank_makes_all_skip_the_step(pool, tmp_path, layout, prepare):
     ((expected, scale),) = pool.run(1, _overflow_in_the_first_step, None, prepare, tmp_path)
     weights, scales = zip(

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from tests.support import models
-from tests.support.parity import Case, assert_parity, in_the_sweep, refusal
+from tests.support.parity import Case, assert_parity, plugin_for, refusal
 
 AXES = ["tp=2", "cp=2", "pp=2", "dp_shard=2", "dp_replicate=2"]
 IN_ORDER = {"train_sampling_strategy": "sequential"}
@@ -51,12 +51,14 @@ def test_a_rank_shard_or_microbatch_without_labels(pool, layout):
     ],
     ids=lambda case: f"{case.family}-{case.head}",
 )
+@pytest.mark.sampled
 def test_heads_that_take_their_own_mean(pool, case, layout):
     assert_parity(pool, case, layout)
 
 
 @pytest.mark.parametrize("layout", [*AXES, "pp=2,pp_schedule=1f1b", "pp=2,pp_schedule=1f1b,tp=2,dp_shard=2"])
 @pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.sampled
 def test_clipping_uses_the_norm_of_the_whole_model(pool, layout, tied):
     args = {"max_grad_norm": 0.01, "learning_rate": 10.0}
     assert_parity(pool, Case(config={"tie_word_embeddings": tied, "num_key_value_heads": 1}, args=args), layout)
@@ -79,8 +81,9 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2", *in_the_sweep("pp=2,dp_replicate=2", "cp=2,tp=2")])
+@pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2", "pp=2,dp_replicate=2", "cp=2,tp=2"])
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.sampled
 def test_a_users_loss_function(pool, name, layout):
     def loss(outputs, labels, num_items_in_batch):
         return LOSSES[name](*_token_losses(outputs, labels), num_items_in_batch)
@@ -183,6 +186,7 @@ ROUTED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
         ("pp=2,pp_schedule=zbv,tp=2,sequence_parallel=true,num_microbatches=4", 4),
     ],
 )
+@pytest.mark.sampled
 def test_a_router_loss_equals_one_process_on_the_same_microbatches(pool, layout, pieces):
     data = models.samples([13] * 8)
     case = Case("mixtral", config=ROUTED, train_data=data, eval_data=data[:1], reference_accumulation=pieces)
@@ -197,6 +201,15 @@ def test_a_router_loss_leaves_out_padding_and_dense_layers(pool, layout):
 def test_a_router_loss_that_only_the_batch_asks_for_is_refused(pool):
     case = Case("mixtral", collator=lambda rows: {**models.collate(rows), "output_router_logits": True})
     assert "must be set in the model's config" in refusal(pool, case, "pp=2")
+
+
+def test_a_router_loss_that_is_turned_on_too_late_is_refused(pool, tmp_path):
+    def train():
+        trainer = Case("mixtral").trainer(tmp_path, plugin_for("cp=2"))
+        trainer.model.config.output_router_logits = True
+        trainer.train()
+
+    assert "before the Trainer is built" in pool.refusal(2, train)
 
 
 def test_a_router_loss_that_would_see_some_rows_is_refused(pool):

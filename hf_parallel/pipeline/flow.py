@@ -38,7 +38,7 @@ class Block:
     name: str
     module: nn.Module
     stack: nn.ModuleList
-    returns: Any  # an example of what it returns
+    returns: Any  # what it returns, with empty tensors
     results: list[Shape | None]  # None where the shape does not follow from the batch's
     takes: Shape | None  # its hidden states
 
@@ -196,11 +196,12 @@ class _Tracer(MadeUpWeights):
             call.results.append(tensor.shape)
             return _mark(tensor.clone(), {(place, len(call.results) - 1)})
 
-        call.returns, recorded[known:] = map_tensors(as_result, (output, recorded[known:]))
+        output, recorded[known:] = map_tensors(as_result, (output, recorded[known:]))
+        call.returns = map_tensors(lambda _: torch.empty(0), output)
         self.since_last_block = []
         if len(self.calls) == self._stop_after:
             raise EndOfRehearsal
-        return call.returns
+        return output
 
 
 def _sources(tensors: Iterable[Tensor]) -> set[Any]:

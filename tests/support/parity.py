@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -71,11 +70,6 @@ class Case:
         )
         trainer.remove_callback(transformers.PrinterCallback)
         return trainer
-
-
-def in_the_sweep(*values):
-    """Values of a test's parameter that `make sweep` runs, and `make test` has no time for."""
-    return [pytest.param(value, marks=pytest.mark.sweep) for value in values]
 
 
 def plugin_for(layout):
