@@ -93,13 +93,19 @@ class Logits:
 
         mine = (targets >= self.span.start) & (targets < self.span.stop)
         columns = ((targets - self.span.start) * mine)[:, None]
-        parts = self.axis.stack(torch.stack([logits.logsumexp(-1), logits.gather(1, columns)[:, 0].where(mine, 0)]))
-        normaliser = parts[:, 0].logsumexp(0)
-        loss = (normaliser - parts[:, 1].sum(0)).sum()
+        # Each shard's own softmax is one process's kernel, and rounds as that does. Its largest logit and its sum stay
+        # apart: as one number near 100, where GPT-2's logits lie, they would lose digits.
+        logs, largest = logits.log_softmax(-1), logits.amax(-1)
+        parts = torch.stack([largest, -logs.amax(-1), logits.gather(1, columns)[:, 0].where(mine, 0)])
+        all_largest, log_sums, target_logits = self.axis.stack(parts).unbind(1)
+        top = all_largest.amax(0)
+        masses = all_largest - top + log_sums
+        loss = (top - target_logits.sum(0) + masses.logsumexp(0)).sum()
         if not with_gradient:
             return loss, raw
 
-        gradient = (logits - normaliser[:, None]).exp_().scatter_add_(1, columns, -mine[:, None].float())
+        gradient = logs.exp_().mul_(masses.softmax(0)[self.axis.rank, :, None])
+        gradient.scatter_add_(1, columns, -mine[:, None].float())
         if finished is not raw:
             (gradient,) = torch.autograd.grad(finished, raw, gradient.to(finished.dtype))
         return loss, gradient.to(self.dtype)
