@@ -3,26 +3,58 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.functional import cross_entropy
 
 from hf_parallel import ParallelPlugin
+from hf_parallel.layout import index, whole
 from tests.support import models
-from tests.support.parity import Case, assert_parity, largest_share
+from tests.support.parity import Case, assert_close, assert_parity, largest_share, reference, run_case
 from tests.test_dropout import with_dropout
 
 CHECKPOINTS = {"gpt2": "distilbert/distilgpt2", "bert": "google-bert/bert-base-uncased", "t5": "google-t5/t5-small"}
 
 
-@pytest.mark.pretrained
-@pytest.mark.parametrize(
-    ("family", "layout"), [("gpt2", "tp=2"), ("gpt2", "tp=2,sequence_parallel=true"), ("bert", "tp=2"), ("t5", "tp=2")]
-)
-def test_equals_one_process(pool, family, layout):
+def pretrained(family, dtype=torch.float32, **fields):
     def load(_):
         auto_class = models.auto_class(models.ENCODERS.get(family, "CausalLM"))
-        options = {"dtype": torch.float32, **with_dropout(family, 0.0)}
+        options = {"dtype": dtype, **with_dropout(family, 0.0)}
         if dist.is_initialized():
             return ParallelPlugin().from_pretrained(auto_class, CHECKPOINTS[family], **options)
         return auto_class.from_pretrained(CHECKPOINTS[family], **options)
 
-    case = Case(family, prepare=load, args={"learning_rate": 1e-4})
-    assert largest_share(assert_parity(pool, case, layout), case) < 0.52
+    return Case(family, prepare=load, args={"learning_rate": 1e-4}, **fields)
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("family", ["bert", "t5"])
+def test_equals_one_process(pool, family):
+    case = pretrained(family)
+    assert largest_share(assert_parity(pool, case, "tp=2"), case) < 0.52
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_gpt2_with_a_whole_head_equals_one_process(pool, sequence_parallel):
+    layout = {"tp_size": 2, "sequence_parallel": sequence_parallel, "plan": {"lm_head": "non_parallel"}}
+    assert_parity(pool, pretrained("gpt2"), layout)
+
+
+@pytest.mark.pretrained
+def test_gpt2_with_a_split_head_is_nearer_to_float64_than_one_process(pool, tmp_path):
+    """Here one process's own fp32 softmax is off by more than the tolerance, and shards round in another way."""
+
+    def in_float64(outputs, labels, num_items_in_batch):
+        return cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:], reduction="sum") / num_items_in_batch
+
+    def error(gradients):
+        return max((values - exact[name][index(box)]).abs().max() for name in exact for box, values in gradients[name])
+
+    case = pretrained("gpt2")
+    precise = pretrained("gpt2", torch.float64, trainer_options=lambda _: {"compute_loss_func": in_float64})
+    exact, stock = reference(precise)["gradients"][0], reference(case)
+    stock_error = error({name: [(whole(tensor.shape), tensor)] for name, tensor in stock["gradients"][0].items()})
+    ranks = pool.run(2, run_case, case, "tp=2", tmp_path)
+    assert largest_share(ranks, case) < 0.52
+    for rank in ranks:
+        assert error(rank["gradients"][0]) < stock_error
+        assert_close([*rank["loss"], *rank["eval_loss"]], [*stock["loss"], *stock["eval_loss"]], "losses")
