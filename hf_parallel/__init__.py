@@ -1,30 +1,56 @@
 """Tensor, sequence, context, pipeline and data parallelism for the Hugging Face Trainer."""
 
-from hf_parallel import init
-from hf_parallel.context.zigzag import merge_sequence, split_sequence
-from hf_parallel.pipeline.microbatch import Batch, NoChunk, gather, scatter
-from hf_parallel.plans.registry import register_plan
-from hf_parallel.plugin import ParallelPlugin
-from hf_parallel.tensor.dropout import DropoutForParallelInput, DropoutForReplicatedInput
-from hf_parallel.tensor.styles import DataParallel, NonParallel
-from hf_parallel.trainer.arguments import TrainingArguments
-from hf_parallel.trainer.trainer import Seq2SeqTrainer, Trainer
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "Batch",
-    "DataParallel",
-    "DropoutForParallelInput",
-    "DropoutForReplicatedInput",
-    "NoChunk",
-    "NonParallel",
-    "ParallelPlugin",
-    "Seq2SeqTrainer",
-    "Trainer",
-    "TrainingArguments",
-    "gather",
-    "init",
-    "merge_sequence",
-    "register_plan",
-    "scatter",
-    "split_sequence",
-]
+if TYPE_CHECKING:
+    from hf_parallel import init as init
+    from hf_parallel.context.zigzag import merge_sequence as merge_sequence
+    from hf_parallel.context.zigzag import split_sequence as split_sequence
+    from hf_parallel.pipeline.microbatch import Batch as Batch
+    from hf_parallel.pipeline.microbatch import NoChunk as NoChunk
+    from hf_parallel.pipeline.microbatch import gather as gather
+    from hf_parallel.pipeline.microbatch import scatter as scatter
+    from hf_parallel.plans.registry import register_plan as register_plan
+    from hf_parallel.plugin import ParallelPlugin as ParallelPlugin
+    from hf_parallel.tensor.dropout import DropoutForParallelInput as DropoutForParallelInput
+    from hf_parallel.tensor.dropout import DropoutForReplicatedInput as DropoutForReplicatedInput
+    from hf_parallel.tensor.styles import DataParallel as DataParallel
+    from hf_parallel.tensor.styles import NonParallel as NonParallel
+    from hf_parallel.trainer.arguments import TrainingArguments as TrainingArguments
+    from hf_parallel.trainer.trainer import Seq2SeqTrainer as Seq2SeqTrainer
+    from hf_parallel.trainer.trainer import Trainer as Trainer
+
+# Each name is imported when it is first used, so that `hf-parallel --help` does not wait for torch.
+_HOMES = {
+    "Batch": "pipeline.microbatch",
+    "DataParallel": "tensor.styles",
+    "DropoutForParallelInput": "tensor.dropout",
+    "DropoutForReplicatedInput": "tensor.dropout",
+    "NoChunk": "pipeline.microbatch",
+    "NonParallel": "tensor.styles",
+    "ParallelPlugin": "plugin",
+    "Seq2SeqTrainer": "trainer.trainer",
+    "Trainer": "trainer.trainer",
+    "TrainingArguments": "trainer.arguments",
+    "gather": "pipeline.microbatch",
+    "init": "init",
+    "merge_sequence": "context.zigzag",
+    "register_plan": "plans.registry",
+    "scatter": "pipeline.microbatch",
+    "split_sequence": "context.zigzag",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "plans":  # for `hf_parallel.plans.Attention`
+        return import_module("hf_parallel.plans")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hf_parallel' has no attribute {name!r}")
+    home = import_module(f"hf_parallel.{_HOMES[name]}")
+    return home if name == _HOMES[name] else getattr(home, name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]

@@ -42,6 +42,7 @@ class ParallelConfig:
     pp_partition: Sequence[int] | None = None
     num_microbatches: int | None = None
     plan: Mapping[str, str | ParallelStyle] | None = None
+    verify: bool = True
 
     def __post_init__(self) -> None:
         for name in (*_SIZES, "num_microbatches"):
@@ -49,8 +50,9 @@ class ParallelConfig:
             automatic = value is None and name in ("dp_replicate_size", "num_microbatches")
             if not automatic and (type(value) is not int or value < 1):
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
-        if not isinstance(self.sequence_parallel, bool):
-            raise ValueError(f"sequence_parallel must be true or false, not {self.sequence_parallel!r}.")
+        for name in ("sequence_parallel", "verify"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be true or false, not {getattr(self, name)!r}.")
         for name, choices in _CHOICES.items():
             _check_choice(name, getattr(self, name), choices)
         if self.pp_partition is not None:

@@ -26,6 +26,7 @@ class ParallelPlugin(ParallelConfig):
         pp_partition: The number of blocks in each stage. By default, stages are cut by estimated work and memory.
         num_microbatches: The pieces that each per-device batch is cut into. By default, enough to fill the pipeline.
         plan: `{pattern: style}`, laid over the family's tensor-parallel plan.
+        verify: Before training an architecture that has no tested plan, compare a tiny twin of it with one process.
     """
 
     def __post_init__(self) -> None:

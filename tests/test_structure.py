@@ -21,8 +21,13 @@ from tests.support import models
 PACKAGE = Path(hf_parallel.__file__).parent
 # A part may import from those on later lines.
 LAYERS = [
+    {"__main__"},
+    {"cli"},
     {"trainer", "init"},
     {"plugin"},
+    {"loop"},
+    {"preparing"},
+    {"verification", "planning"},
     {"training"},
     {"parallelize"},
     {"blueprint"},
@@ -32,6 +37,7 @@ LAYERS = [
     {"heads", "rehearsal"},
     {"collectives", "layout"},
     {"mesh", "config", "launch", "modules", "seeds"},
+    {"specs", "compat"},
 ]
 
 
@@ -51,7 +57,7 @@ import transformers, accelerate
 owners = [transformers.Trainer, transformers.TrainingArguments, accelerate.Accelerator]
 def look(): return [dict(vars(owner)) for owner in owners], list(transformers.AttentionInterface())
 before = look()
-import hf_parallel
+from hf_parallel import *
 assert look() == before
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

@@ -4,7 +4,6 @@ import inspect
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
 import transformers
 from torch import nn
 
@@ -12,11 +11,9 @@ from hf_parallel.modules import has_router_loss
 from hf_parallel.parallelize import ParallelModel
 from hf_parallel.pipeline.cutting import Window
 from hf_parallel.plugin import ParallelPlugin
+from hf_parallel.preparing import check_unsharded_or_same, prepare_model
 from hf_parallel.trainer.accelerator import DataParallelAccelerator
 from hf_parallel.trainer.arguments import TrainingArguments, check_arguments, choose_plugin, join_ranks
-from hf_parallel.weights.export import save_pretrained_collectively
-
-_TRANSFORMED = "_hf_parallel"  # the attribute under which a model remembers what it was turned into
 
 
 class ParallelBase(transformers.Trainer):
@@ -33,12 +30,7 @@ class ParallelBase(transformers.Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         self.parallel_plugin = plugin = choose_plugin(self.parallel_plugin, self.args)
         join_ranks(self.args, plugin)
-        earlier = getattr(self.model, _TRANSFORMED, None)
-        if earlier is not None and earlier.config != plugin:
-            raise ValueError(
-                f"This model is sharded already, as {earlier.mesh}. "
-                "Use the same plugin, or save the model and load it again."
-            )
+        check_unsharded_or_same(self.model, plugin)
         if plugin is None:
             return super().create_accelerator_and_postprocess()
         check_arguments(self.args, plugin)
@@ -57,28 +49,11 @@ class ParallelBase(transformers.Trainer):
 
     def _transform(self, model: nn.Module) -> None:
         assert self.parallel_plugin is not None
-        timeout = timedelta(seconds=self.args.ddp_timeout)
-        if dist.group.WORLD is not None:
-            dist.group.WORLD.set_timeout(timeout)
-        if not hasattr(model, _TRANSFORMED):
-            parallel = ParallelModel(
-                model,
-                self.parallel_plugin,
-                self.args.device,
-                timeout,
-                self._expected_window(model),
-                self._given_optimizer,
-            )
-            save_pretrained_collectively(parallel.weights)
-            setattr(model, _TRANSFORMED, parallel)
-        self._parallel = parallel = getattr(model, _TRANSFORMED)
-        if parallel.module is not model:
-            raise ValueError(
-                "This model wraps one that a Trainer has prepared already. Add adapters before the first Trainer is "
-                "built, or save the model and load it again."
-            )
-        parallel.weights.refresh()
-        self.accelerator.weights = parallel.weights
+        timeout, window = timedelta(seconds=self.args.ddp_timeout), self._expected_window(model)
+        self._parallel = prepare_model(
+            model, self.parallel_plugin, self.args.device, timeout, window, self._given_optimizer
+        )
+        self.accelerator.weights = self._parallel.weights
 
     def _expected_window(self, model: nn.Module) -> Window:
         assert self.parallel_plugin is not None

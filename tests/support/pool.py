@@ -31,7 +31,7 @@ class Pool:
     def __init__(self):
         # Ranks fork from a server that has done the slow imports, so starting one takes a moment.
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["hf_parallel", "peft", "tests.support.parity"])
+        self._context.set_forkserver_preload(["hf_parallel.trainer.trainer", "peft", "tests.support.parity"])
         self._ranks, self._alone = [], []
 
     def run(self, size, function, *args, time_limit=TIME_LIMIT, **kwargs):

@@ -1,0 +1,23 @@
+"""The MODEL argument that both commands take."""
+
+import argparse
+from typing import Any
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a name on the Hub, a model's folder, or its config.json")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
+
+
+def read_config(arguments: argparse.Namespace) -> Any:
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.from_pretrained(arguments.model, trust_remote_code=arguments.trust_remote_code)
+    except Exception as error:  # The Hub and the config classes raise many kinds.
+        if "trust_remote_code" in str(error):
+            raise ValueError(
+                f"{arguments.model} comes with its own code. To run it, add --trust-remote-code."
+            ) from None
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(f"Cannot read the config of the model {arguments.model!r}: {cause}") from None
