@@ -1,16 +1,15 @@
-"""The options of a layout: their defaults, parsing and validation."""
+"""The options of a layout: their defaults and validation."""
 
-import difflib
-import json
 import math
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-import yaml
 from torch.distributed.tensor.parallel import ParallelStyle
+
+from hf_parallel.specs import read_spec, suggest
 
 STYLE_NAMES = ("colwise", "rowwise", "data_parallel", "non_parallel")
 _SIZES = ("tp_size", "cp_size", "pp_size", "dp_shard_size", "dp_replicate_size")
@@ -21,12 +20,6 @@ _CHOICES = {
 }
 # With this many micro-batches for each pipeline rank, 1F1B idles for less than a fifth of a step.
 _MICROBATCHES_PER_RANK = 4
-
-
-def suggest(word: object, choices: Iterable[str]) -> str:
-    """A sentence that names the choice nearest to `word`, or nothing if none is near."""
-    nearest = difflib.get_close_matches(str(word).lower(), list(choices), n=1, cutoff=0.5)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,24 +61,8 @@ class ParallelConfig:
     @classmethod
     def from_spec(cls, text: str | Path) -> Self:
         """Read a YAML or JSON file of fields, or an inline list such as `"tp=2,pp=2,pp_schedule=zbv"`."""
-        spec = str(text).strip()
-        if not spec:
-            raise ValueError("The parallel config is empty. Give a YAML or JSON file, or a list like 'tp=2,pp=2'.")
-        is_inline = "=" in spec and not spec.lower().endswith((".yaml", ".yml", ".json"))
-        pairs = _read_inline(spec) if is_inline else _read_file(Path(spec).expanduser())
-        known = [field.name for field in fields(cls)]
-        options: dict[str, Any] = {}
-        for key, value in pairs:
-            name = _SHORT_NAMES.get(key, key)
-            if name not in known:
-                raise ValueError(
-                    f"Unknown key {key!r} in the parallel config {spec!r}.{suggest(key, [*known, *_SHORT_NAMES])} "
-                    f"The keys are {', '.join(known)}."
-                )
-            if name in options:
-                raise ValueError(f"The parallel config {spec!r} gives {name} twice.")
-            options[name] = _typed(value)
-        return cls(**options)
+        defaults = {field.name: field.default for field in fields(cls)}
+        return cls(**read_spec(text, defaults, words=chain(STYLE_NAMES, *_CHOICES.values())))
 
     @property
     def shards_weights(self) -> bool:
@@ -128,58 +105,3 @@ def check_styles(plan: object) -> None:
 def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"Unknown {name}: {value!r}.{suggest(value, choices)} The choices are {', '.join(choices)}.")
-
-
-def _typed(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    if re.fullmatch(r"[+-]?\d+", value.strip()):
-        return int(value)
-    if re.fullmatch(r"\d+(\s*\+\s*\d+)+", value.strip()):
-        return [int(part) for part in value.split("+")]
-    return {"true": True, "false": False, "none": None, "null": None}.get(value.strip().lower(), value.strip())
-
-
-def _read_inline(spec: str) -> list[tuple[str, Any]]:
-    pairs = []
-    for entry in filter(str.strip, spec.split(",")):
-        if entry.count("=") != 1:
-            raise ValueError(f"Cannot read {entry!r} in the parallel config {spec!r}. Write it like 'tp=2,pp=2'.")
-        key, value = entry.split("=")
-        pairs.append((key.strip(), value))
-    return pairs
-
-
-def _read_file(path: Path) -> list[tuple[str, Any]]:
-    if not path.is_file():
-        neighbours = [str(other) for other in path.parent.glob("*") if other.suffix in (".yaml", ".yml", ".json")]
-        raise ValueError(
-            f"The parallel config file {str(path)!r} does not exist.{suggest(path, neighbours)} "
-            "Give a YAML or JSON file, or a list like 'tp=2,pp=2'."
-        )
-    try:
-        # Both parsers find the encoding in bytes; both would let a repeated key pass.
-        if path.suffix.lower() == ".json":
-            content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-        else:
-            content = yaml.load(path.read_bytes(), _StrictLoader)
-    except (yaml.YAMLError, ValueError) as error:
-        raise ValueError(f"Cannot read the parallel config file {str(path)!r}: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"The parallel config file {str(path)!r} must hold keys and values, like 'tp_size: 2'.")
-    if "distributed_type" in content:
-        raise ValueError(f"{str(path)!r} is an Accelerate file. Give it to `accelerate launch --config_file`.")
-    return list(content.items())
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    for key in keys:
-        if keys.count(key) > 1:
-            raise ValueError(f"it gives {key} twice.")
-    return dict(pairs)
-
-
-class _StrictLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        return _without_repeats(self.construct_pairs(node, deep))
