@@ -121,6 +121,15 @@ class Mesh:
         """Some ranks of each pipeline. All ranks must ask, in one order; one that is not among them is alone."""
         return self._axis(self._pipelines[:, list(pp_ranks)])
 
+    @contextmanager
+    def all_ranks_call(self, what: str) -> Iterator[None]:
+        """Around the first collective of something that scripts are used to calling on one rank."""
+        try:
+            yield
+        except RuntimeError as error:
+            error.add_note(f"Under {self}, {what} must be called on every rank, and not on the main process alone.")
+            raise
+
     def __str__(self) -> str:
         return " x ".join(f"{axis}={size}" for axis, size in self.sizes.items() if size > 1) or "one process"
 

@@ -1,11 +1,13 @@
 """Small ways to look at a module, and to run code around its own `forward`."""
 
 import functools
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 from transformers import PreTrainedModel
@@ -72,6 +74,15 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def checksum(tree: Any) -> int:
+    """Of the shapes and values of all tensors."""
+    total = 0
+    for tensor in tensors_in(tree):
+        values = tensor.detach().cpu().flatten().clone().view(torch.uint8)
+        total = zlib.crc32(values.numpy().data, total + sum(tensor.shape))
+    return total
 
 
 def register_tensor_holder(dataclass: Any, field: str) -> None:

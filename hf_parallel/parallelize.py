@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any, NoReturn
@@ -21,6 +21,7 @@ from hf_parallel.mesh import Mesh
 from hf_parallel.modules import around_forward, has_router_loss, temporarily, without_adapters
 from hf_parallel.pipeline.boundary import Shapes, extents_of
 from hf_parallel.pipeline.cutting import Window
+from hf_parallel.pipeline.relay import Relay
 from hf_parallel.pipeline.schedules import SCHEDULES, Pipeline
 from hf_parallel.pipeline.stages import Stages
 from hf_parallel.plans.apply import apply_rules, attach_head, describe
@@ -53,6 +54,7 @@ class ParallelModel:
         schedule = SCHEDULES[cutting.schedule if cutting else "gpipe"]
         self.module, self.config, self.cuts_in_collator = model, config, blueprint.cuts_in_collator
         self.has_router_loss = has_router_loss(inner)
+        self.is_running = False
         self.forward_was_replaced = "forward" in vars(inner)
         self.matrix_parameters = (
             model.num_parameters(exclude_embeddings=True) if hasattr(model, "num_parameters") else 0
@@ -107,6 +109,7 @@ class ParallelModel:
         with ExitStack() as stack:
             # Ranks that compute the same share a stream. Styles and blocks part it where activations differ.
             stack.enter_context(seeded(mix(seed, mesh.data.rank, mesh.cp.rank * is_cut), mesh.device))
+            stack.enter_context(temporarily(self, "is_running", True))
             stack.enter_context(temporarily(self.rope, "in_step", True))
             # A user's loss may look at logits on some ranks only, and those of a split head take all ranks to compute.
             if self.head and not (custom_loss and self.head.is_split):
@@ -119,6 +122,23 @@ class ParallelModel:
                     self.sequence.expect(self._context_length(extents_of(inputs)["source"]))
                 function = partial(stages.run, stage, function, shapes, received, custom_loss=custom_loss)
             return self.fsdp.run(function) if self.fsdp else function()
+
+    def run_in_lockstep(self, function: Callable[[], Any]) -> Any:
+        """Run `function` whole on every rank of a replica. It may call the model in any way, but not train it."""
+
+        def relayed() -> Any:
+            with self.stages.relaying(Relay(self.mesh.pp, self.mesh.device)) if self.stages else nullcontext():
+                return function()
+
+        if self.is_running:
+            return function()
+        with temporarily(self, "is_running", True):
+            if self.fsdp is None:
+                return relayed()
+            try:
+                return self.fsdp.run(relayed)
+            finally:
+                self.fsdp.reshard()
 
     def shapes(self, inputs: Mapping[str, Any], *, is_cut: bool) -> Shapes:
         """Of what passes between the blocks of a pipeline."""
@@ -143,6 +163,8 @@ class ParallelModel:
         return shard_length(length, self.mesh.cp.size) if self.context else length
 
     def _with_whole_outputs_only(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.sequence and self.stages and self.stages.is_relaying:
+            self.sequence.expect(extents_of({"input_ids": args[0]} if args else kwargs)["source"])
         if cause := refusals.partial_output(kwargs, self.config):
             self.refuse(cause)
         wants_router_logits = kwargs.get("output_router_logits") or has_router_loss(self.module)

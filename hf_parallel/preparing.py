@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from hf_parallel.config import ParallelConfig
+from hf_parallel.generation import allow_direct_calls
 from hf_parallel.parallelize import ParallelModel
 from hf_parallel.pipeline.cutting import Window
 from hf_parallel.weights.export import save_pretrained_collectively
@@ -41,6 +42,7 @@ def prepare_model(
     if (parallel := prepared(model)) is None:
         parallel = ParallelModel(model, config, device, timeout, window, optimizer)
         save_pretrained_collectively(parallel.weights)
+        allow_direct_calls(parallel)
         setattr(model, _PREPARED, parallel)
     if parallel.module is not model:
         raise ValueError(

@@ -21,13 +21,18 @@ def draw() -> int:
     return int(torch.randint(2**56, (), device="cpu"))
 
 
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Run the body on its own stream, then put the default generators back."""
+def default_generators(device: torch.device) -> list[torch.Generator]:
     generators = [torch.default_generator]
     if device.type not in ("cpu", "meta"):
         module = torch.get_device_module(device)
         generators.append(module.default_generators[module.current_device() if device.index is None else device.index])
+    return generators
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Run the body on its own stream, then put the default generators back."""
+    generators = default_generators(device)
     states = [generator.get_state() for generator in generators]
     for generator in generators:
         generator.manual_seed(seed)

@@ -28,7 +28,7 @@ LAYERS = [
     {"loop"},
     {"preparing"},
     {"verification", "planning"},
-    {"training"},
+    {"training", "generation", "compiling"},
     {"parallelize"},
     {"blueprint"},
     {"refusals"},

@@ -11,7 +11,7 @@ def can_split_backward(output: Tensor, received: Tensor) -> bool:
 
     The second half starts again at each node where weights join the path from the input. That is right only if all
     that derives from weights alone joins at one node. It is not for a decoder's embedding in the middle of a stage,
-    nor for weights that a reentrant checkpoint hides from the graph.
+    nor for weights that a reentrant checkpoint hides from the graph. A compiled block has one node for both halves.
     """
     if output.grad_fn is None:
         return False
@@ -23,7 +23,7 @@ def can_split_backward(output: Tensor, received: Tensor) -> bool:
         sources = {source for source, _ in node.next_functions if source is not None}
         if is_expanded:
             on_the_path[node] = getattr(node, "variable", None) is received or any(on_the_path[s] for s in sources)
-        elif "Checkpoint" in node.name():
+        elif "Checkpoint" in node.name() or "Compiled" in node.name():
             return False
         elif node not in on_the_path:
             readers.update(sources)

@@ -4,6 +4,7 @@ Every block keeps its place in its list, so per-layer masks stay right. An earli
 received, and NaN for those that nothing here should need. The pass ends after the stage's last block.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from hf_parallel.pipeline.boundary import Shapes
 from hf_parallel.pipeline.cutting import Cutting
 from hf_parallel.pipeline.flow import Result
 from hf_parallel.pipeline.graph import derives_from
+from hf_parallel.pipeline.relay import Relay
 from hf_parallel.seeds import draw, seeded
 
 _INSTEAD = "Use dp_shard_size or tp_size."
@@ -73,6 +75,8 @@ class Stages:
         self._blocks = cutting.flow.blocks
         self.first_trained = 0  # the stages before it need no backward pass
         self._pass: _Pass | None = None
+        self._relay: Relay | None = None
+        self._outside_blocks: list[tuple[int, list[tuple[nn.Module, str]]]] = []  # a holder, and a parameter's places
         self._fault: str | None = None
         self._lost = torch.zeros((), dtype=torch.bool, device=device)
         self._absent = Absent(model, device)
@@ -92,13 +96,17 @@ class Stages:
         """`shapes` gives the shape that each parameter's shard would have."""
         holders, seen = self.holders(), self.cutting.flow.users
         unseen = {parameter for name, parameter in self._model.named_parameters() if name not in seen}
+        blocks = (*(block.module for block in self._blocks), *self.cutting.flow.idle)
+        in_blocks, outside = {module for block in blocks for module in block.modules()}, defaultdict(list)
         for owner, name, parameter in parameter_slots(self._model):
+            if owner not in in_blocks and {*holders[parameter]} != {*self.cutting.ranks}:
+                outside[parameter].append((owner, name))
             if self._rank not in holders[parameter]:
                 self._absent.drop(owner, name, shapes[parameter])
                 if parameter in unseen:
                     owner.register_forward_pre_hook(self._check_not_needed)
-        mine = [place for stage, places in enumerate(self.cutting.stages) for place in places if self._is_mine(stage)]
-        for stack, slots in self._lists(mine).items():
+        self._outside_blocks = [(holders[parameter][0], places) for parameter, places in outside.items()]
+        for stack, slots in self._lists(self._my_places()).items():
             stack._modules.update({key: slot for key, slot in slots.items() if not slot._modules})
         for block in self.cutting.flow.idle:
             around_forward(block, partial(self._run_tower_block, block))
@@ -142,6 +150,25 @@ class Stages:
         nothing = torch.zeros((), device=self._device, requires_grad=True) if received is None else 0 * received.sum()
         return nothing if is_last else nothing.expand(shapes.packed_size(places.stop))
 
+    @property
+    def is_relaying(self) -> bool:
+        return self._relay is not None
+
+    @contextmanager
+    def relaying(self, relay: Relay) -> Iterator[None]:
+        """In the body all ranks can call the model, together. Each borrows the weights that lie outside the blocks."""
+        with ExitStack() as stack:
+            for holder, places in self._outside_blocks:
+                weight = relay.broadcast(getattr(*places[0]), holder)
+                for owner, name in places:
+                    if name in vars(owner):
+                        stack.enter_context(temporarily(owner, name, weight))
+            stack.enter_context(self._holding(self._lists(self._my_places())))
+            stack.enter_context(self._absent.with_dtypes())
+            stack.enter_context(temporarily(self, "_relay", relay))
+            stack.enter_context(torch.no_grad())
+            yield
+
     def first_trained_here(self) -> int:
         """The first stage that needs a parameter which this rank trains."""
         users = self.cutting.users
@@ -159,8 +186,9 @@ class Stages:
         self._lost.zero_()
         return fault
 
-    def _is_mine(self, stage: int) -> bool:
-        return self.cutting.ranks[stage] == self._rank
+    def _my_places(self) -> list[int]:
+        stages = zip(self.cutting.stages, self.cutting.ranks, strict=True)
+        return [place for places, rank in stages if rank == self._rank for place in places]
 
     def _lists(self, held: Sequence[int]) -> dict[nn.ModuleList, dict[str, Any]]:
         slots = {
@@ -182,10 +210,7 @@ class Stages:
     def _call(self, place: int, /, *args: Any, **kwargs: Any) -> Any:
         running, block = self._pass, self._blocks[place]
         if running is None:
-            raise ValueError(
-                "This model is cut into pipeline stages, and only the Trainer can run it. "
-                "Use `trainer.predict`, or save the model and load it again."
-            )
+            return self._relayed(place, args, kwargs)
         if place != running.reached:
             self.abort(
                 "The loss calls the model more than once for each batch, which a pipeline cannot do. "
@@ -219,6 +244,20 @@ class Stages:
             raise _EndOfStage
         return output
 
+    def _relayed(self, place: int, args: Any, kwargs: Any) -> Any:
+        if self._relay is None:
+            raise ValueError("A part of a model that is cut into stages cannot run alone. Call the whole model.")
+        block = self._blocks[place]
+        before, after = (
+            self._blocks[at].stack if 0 <= at < len(self._blocks) else None for at in (place - 1, place + 1)
+        )
+        if before is not block.stack:
+            self._relay.note_caches((args, kwargs))
+        output = self._relay.run_block(self.cutting.ranks[self.cutting.stage_of(place)], block.module, args, kwargs)
+        if after is not block.stack:
+            self._relay.align_caches((args, kwargs))
+        return output
+
     def _received(self, place: int, running: _Pass, dtype: torch.dtype) -> Any:
         block = self._blocks[place]
         wanted = [(place, number) for number in range(len(block.results))]
@@ -234,6 +273,8 @@ class Stages:
 
     def _run_tower_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Only the first stage computes a tower. The others need its shapes, which one call shows."""
+        if self._relay:
+            return self._relay.run_block(self.cutting.ranks[0], forward, args, kwargs)
         seed, hidden = draw(), tensors_in((args, kwargs))[0]
         is_first = self._pass is None or self._pass.places.start == 0
         if not is_first and block in self._tower_outputs:

@@ -1,6 +1,7 @@
 """Sequence parallelism: between the split layers of a block, each rank holds a part of the tokens."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -42,7 +43,7 @@ class SequenceParallel:
     def attach(self, blocks: nn.ModuleList, handled: Collection[nn.Module], sharding: Sharding) -> None:
         """`handled` holds the layers that take a shard of the tokens already. Call this after all styles."""
         for block in blocks:
-            around_forward(block, self._run_block)
+            around_forward(block, partial(self._run_block, block))
             sharding.sum_gradients(block.parameters(recurse=False))
             for name, layer in block.named_children():
                 if layer in handled:
@@ -55,8 +56,8 @@ class SequenceParallel:
         on_input(blocks[0], self._begin)
         on_output(blocks[-1], self._join)
 
-    def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._common_seed = draw()
+    def _run_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._common_seed = draw() if block.training else 0  # A draw would change what `generate` samples.
         state = self._length, self._common_seed
         with seeded(mix(self._common_seed, self._axis.rank), tensors_in((args, kwargs))[0].device):
             output = forward(*args, **kwargs)

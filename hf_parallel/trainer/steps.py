@@ -1,6 +1,5 @@
 """The Trainer's training and evaluation steps, run by a `Stepper`."""
 
-import inspect
 from functools import reduce
 from typing import Any
 
@@ -8,17 +7,16 @@ import torch
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_pt_utils import nested_concat
 from transformers.trainer_utils import EvalLoopOutput
 
 from hf_parallel import refusals
-from hf_parallel.modules import temporarily, without_adapters
+from hf_parallel.modules import temporarily
 from hf_parallel.seeds import mix
 from hf_parallel.trainer.loaders import Loaders
 from hf_parallel.training.data import agree_on_batches, counted, samples_if_short
 from hf_parallel.training.step import Stepper
-from hf_parallel.training.weighing import ItemCount, rows_of
+from hf_parallel.training.weighing import ItemCount, rows_of, shifts_labels
 
 
 class Steps(Loaders):
@@ -123,21 +121,12 @@ class Steps(Loaders):
         if self._stepper is None or self._stepper.model is not self._parallel:
             self._stepper = Stepper(
                 self._parallel,
-                shifts_labels=self._model_shifts_labels(),
+                shifts_labels=shifts_labels(self.model),
                 custom_loss=self._has_custom_loss(),
                 full_precision=not (self.args.bf16 or self.args.fp16 or self.args.tf32)
                 and all(layout.dtype.itemsize != 2 for layout in self._parallel.weights.layouts.values()),
             )
         return self._stepper
-
-    def _model_shifts_labels(self) -> bool:
-        """Causal models do, but for a few that compute their loss inline, such as BART's decoder."""
-        kinds = type(without_adapters(self.model)).__mro__
-        stock = next((kind for kind in kinds if kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()), None)
-        if stock is None:
-            return self._loss_shifts_labels
-        code = inspect.unwrap(stock.forward).__code__  # type: ignore[attr-defined]
-        return any(name == "loss_function" or "shift" in name for name in (*code.co_names, *code.co_varnames))
 
 
 def _watched(count: Tensor | int | None, share: float) -> Tensor | None:

@@ -13,14 +13,13 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
-import torch
 from accelerate.data_loader import IterableDatasetShard
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from hf_parallel.context.collator import WHOLE
 from hf_parallel.mesh import Mesh
-from hf_parallel.modules import map_tensors, tensors_in
+from hf_parallel.modules import checksum, map_tensors
 from hf_parallel.training.weighing import rows_of
 
 logger = logging.getLogger("hf_parallel")
@@ -75,10 +74,7 @@ def agree_on_batches(batches: list[Any], mesh: Mesh) -> list[Any]:
     if mesh.replica.size == 1:
         return batches
     wholes = [{**batch.get(WHOLE, batch)} for batch in batches]
-    checksum = 0
-    for tensor in tensors_in(wholes):
-        checksum = zlib.crc32(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data, checksum + sum(tensor.shape))
-    if len(set(mesh.replica.gather_objects(checksum))) == 1:
+    if len(set(mesh.replica.gather_objects(checksum(wholes)))) == 1:
         return batches
     _warn_of_different_batches()
     mine = [(isinstance(batch, Filler), whole) for batch, whole in zip(batches, wholes, strict=True)]

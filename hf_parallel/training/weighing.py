@@ -4,15 +4,18 @@ A loss that was divided by the global `num_items_in_batch` simply adds up. Any o
 batch. Whether a model uses that number cannot be read from its signature, so we watch what happens to it.
 """
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hf_parallel.context.collator import IGNORED_LABEL
-from hf_parallel.modules import function_name, tensors_in
+from hf_parallel.modules import function_name, tensors_in, without_adapters
 
 Inputs = Mapping[str, Any]
 _SUMS = {"add", "add_", "sub", "sub_", "__rsub__", "stack", "cat", "lerp"}
@@ -68,6 +71,17 @@ class Reduction:
         if self.over == "nothing":
             return float(size.labels > 0)
         return size.terms / total.terms if total.terms else 0.0
+
+
+def shifts_labels(model: Any) -> bool:
+    """Causal models do, but for a few that compute their loss inline, such as BART's decoder."""
+    inner = without_adapters(model)
+    stock = next((k for k in type(inner).__mro__ if k.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()), None)
+    if stock is None:
+        is_causal = LOSS_MAPPING.get(getattr(inner, "loss_type", None)) is ForCausalLMLoss
+        return is_causal and not getattr(getattr(inner, "config", None), "is_encoder_decoder", False)
+    code = inspect.unwrap(stock.forward).__code__  # type: ignore[attr-defined]
+    return any(name == "loss_function" or "shift" in name for name in (*code.co_names, *code.co_varnames))
 
 
 def rows_of(inputs: Inputs) -> int:
