@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hf_parallel import compat
 from hf_parallel.mesh import Axis
 
 Operation = Callable[[Tensor], Tensor]
@@ -95,7 +96,7 @@ def _join(axis: Axis, dim: int, sizes: Sequence[int], tensor: Tensor) -> Tensor:
 def _sum_and_take(axis: Axis, dim: int, tensor: Tensor) -> Tensor:
     parts = torch.stack(tensor.chunk(axis.size, dim))
     mine = parts.new_empty(parts.shape[1:])
-    dist.reduce_scatter_single(mine.view(-1), parts.view(-1), group=axis.group)
+    compat.reduce_scatter_single(mine.view(-1), parts.view(-1), axis.group)
     return mine
 
 

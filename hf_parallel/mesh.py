@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
+from hf_parallel import compat
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -37,7 +39,7 @@ class Axis:
         if self.size == 1:
             return tensor[None]
         stacked = tensor.new_empty(self.size, *tensor.shape)
-        dist.all_gather_single(stacked.view(-1), tensor.contiguous().view(-1), self.group)
+        compat.all_gather_single(stacked.view(-1), tensor.contiguous().view(-1), self.group)
         return stacked
 
     def gather_objects(self, value: Any) -> list[Any]:
@@ -149,7 +151,7 @@ class Mesh:
         if key not in self._axes:
             self._axes[key] = Axis()
             for ranks in rows.tolist():
-                group = dist.new_group(ranks, timeout=self._timeout, sort_ranks=False)
+                group = compat.new_group(ranks, self._timeout)
                 if dist.get_rank() in ranks:
                     self._axes[key] = Axis(group)
             # NCCL wants all members in a group's first call, which a transfer between two would not be.

@@ -4,20 +4,21 @@ from collections import Counter
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import Node
 
 
-def can_split_backward(output: Tensor, received: Tensor) -> bool:
+def can_split_backward(output: Node | None, received: Tensor) -> bool:
     """Whether torch can split the backward pass into a half for the input and a half for the weights.
 
     The second half starts again at each node where weights join the path from the input. That is right only if all
     that derives from weights alone joins at one node. It is not for a decoder's embedding in the middle of a stage,
     nor for weights that a reentrant checkpoint hides from the graph. A compiled block has one node for both halves.
     """
-    if output.grad_fn is None:
+    if output is None:
         return False
     readers: Counter[Any] = Counter()
     on_the_path: dict[Any, bool] = {}
-    waiting = [(output.grad_fn, False)]
+    waiting = [(output, False)]
     while waiting:
         node, is_expanded = waiting.pop()
         sources = {source for source, _ in node.next_functions if source is not None}
@@ -28,7 +29,7 @@ def can_split_backward(output: Tensor, received: Tensor) -> bool:
         elif node not in on_the_path:
             readers.update(sources)
             waiting += [(node, True), *((source, False) for source in sources)]
-    return on_the_path[output.grad_fn] and all(on_the_path[node] or count == 1 for node, count in readers.items())
+    return on_the_path[output] and all(on_the_path[node] or count == 1 for node, count in readers.items())
 
 
 def derives_from(output: Tensor, leaf: Tensor) -> bool:

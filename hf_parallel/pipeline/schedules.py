@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import pipelining
 
+from hf_parallel import compat
 from hf_parallel.mesh import Axis, exchange, wait
 from hf_parallel.pipeline.graph import can_split_backward
 
@@ -163,7 +164,7 @@ class _StageModule(nn.Module):
         return iter(self.pipeline.parameters())
 
 
-class _Stage(pipelining.PipelineStage):
+class _Stage(compat.PipelineStage):
     """Lets each micro-batch have its own size: a buffer is made when it is needed, and let go when it was used."""
 
     sizes: Sizes
@@ -180,27 +181,25 @@ class _Stage(pipelining.PipelineStage):
             output_args=example,
             group=pipeline.axis.group,
         )
-        self._pipeline, self._split_backward = pipeline, split_backward
+        self._pipeline, self._split_backward = pipeline, split_backward and compat.SPLITS_BACKWARD
         self._unsplit: set[int] = set()  # micro-batches whose first half of the backward pass did it all
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         if not self.is_first:
-            self.args_recv_info[fwd_chunk_id][0].buffer = self._pipeline.buffer(
-                self.sizes[fwd_chunk_id][self.stage_index]
-            )
+            size = self.sizes[fwd_chunk_id][self.stage_index]
+            self.expect(self.args_recv_info[fwd_chunk_id][0], size, self._pipeline.dtype)
         return super().get_fwd_recv_ops(fwd_chunk_id)
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         if not self.is_last:
-            self.grad_recv_info[bwd_chunk_id][0].buffer = self._pipeline.buffer(
-                self.sizes[bwd_chunk_id][self.stage_index + 1]
-            )
+            size = self.sizes[bwd_chunk_id][self.stage_index + 1]
+            self.expect(self.grad_recv_info[bwd_chunk_id][0], size, self._pipeline.dtype)
         return super().get_bwd_recv_ops(bwd_chunk_id)
 
     def backward_one_chunk(
         self, bwd_chunk_id: int, loss: Any = None, full_backward: bool = True, last_backward: bool = False
     ) -> None:
-        (output,), received = self.fwd_cache[bwd_chunk_id]
+        output, received = self.recorded_pass(bwd_chunk_id)
         if not full_backward and not (
             self._split_backward and (self.is_first or can_split_backward(output, received[0]))
         ):
@@ -208,7 +207,7 @@ class _Stage(pipelining.PipelineStage):
             full_backward = True
         super().backward_one_chunk(bwd_chunk_id, loss, full_backward, last_backward)
         if not self.is_first:
-            (gradient,) = self.bwd_cache[bwd_chunk_id]
+            gradient = self.bwd_cache[bwd_chunk_id][0]
             if gradient is None:
                 gradient = self._pipeline.buffer(self.sizes[bwd_chunk_id][self.stage_index]).zero_()
             self.bwd_cache[bwd_chunk_id] = (gradient.contiguous(),)

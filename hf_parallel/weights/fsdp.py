@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
+from hf_parallel import compat
 from hf_parallel.mesh import Mesh
 from hf_parallel.modules import around_forward, has_tower, parameter_slots, without_adapters
 
@@ -51,7 +52,7 @@ class FullySharded:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
         if self._may_skip:
-            self._units()[0].set_reduce_scatter_unused_params(True, recurse=False)  # the root
+            compat.reduce_unused_parameters(self._root, self._root_names)
             self._root.register_forward_pre_hook(self._watch_gathered_parameters)
         around_forward(inner, self._called_directly)
 

@@ -1,0 +1,80 @@
+"""What differs between the releases of torch that are supported."""
+
+import inspect
+from collections.abc import Collection
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d, pipelining
+
+# Before, the half for the weights added up the gradients of an operation's different outputs.
+SPLITS_BACKWARD = torch.__version__ >= "2.13"
+
+
+def new_group(ranks: list[int], timeout: timedelta) -> Any:
+    """A process group whose members are numbered in the order of `ranks`."""
+    if "sort_ranks" in inspect.signature(distributed_c10d.new_group).parameters:
+        return dist.new_group(ranks, timeout=timeout, sort_ranks=False)
+    with mock.patch.object(distributed_c10d, "sorted", list, create=True):  # That option does no more than this.
+        return dist.new_group(ranks, timeout=timeout)
+
+
+def all_gather_single(whole: Tensor, part: Tensor, group: dist.ProcessGroup | None) -> None:
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(whole, part, group=group)
+
+
+def reduce_scatter_single(part: Tensor, whole: Tensor, group: dist.ProcessGroup | None) -> None:
+    getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(part, whole, group=group)
+
+
+def reduce_unused_parameters(unit: Any, names: Collection[str]) -> None:
+    """Have an FSDP unit, whose own parameters have these `names`, reduce zeros for those that a rank did not use."""
+    if hasattr(unit, "set_reduce_scatter_unused_params"):
+        return unit.set_reduce_scatter_unused_params(True, recurse=False)
+
+    def start_from_zeros(*_: object) -> None:
+        for parameter in map(unit.get_parameter, names):  # FSDP's own hook has gathered them.
+            if torch.is_grad_enabled() and parameter.requires_grad and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    unit.register_forward_pre_hook(start_from_zeros)
+
+
+class PipelineStage(pipelining.PipelineStage):
+    """A stage with one input and one output, whose sizes may change."""
+
+    def expect(self, slot: Any, size: int, dtype: torch.dtype) -> None:
+        """Make ready to receive a flat tensor into an entry of `args_recv_info` or `grad_recv_info`."""
+        if hasattr(slot, "allocate_buffer"):
+            slot.tensor_meta = replace(slot.tensor_meta, shape=torch.Size([size]))
+        else:
+            slot.buffer = torch.empty(size, dtype=dtype, device=self.device)
+
+    def recorded_pass(self, number: int) -> tuple[Any, list[Tensor]]:
+        """The autograd node that made a micro-batch's output, and its inputs."""
+        if hasattr(self, "_forward_chunk_states"):
+            state = self._forward_chunk_states[number]
+            (output,), inputs = state.stage_output_for_backward(), state.input_values
+        else:
+            (output,), inputs = self.fwd_cache[number]
+        return output.grad_fn if isinstance(output, Tensor) else output and output.node, inputs
+
+    # torch 2.11 holds each tensor to the size of the declared example, marks only its own buffers for gradients,
+    # and greets a neighbouring stage even on its own rank, which gloo cannot send to.
+
+    def _validate_fwd_input(self, *_: Any) -> None:
+        pass
+
+    def _validate_fwd_outputs(self, *_: Any) -> None:
+        pass
+
+    def _retrieve_recv_activations(self, fwd_chunk_id: int) -> Any:
+        return tuple(tensor.requires_grad_() for tensor in super()._retrieve_recv_activations(fwd_chunk_id))
+
+    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+        return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
