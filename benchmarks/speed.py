@@ -1,80 +1,121 @@
-"""Tokens per second and peak memory of SmolLM2-135M on two ranks, against the stock Trainer.
+"""Speed and memory against the stock Trainer, DDP, FSDP2 and stock tensor parallelism. See docs/performance.md."""
 
-Every row trains on the same global batch. Usage: speed.py [LAYOUT ...]
-"""
-
-import statistics
+import argparse
+import json
+import subprocess
 import sys
 import tempfile
 import time
-from itertools import pairwise
+from dataclasses import asdict
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
-from ranks import measure, report, resident_bytes
-
-import hf_parallel
-
-MODEL = "HuggingFaceTB/SmolLM2-135M"
-ROWS, LENGTH, STEPS = 4, 256, 4
-STOCK = "stock"
-LAYOUTS = [STOCK, "dp_replicate=2", "dp_shard=2", "tp=2", "cp=2", "pp=2,pp_schedule=1f1b", "pp=2,pp_schedule=zbv"]
+import results
+from contests import Contest, Entrant, Settings, contests
+from ranks import RankFailure, on_ranks
 
 
-class Clock(transformers.TrainerCallback):
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        self.times.append(time.perf_counter())
-
-
-def measure_rank(layout: str, folder: str) -> None:
-    plugin = None if layout == STOCK else hf_parallel.ParallelPlugin.from_spec(layout)
-    data_ranks = 2 if plugin is None else 2 // (plugin.tp_size * plugin.cp_size * plugin.pp_size)
-    args = hf_parallel.TrainingArguments(
-        folder,
-        per_device_train_batch_size=ROWS // data_ranks,
-        max_steps=STEPS,
-        save_strategy="no",
-        logging_steps=1,  # Else the stock Trainer reports the loss of its own rank.
-        ddp_find_unused_parameters=False,
-    )
-    auto_class, clock = transformers.AutoModelForCausalLM, Clock()
-    tokens = torch.randint(1000, (ROWS * STEPS, LENGTH), generator=torch.Generator().manual_seed(0))
-    options = {
-        "args": args,
-        "train_dataset": [{"input_ids": row, "labels": row} for row in tokens],
-        "callbacks": [clock],
-    }
-    if plugin is None:
-        trainer = transformers.Trainer(auto_class.from_pretrained(MODEL, dtype=torch.float32), **options)
-    else:
-        model = plugin.from_pretrained(auto_class, MODEL, dtype=torch.float32)
-        trainer = hf_parallel.Trainer(model, **options, parallel_plugin=plugin)
-    loss = trainer.train().training_loss
-    memory = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident_bytes("VmHWM")
-    report(
-        seconds=statistics.median(after - before for before, after in pairwise(clock.times)), memory=memory, loss=loss
-    )
-    trainer.end()
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("contests", nargs="*", help="of pp, cp, chat, tp, dp and fsdp; by default all")
+    add("--only", nargs="+", default=[], metavar="TEXT", help="run the entrants whose name has one of these, as 'ours'")
+    add("--earlier", type=Path, metavar="JSON", help="take the entrants that do not run from here, and mark them")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a Hub name, a folder, or a config file")
+    add("--ranks", type=int, default=2)
+    add("--steps", type=int, help="that are timed; by default 2 on a CPU and 20 on GPUs")
+    add("--rows-times", type=int, default=1, metavar="N", help="multiply the rows of batches, to fill a GPU")
+    add("--length-times", type=float, default=1.0, metavar="X", help="multiply the lengths of rows")
+    add("--output", type=Path, default=Path("outputs/speed"), help="the folder for speed.json, speed.md and speed.png")
+    options = parser.parse_args()
+    if (
+        options.ranks < 2
+        or options.rows_times < 1
+        or options.length_times <= 0
+        or (options.steps is not None and options.steps < 1)
+    ):
+        parser.error("--ranks must be at least 2, and --steps, --rows-times and --length-times positive.")
+    return options
 
 
-def main(layouts: list[str]) -> None:
-    print("| layout | tokens per second | peak memory of a rank, GiB | mean loss |\n| --- | --- | --- | --- |")
-    for layout in layouts:
-        with tempfile.TemporaryDirectory() as folder:
-            ranks = measure(__file__, 2, layout, folder)
-        seconds, memory, loss = (max(rank[name] for rank in ranks) for name in ("seconds", "memory", "loss"))
-        name = "stock Trainer, DDP" if layout == STOCK else f"`{layout}`"
-        print(f"| {name} | {ROWS * LENGTH / seconds:.0f} | {memory / 2**30:.2f} | {loss:.4f} |", flush=True)
+def choose(options: argparse.Namespace, settings: Settings) -> tuple[list[Contest], list[Entrant]]:
+    known = {contest.name: contest for contest in contests(settings)}
+    if unknown := set(options.contests) - set(known):
+        sys.exit(f"There is no contest {', '.join(sorted(unknown))}. Choose from {', '.join(known)}.")
+    chosen = [known[name] for name in dict.fromkeys(options.contests or known)]
+    everyone = results.entrants_in(chosen)
+    running = [entrant for entrant in everyone if any(text in entrant.key for text in options.only or [""])]
+    if not running:
+        sys.exit("--only matches none of these:\n" + "\n".join(entrant.key for entrant in everyone))
+    return chosen, running
+
+
+def read_earlier(path: Path, record: dict[str, Any]) -> results.Results:
+    try:
+        earlier = json.loads(path.read_text())
+        for field in ("settings", "hardware", "versions"):
+            if earlier[field] != record[field]:
+                sys.exit(f"{path} cannot be compared: it has the {field} {earlier[field]}, not {record[field]}.")
+        return {key: {**result, "is_earlier": True} for key, result in earlier["results"].items()}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        sys.exit(f"Cannot read {path} as the results of an earlier run: {error!r}")
+
+
+def commit() -> str:
+    command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty", "--exclude=*"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or "unknown"
+
+
+def main(options: argparse.Namespace, scratch: Path) -> None:
+    (machine,) = on_ranks(1, "machine.describe")
+    if 0 < machine["gpus"] < options.ranks:
+        sys.exit(f"{options.ranks} ranks need as many GPUs. To run on the CPU, set CUDA_VISIBLE_DEVICES to nothing.")
+    device, steps = ("cuda", options.steps or 20) if machine["gpus"] else ("cpu", options.steps or 2)
+    settings = Settings(options.model, options.ranks, device, steps, options.rows_times, options.length_times)
+    chosen, running = choose(options, settings)
+    stamp = {"commit": commit(), "date": time.strftime("%Y-%m-%d %H:%M")}
+    record = {**machine, **stamp, "settings": asdict(settings)}
+    earlier = read_earlier(options.earlier, record) if options.earlier else {}
+    found = {key: result for key, result in earlier.items() if key not in [entrant.key for entrant in running]}
+    limit = sum(on_ranks(settings.ranks, "machine.matmul_limit", 2.0))
+    record |= {"matmul_limit": limit, "results": found}
+    options.output.mkdir(parents=True, exist_ok=True)
+
+    @cache
+    def model_for(divisor: int) -> Any:
+        return on_ranks(1, "machine.prepare_model", settings.model, divisor, str(scratch / str(divisor)))[0]
+
+    failures = []
+    for entrant in running:
+        model = model_for(settings.ranks if entrant.work.even_heads else 1)
+        processes = 1 if entrant.kind == "one process" else settings.ranks
+        try:
+            ranks = on_ranks(processes, "entrants.train", entrant, settings, model["path"])
+            found[entrant.key] = result = results.summarise(entrant, settings, ranks, model, limit) | stamp
+            news = f"{result['step_seconds']:.3g} s, {result['peak_bytes'] / 2**20:,.0f} MiB"
+        except RankFailure as failure:
+            news = str(failure)
+            failures.append(f"`{entrant.key}` failed: {news.strip().splitlines()[-1]}")
+        print(f"{entrant.key}: {news}", file=sys.stderr, flush=True)
+        # After each entrant, so that a run that is stopped can go on with --earlier.
+        record["faults"] = [*failures, *results.disagreements(chosen, found, settings)]
+        record["verdicts"] = list(results.verdicts(chosen, found))
+        (options.output / "speed.json").write_text(json.dumps(record, indent=1) + "\n")
+
+    (options.output / "speed.md").write_text(text := results.markdown(chosen, record))
+    print(text)
+    if not find_spec("matplotlib"):
+        print("There is no plot, as matplotlib is not installed.", file=sys.stderr)
+    elif results.entrants_in(chosen, found):
+        results.plot(chosen, found, options.output / "speed.png")
+    sys.exit(bool(record["faults"]))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--measure"]:
-        measure_rank(*sys.argv[2:])
-    else:
-        main(sys.argv[1:] or LAYOUTS)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            main(parse(), Path(folder))
+        except RankFailure as failure:
+            sys.exit(str(failure))

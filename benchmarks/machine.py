@@ -1,0 +1,61 @@
+"""What the contests need to know first: the hardware, its matmul limit, and the model's sizes."""
+
+import platform
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from ranks import cores
+from transformers import AutoConfig, AutoModelForCausalLM
+
+
+def describe() -> dict[str, Any]:
+    gpus = torch.cuda.device_count()
+    names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
+    processor = names[0].partition(":")[2].strip() if names else platform.machine()
+    return {
+        "gpus": gpus,
+        "hardware": f"{gpus} x {torch.cuda.get_device_name()}" if gpus else f"{cores()} cores of {processor}",
+        "versions": {name: version(name) for name in ("torch", "transformers", "accelerate")},
+    }
+
+
+def matmul_limit(seconds: float) -> float:
+    """This rank's best FLOP/s on large square matrices, while all other ranks do the same."""
+    device, dtype, side = ("cuda", torch.bfloat16, 8192) if torch.cuda.is_available() else ("cpu", torch.float32, 1536)
+    left, right, out = torch.randn(3, side, side, device=device, dtype=dtype)
+    dist.barrier()
+    best, stop = 0.0, time.perf_counter() + seconds
+    while (start := time.perf_counter()) < stop or not best:
+        float(torch.mm(left, right, out=out)[0, 0])  # Reading a value waits for a GPU.
+        best = max(best, 2 * side**3 / (time.perf_counter() - start))
+    return best
+
+
+def prepare_model(name: str, divisor: int, folder: str) -> dict[str, Any]:
+    """Where to load a model whose heads `divisor` divides, and its FLOPs for a token, a label and a pair of tokens.
+
+    If heads must be added, or `name` is only a config file, the model gets random weights and is saved to `folder`.
+    """
+    config = AutoConfig.from_pretrained(name)
+    heads = config.num_attention_heads
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    if missing := -key_heads % divisor:
+        heads = heads // key_heads * (key_heads + missing)
+        config.update({"num_attention_heads": heads, "num_key_value_heads": key_heads + missing, "head_dim": size})
+    is_new = missing > 0 or Path(name).is_file()
+    torch.manual_seed(0)
+    with torch.device("cpu" if is_new else "meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    if is_new:
+        model.save_pretrained(folder)
+    return {
+        "path": folder if is_new else name,
+        "token": 6 * model.base_model.num_parameters(exclude_embeddings=True),
+        "label": 6 * model.get_output_embeddings().weight.numel(),
+        "pair": 12 * config.num_hidden_layers * heads * size,
+    }

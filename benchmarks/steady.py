@@ -1,0 +1,52 @@
+"""Checks that neither step time nor memory grows over 200 steps, on each axis. See docs/performance.md."""
+
+import argparse
+import statistics
+import sys
+from pathlib import Path
+
+from ranks import RankFailure, on_ranks
+from results import table
+
+LAYOUTS = ["pp=2", "cp=2", "tp=2", "dp_shard=2", "dp_replicate=2"]
+# How much the last quarter of a run may exceed the second. In the first, caches and the allocator fill.
+MOST_TIME, MOST_BYTES, MOST_OBJECTS_A_STEP = 1.15, 2 * 2**20, 0.5
+
+
+def judge(ranks: list[dict[str, list[float]]]) -> tuple[list[str], bool]:
+    """The cells of a layout's row, and whether it is steady."""
+    steps = len(ranks[0]["seconds"])
+    quarters = slice(steps // 4, steps // 2), slice(steps - steps // 4, steps)
+    # Other work on the machine only ever slows a step, so the fast ones are compared.
+    early, late = (statistics.quantiles(ranks[0]["seconds"][quarter], n=10)[0] for quarter in quarters)
+    held = [[statistics.median(rank["bytes"][quarter]) for quarter in quarters] for rank in ranks]
+    before, after = max(held, key=lambda pair: pair[1] - pair[0])
+    objects = max(rank["objects"][-1] - rank["objects"][0] for rank in ranks) / (steps - steps // 2)
+    is_steady = late <= MOST_TIME * early and after - before <= MOST_BYTES and objects <= MOST_OBJECTS_A_STEP
+    cells = [f"{early * 1e3:.1f}, {late * 1e3:.1f}", f"{before / 2**20:.1f}, {after / 2**20:.1f}", f"{objects:.2f}"]
+    return [*cells, "steady" if is_steady else "GROWS"], is_steady
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("layouts", nargs="*", default=LAYOUTS)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--config", default=str(Path(__file__).with_name("tiny_llama.json")), help="of the model")
+    options = parser.parse_args()
+    if options.steps < 8:
+        parser.error("--steps must be at least 8.")
+    print(table(["layout", "ms for a step: early, late", "MiB: early, late", "new objects a step", ""], []))
+    verdicts = []
+    for layout in options.layouts:
+        try:
+            cells, is_steady = judge(on_ranks(options.ranks, "long_run.train", layout, options.config, options.steps))
+        except RankFailure as failure:
+            sys.exit(str(failure))
+        print(f"| `{layout}` | {' | '.join(cells)} |", flush=True)
+        verdicts.append(is_steady)
+    sys.exit(not all(verdicts))
+
+
+if __name__ == "__main__":
+    main()
