@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from hf_parallel.tensor.styles import DataParallel as DataParallel
     from hf_parallel.tensor.styles import NonParallel as NonParallel
     from hf_parallel.trainer.arguments import TrainingArguments as TrainingArguments
+    from hf_parallel.trainer.installing import install as install
     from hf_parallel.trainer.trainer import Seq2SeqTrainer as Seq2SeqTrainer
     from hf_parallel.trainer.trainer import Trainer as Trainer
 
@@ -35,6 +36,7 @@ _HOMES = {
     "TrainingArguments": "trainer.arguments",
     "gather": "pipeline.microbatch",
     "init": "init",
+    "install": "trainer.installing",
     "merge_sequence": "context.zigzag",
     "register_plan": "plans.registry",
     "scatter": "pipeline.microbatch",

@@ -1,6 +1,7 @@
 """The grid of ranks, and the groups that run along its axes."""
 
 import math
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -72,6 +73,24 @@ class Axis:
         for first in (failure, *failures):
             if first is not None:
                 raise first
+
+    @contextmanager
+    def following_the_first(self, occasion: str) -> Iterator[None]:
+        """The others wait for the first rank's body, and share its file error. It waits for none, so may come alone."""
+        if self.group is None:
+            yield
+            return
+        store = self.group.get_group_store()
+        key = f"{occasion}/{store.add(f'{occasion}/calls of {self.rank}', 1)}"
+        failure = None
+        try:
+            yield
+        except (ValueError, OSError) as error:
+            failure = error
+        if self.rank == 0:
+            store.set(key, pickle.dumps(failure).hex())
+        if first := failure or pickle.loads(bytes.fromhex(store.get(key).decode())):
+            raise first
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

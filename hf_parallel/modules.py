@@ -58,6 +58,18 @@ def around_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     module.forward = functools.update_wrapper(functools.partial(wrapper, module.forward), module.forward)
 
 
+def replace_own_forward(module: nn.Module, replacement: Callable[[Any], Any]) -> None:
+    """Put `replacement(forward)` in place of the module's own `forward`, inside all that `around_forward` has added."""
+    wrappers = []
+    forward: Any = module.forward
+    while isinstance(forward, functools.partial) and forward.args == (getattr(forward, "__wrapped__", None),):
+        wrappers.append(forward.func)
+        (forward,) = forward.args
+    module.forward = replacement(forward)
+    for wrapper in reversed(wrappers):
+        around_forward(module, wrapper)
+
+
 def map_instances(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply `function` to each `kind` in nested tuples, lists, dicts and model outputs."""
     return _pytree.tree_map_only(kind, function, tree, is_leaf=lambda node: isinstance(node, kind))

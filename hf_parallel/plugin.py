@@ -4,8 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from accelerate import Accelerator
+from torch import nn
+from torch.optim import Optimizer
+
 from hf_parallel import launch
 from hf_parallel.config import ParallelConfig
+from hf_parallel.loop.loop import Loop
 from hf_parallel.weights.from_config import from_config
 from hf_parallel.weights.from_pretrained import from_pretrained
 
@@ -49,3 +54,10 @@ class ParallelPlugin(ParallelConfig):
         """
         self.sizes(launch.world_size())
         return from_config(auto_class, config, seed, **kwargs)
+
+    def prepare(self, accelerator: Accelerator, model: nn.Module, optimizer: Optimizer | None = None) -> Loop:
+        """For a hand-written loop: transform `model` in place, and make `accelerator` see only the data ranks.
+
+        Give the optimizer here if it exists already. Then give it, the loaders and schedulers to `accelerator.prepare`.
+        """
+        return Loop(self, accelerator, model, optimizer)

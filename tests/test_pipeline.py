@@ -188,4 +188,4 @@ def test_calling_a_stage_directly_is_refused(pool, tmp_path):
     def call():
         Case().trainer(tmp_path, plugin_for("pp=2")).model(torch.ones(1, 3, dtype=torch.long))
 
-    assert "only the Trainer can run it" in pool.refusal(2, call)
+    assert "only the Trainer or `loop.backward` can train" in pool.refusal(2, call)

@@ -1,6 +1,7 @@
 """The shape of the package: its imports, and the private names of other libraries that it leans on."""
 
 import ast
+import inspect
 import subprocess
 import sys
 from pathlib import Path
@@ -12,9 +13,10 @@ from accelerate import Accelerator
 from torch.distributed.pipelining import PipelineStage
 
 import hf_parallel
+from hf_parallel.loop.accelerator import DataParallelAccelerator
 from hf_parallel.modules import is_recording_hook, recorded_router_logits
 from hf_parallel.pipeline.schedules import _Stage
-from hf_parallel.trainer.accelerator import DataParallelAccelerator
+from hf_parallel.trainer.overrides import OVERRIDES
 from hf_parallel.weights import from_config
 from tests.support import models
 
@@ -72,7 +74,6 @@ def _methods_calling_super(kind):
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        *((kind, transformers.Trainer) for kind in hf_parallel.Trainer.__mro__[1:-2]),
         (DataParallelAccelerator, Accelerator),
         (_Stage, PipelineStage),
     ],
@@ -83,6 +84,15 @@ def test_every_method_that_we_override_still_exists(ours, theirs):
     overridden = set(_methods_calling_super(ours))
     assert overridden
     assert not {name for name in overridden if not hasattr(theirs, name)}
+
+
+def test_every_method_of_the_trainer_that_we_replace_takes_the_same_arguments():
+    assert hf_parallel.Trainer and len(OVERRIDES) > 20
+    for name, function in OVERRIDES.items():
+        theirs = list(inspect.signature(getattr(transformers.Trainer, name)).parameters)[1:]
+        ours = list(inspect.signature(function).parameters.values())[2:]
+        named = [parameter.name for parameter in ours if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]
+        assert named == theirs[: len(named)], name
 
 
 def test_transformers_still_initialises_through_its_table_of_functions():

@@ -31,9 +31,11 @@ from hf_parallel.training.weighing import (
 )
 
 logger = logging.getLogger("hf_parallel")
-# Both take a micro-batch, and the share of `num_items_in_batch` to give its loss.
+# Both take a micro-batch, which is a `Filler` if it holds no sample, and its share of `num_items_in_batch`.
 LossFunction = Callable[[dict[str, Any], float], Tensor]
 Predictor = Callable[[dict[str, Any], float], tuple[Tensor | None, Any]]  # the loss if there is one, and the rest
+# Notes what a loss function has recorded so far, such as metrics, and returns a function that goes back there.
+Bookmark = Callable[[], Callable[[], None]]
 
 
 @dataclass(frozen=True)
@@ -45,53 +47,73 @@ class _Piece:
     size: Size
     weight: float = 1.0  # of its loss, in that of the global batch
 
+    def for_the_loss(self, inputs: Inputs | None = None) -> dict[str, Any]:
+        """A copy, as a loss may change what it is given."""
+        return (dict if self.size.rows else Filler)(inputs or self.inputs)
+
 
 class Stepper:
-    """`custom_loss` says that the loss is the user's own, and may reduce its terms in any way."""
+    """`custom_loss` says that the loss is the user's own, and may reduce its terms in any way, or as `reduction`."""
 
-    def __init__(self, model: ParallelModel, *, shifts_labels: bool, custom_loss: bool, full_precision: bool) -> None:
+    def __init__(
+        self,
+        model: ParallelModel,
+        *,
+        shifts_labels: bool,
+        custom_loss: bool,
+        full_precision: bool,
+        reduction: Reduction | None = None,
+        bookmark: Bookmark = lambda: lambda: None,
+    ) -> None:
         self.model, self._mesh = model, model.mesh
-        self._shifts_labels, self._custom_loss = shifts_labels, custom_loss
+        self.microbatches = 0  # of the running step, over all data ranks
+        self._shifts_labels, self._custom_loss, self._bookmark = shifts_labels, custom_loss, bookmark
         self._tolerance = 1e-4 if full_precision else 1e-2
-        self._reduction, self._reduction_is_known = Reduction(), not custom_loss
+        self._reduction, self._reduction_is_known = reduction or Reduction(), bool(reduction) or not custom_loss
         self._guessed = False  # whether a loss was weighted without knowing its reduction
 
     def train(self, batches: Sequence[Inputs], loss_of: LossFunction, seed: int, loss_scale: float = 1.0) -> Tensor:
         """Leave the gradient of the global batch, times `loss_scale`, on the parameters. Returns its loss."""
-        pieces, _ = self._cut(batches)
+        (pieces, _), rewind = self._cut(batches), self._bookmark()
         loss = self._train(pieces, loss_of, seed, loss_scale)
         if self._guessed and self._learn_reduction(pieces, len(batches), loss_of):
             self.model.module.zero_grad()
+            rewind()
             return self.train(batches, loss_of, seed, loss_scale)
         if self.model.fsdp:
             self.model.fsdp.drop_unused_gradients()
         reduce_gradients(self.model.weights)
         return loss
 
-    def evaluate(self, batch: Inputs, predict: Predictor) -> tuple[Tensor | None, list[Any]]:
-        """The loss of the global batch, and what `predict` gave for each micro-batch of this replica."""
-        pieces, total = self._cut([batch])
+    def evaluate(
+        self, batch: Inputs, predict: Predictor, *, in_lockstep: bool = False
+    ) -> tuple[Tensor | None, list[Any]]:
+        """The loss of the global batch, and what `predict` gave for each micro-batch of this replica.
+
+        `in_lockstep` gives the whole batch to `predict` on every rank, so it may generate, or call the model twice.
+        """
+        (pieces, total), rewind = self._cut([batch], keep_whole=in_lockstep), self._bookmark()
 
         def predict_and_weigh(piece: _Piece) -> tuple[Tensor | None, Any]:
-            loss, output = predict(dict(piece.inputs), self._share_of_count(piece))
+            loss, output = predict(piece.for_the_loss(), self._share_of_count(piece))
             return None if loss is None else self._weighted(loss, piece)[1], output
 
         # A pass that met a fault gives a placeholder, and the sum over ranks then raises.
-        results = [
-            result if isinstance(result, tuple) else (None, None) for result in self._infer(pieces, predict_and_weigh)
-        ]
+        results = self._infer(pieces, predict_and_weigh, in_lockstep=in_lockstep)
+        results = [result if isinstance(result, tuple) else (None, None) for result in results]
         losses, outputs = zip(*results, strict=True)
         has_loss = all(loss is not None for loss in losses)
         loss = self._sum_over_ranks(losses if has_loss and self._mesh.pp.rank == 0 else [])  # Every stage has them.
-        if self._guessed and self._learn_reduction(pieces, 1, lambda *given: predict(*given)[0]):
-            return self.evaluate(batch, predict)
+        if self._guessed and self._learn_reduction(pieces, 1, lambda *given: predict(*given)[0], in_lockstep):
+            rewind()
+            return self.evaluate(batch, predict, in_lockstep=in_lockstep)
         real = [output for piece, output in zip(pieces, outputs, strict=True) if piece.size.rows]
         # A filler still has to show the shapes.
         return (loss if total.labels else loss * math.nan) if has_loss else None, real or [outputs[0]]
 
-    def _cut(self, batches: Sequence[Inputs]) -> tuple[list[_Piece], Size]:
+    def _cut(self, batches: Sequence[Inputs], *, keep_whole: bool = False) -> tuple[list[_Piece], Size]:
         """This rank's micro-batches, as many as any other data rank has, and the size of the global batch."""
-        chunks = self.model.config.chunks(len(batches), router_loss=self.model.has_router_loss)
+        chunks = 1 if keep_whole else self.model.config.chunks(len(batches), router_loss=self.model.has_router_loss)
         pieces: list[_Piece] = []
         with self._mesh.data.failing_together():
             for batch in batches:
@@ -104,9 +126,9 @@ class Stepper:
 
         real = [piece for piece in pieces if piece.size.rows]
         reach = max((_last_position(p.whole or p.inputs) for p in real), default=0) if self.model.rope.needed else 0
-        mine = len(pieces), sum((piece.size for piece in pieces), Size()), reach
-        counts, sizes, reaches = zip(*self._mesh.data.gather_objects(mine), strict=True)
-        self.model.rope.last_position, total = max(reaches), sum(sizes, Size())
+        mine = len(pieces), len(real), sum((piece.size for piece in pieces), Size()), reach
+        counts, reals, sizes, reaches = zip(*self._mesh.data.gather_objects(mine), strict=True)
+        self.model.rope.last_position, total, self.microbatches = max(reaches), sum(sizes, Size()), sum(reals)
         pieces += [replace(pieces[-1], size=Size())] * (max(counts) - len(pieces))
         return [replace(piece, weight=self._reduction.weight(piece.size, total)) for piece in pieces], total
 
@@ -124,7 +146,7 @@ class Stepper:
 
         def objective(piece: _Piece) -> Tensor:
             unlabelled = self._custom_loss and not piece.size.labels
-            inputs = with_one_label(piece.inputs) if unlabelled else dict(piece.inputs)
+            inputs = piece.for_the_loss(with_one_label(piece.inputs) if unlabelled else None)
             loss = loss_of(inputs, self._share_of_count(piece))
             weighted, value = self._weighted(loss * 0 if unlabelled else loss, piece)
             losses.append(value)
@@ -144,8 +166,11 @@ class Stepper:
                 model.pipeline.train(forward, self._boundaries(pieces), split_backward=not recomputes)
         return self._sum_over_ranks(losses)
 
-    def _infer(self, pieces: list[_Piece], function: Callable[[_Piece], Any]) -> list[Any]:
+    def _infer(self, pieces: list[_Piece], function: Callable[[_Piece], Any], *, in_lockstep: bool) -> list[Any]:
         model = self.model
+        if in_lockstep:
+            with torch.no_grad():
+                return model.run_in_lockstep(lambda: list(map(function, pieces)))
 
         def forward(stage: int, number: int, received: Tensor | None) -> Any:
             return self._run(function, pieces[number], stage, received, seed=number)
@@ -215,16 +240,19 @@ class Stepper:
             raise ValueError(next(filter(None, mesh.world.gather_objects(fault))))
         return report[0].clone()
 
-    def _learn_reduction(self, pieces: list[_Piece], batches: int, loss_of: Callable[..., Any]) -> bool:
+    def _learn_reduction(
+        self, pieces: list[_Piece], batches: int, loss_of: Callable[..., Any], in_lockstep: bool = False
+    ) -> bool:
         """Find out how the user's loss reduces. Returns whether the guess was wrong."""
-        mesh, self._guessed = self._mesh, False
+        mesh, self._guessed, rewind = self._mesh, False, self._bookmark()
 
         def watched(piece: _Piece) -> tuple[float, ClassWeights]:
             with ClassWeightWatcher() as watcher:
                 return float(loss_of(dict(piece.inputs), piece.weight)), watcher.weights
 
         def trial(inputs: Inputs, share: float) -> tuple[float, ClassWeights]:
-            return mesh.world.broadcast_object(self._infer([_Piece(dict(inputs), None, Size(), share)], watched)[0])
+            (result,) = self._infer([_Piece(dict(inputs), None, Size(), share)], watched, in_lockstep=in_lockstep)
+            return mesh.world.broadcast_object(result)
 
         # All ranks try one batch and see one result, so that they make the same calls.
         offers = mesh.data.gather_objects(map_tensors(Tensor.cpu, [(p.size.labels, p.inputs) for p in pieces]))
@@ -232,6 +260,7 @@ class Stepper:
         with evaluating(self.model.module):
             inputs = map_tensors(lambda tensor: tensor.to(mesh.device), fullest)
             found = find_reduction(inputs, trial, shifts_labels=self._shifts_labels, tolerance=self._tolerance)
+        rewind()
         if found is None:
             cause = (
                 "The loss is neither a sum nor a mean over labels, rows or a mask, so it depends on how a batch is cut."

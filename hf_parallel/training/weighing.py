@@ -84,6 +84,12 @@ def shifts_labels(model: Any) -> bool:
     return any(name == "loss_function" or "shift" in name for name in (*code.co_names, *code.co_varnames))
 
 
+def has_own_loss(model: Any) -> bool:
+    """Whether the model's loss is anything but what Transformers wrote."""
+    inner = without_adapters(model)
+    return not type(inner).__module__.startswith("transformers.models.") or "_loss_function" in vars(inner)
+
+
 def rows_of(inputs: Inputs) -> int:
     named = [inputs.get(name) for name in ("input_ids", "inputs_embeds", "pixel_values", "labels")]
     return next((len(tensor) for tensor in tensors_in([named, dict(inputs)]) if tensor.ndim), 0)
@@ -121,3 +127,12 @@ def _answers_inside(inputs: Inputs, name: str) -> Tensor | None:
     if inputs.get(name) is None or inputs.get("input_ids") is None:
         return None
     return inputs[name][inputs[name] < inputs["input_ids"].shape[1]]
+
+
+def watched_count(count: Tensor | int | None, share: float) -> Tensor | None:
+    """A micro-batch's `share` of `num_items_in_batch`, as an `ItemCount`."""
+    if count is None:
+        return None
+    # At least 1: a global batch with no label has no loss and no gradient, rather than NaN.
+    items = torch.as_tensor(count).clamp(min=1)
+    return (items if share == 1 else items * share).as_subclass(ItemCount)

@@ -1,7 +1,9 @@
 """Tiny random models of each family, and data for each head."""
 
 import copy
+import string
 
+import tokenizers
 import torch
 import transformers
 from transformers import AutoConfig
@@ -144,3 +146,12 @@ def collate(rows, side="right"):
             torch.nn.utils.rnn.pad_sequence(values, True, filler, side) if is_sequence else torch.stack(values)
         )
     return batch
+
+
+def tiny_tokenizer():
+    """One token for each letter, with the special ones where the tiny models have them."""
+    symbols = ["?", "<s>", "</s>", "<pad>", *string.ascii_letters, *string.digits, " "]
+    letters = tokenizers.models.BPE({symbol: number for number, symbol in enumerate(symbols)}, [], unk_token="?")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(letters), bos_token="<s>", eos_token="</s>", pad_token="<pad>"
+    )

@@ -4,6 +4,7 @@ import math
 import tempfile
 import weakref
 from collections.abc import Callable
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 
 import hf_parallel
 from hf_parallel.layout import index, local
+from hf_parallel.trainer.installing import uninstall
 from tests.support import models
 
 TOLERANCE = 1e-4
@@ -38,6 +40,7 @@ class Case:
     trainer_options: Callable = lambda model: {}
     reference_accumulation: int = 1  # only for what is not additive over micro-batches
     predict: bool = False
+    arguments_class: type = transformers.TrainingArguments
 
     def model(self):
         return self.prepare(models.tiny_model(self.family, self.head, **self.config))
@@ -57,7 +60,7 @@ class Case:
             **{"num_train_epochs": 1, "logging_steps": 1, "logging_nan_inf_filter": False, "save_strategy": "no"},
             **{"use_cpu": True, "disable_tqdm": True, "report_to": [], "remove_unused_columns": False},
         }
-        args = transformers.TrainingArguments(str(folder), **{**options, **self.args, **changes})
+        args = self.arguments_class(str(folder), **{**options, **self.args, **changes})
         model = self.model() if model is None else model
         trainer = self.subclass(hf_parallel.Trainer if plugin else transformers.Trainer)(
             model=model,
@@ -70,6 +73,15 @@ class Case:
         )
         trainer.remove_callback(transformers.PrinterCallback)
         return trainer
+
+
+@contextmanager
+def installed(plugin=None):
+    hf_parallel.install(plugin)
+    try:
+        yield
+    finally:
+        uninstall()
 
 
 def plugin_for(layout):

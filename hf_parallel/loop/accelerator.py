@@ -1,28 +1,47 @@
 """An `Accelerator` that sees only the data-parallel ranks, so that loaders, counts and gathers come out right."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.data_loader import prepare_data_loader
-from accelerate.utils import recursively_apply
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import DynamoBackend, recursively_apply
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
+from hf_parallel import refusals
 from hf_parallel.collectives import join, pad
+from hf_parallel.compiling import compile_blocks
 from hf_parallel.modules import temporarily
-from hf_parallel.training.data import deal_out, is_dealt_out
+from hf_parallel.parallelize import ParallelModel
+from hf_parallel.training.data import Filler, deal_out, is_dealt_out
 from hf_parallel.training.gradients import gradient_norm, scale_gradients
 from hf_parallel.weights.sharded import ShardedWeights
 
 
 class DataParallelAccelerator(Accelerator):
-    weights: ShardedWeights
+    parallel: ParallelModel
     batches_per_step = 1  # of the loader that is being prepared
     real_rows: int | None = None  # of the evaluation batch that is being gathered
+
+    @property
+    def weights(self) -> ShardedWeights:
+        return self.parallel.weights
+
+    @property
+    def loss_scale(self) -> float:
+        return 1.0 if self.scaler is None else float(self.scaler.scale(torch.ones((), device=self.device)))
+
+    @property
+    def is_full_precision(self) -> bool:
+        has_half_weights = any(layout.dtype.itemsize == 2 for layout in self.weights.layouts.values())
+        return self.mixed_precision == "no" and not has_half_weights
 
     @property
     def num_processes(self) -> int:
@@ -35,8 +54,18 @@ class DataParallelAccelerator(Accelerator):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
-        """Mixed precision only: the model is on its device, and the step reduces its gradients."""
-        return super().prepare_model(model, device_placement=False, evaluation_mode=True)
+        """Mixed precision and compiling only: the model is on its device, and the step reduces its gradients."""
+        if model is not self.parallel.module:  # such as a teacher, which every rank holds whole
+            return super().prepare_model(model, device_placement, evaluation_mode=True)
+        if (dynamo := self.state.dynamo_plugin).backend != DynamoBackend.NO:
+            compile_blocks(self.parallel, **dynamo.to_kwargs())
+        with temporarily(dynamo, "backend", DynamoBackend.NO):
+            return super().prepare_model(model, device_placement=False, evaluation_mode=True)
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        bare = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+        refusals.check_optimizer(bare, self.parallel.module.parameters(), self.parallel.config)
+        return super().prepare_optimizer(optimizer, device_placement)
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> DataLoader[Any]:
         if is_dealt_out(data_loader):
@@ -66,12 +95,19 @@ class DataParallelAccelerator(Accelerator):
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
         """Clip by the norm of the whole model, whichever parameters are named."""
+        if norm_type != 2:
+            raise ValueError(f"A parallel plugin clips by the 2-norm, not by norm_type={norm_type}.")
         norm = gradient_norm(self.weights)
         if self.scaler is not None:
             norm = self._unscale(norm)
         if max_norm != float("inf"):
             scale_gradients(self.weights, (max_norm / (norm + 1e-6)).clamp(max=1))
         return norm
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        if self.weights.is_spread and model is self.parallel.module:
+            raise ValueError("This rank's state dict holds only shards. Call model.save_pretrained on all ranks.")
+        return super().get_state_dict(model, unwrap)
 
     def gather(self, tensor: Any) -> Any:
         return recursively_apply(self._joined, tensor, error_on_other_type=True)
@@ -106,6 +142,10 @@ class DataParallelAccelerator(Accelerator):
             return extended.roll(longest - value.shape[dim], dim) if pad_first else extended
 
         return recursively_apply(padded, tensor, error_on_other_type=True)
+
+    def for_piece(self, piece: Mapping[str, Any]) -> AbstractContextManager[None]:
+        """While a loss is computed. What it gathers for metrics must leave out a filler."""
+        return temporarily(self, "real_rows", 0 if isinstance(piece, Filler) else None)
 
     def _unscale(self, norm: Tensor) -> Tensor:
         """A scaler looks only at this rank's gradients, if it has any. Shown the global norm too, all decide alike."""

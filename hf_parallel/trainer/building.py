@@ -1,0 +1,76 @@
+"""Building a Trainer with a plugin: the model is transformed as soon as the Accelerator exists."""
+
+import inspect
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from hf_parallel.loop.accelerator import DataParallelAccelerator
+from hf_parallel.modules import has_router_loss
+from hf_parallel.pipeline.cutting import Window
+from hf_parallel.preparing import check_unsharded_or_same, prepare_model
+from hf_parallel.trainer import fields, trl
+from hf_parallel.trainer.arguments import join_ranks
+from hf_parallel.trainer.choosing import choose_plugin
+from hf_parallel.trainer.overrides import Notes, Stock, always_override, override
+from hf_parallel.trainer.preemption import checkpoint_together
+
+
+@always_override
+def __init__(trainer: Any, stock: Stock, *args: Any, parallel_plugin: Any = None, **kwargs: Any) -> None:
+    # A subclass that does not pass the plugin on has left it on the trainer.
+    trainer.parallel_plugin = parallel_plugin or vars(trainer).get("parallel_plugin")
+    given = dict(zip(inspect.signature(stock).parameters, args, strict=False), **kwargs)
+    trainer._parallel, trainer._parallel_notes = None, Notes(given)
+    stock(*args, **kwargs)
+    trainer._parallel_notes.given = {name: given[name] for name in given.keys() & {"train_dataset"}}
+    if trainer._parallel is not None:
+        checkpoint_together(trainer)
+
+
+@always_override
+def create_accelerator_and_postprocess(trainer: Any, stock: Stock) -> None:
+    args = trainer.args
+    trainer.parallel_plugin = plugin = choose_plugin(trainer.parallel_plugin, args)
+    join_ranks(args, has_plugin=plugin is not None)
+    if plugin is None:
+        check_unsharded_or_same(trainer.model, None)
+        return stock()
+    trl.check(trainer, plugin)
+    fields.check(args, plugin)
+    fields.warn_of_unused(args)
+    args._n_gpu = min(args._n_gpu, 1)  # no nn.DataParallel on top
+    stock()
+    trainer.accelerator.__class__ = DataParallelAccelerator
+    gather = trainer.accelerator.gather_for_metrics
+    trainer.gather_function = partial(gather, use_gather_object=args.eval_use_gather_object)
+    if trainer.model is not None:
+        _transform(trainer, trainer.model)
+
+
+@always_override
+def call_model_init(trainer: Any, stock: Stock, trial: Any = None) -> nn.Module:
+    model = stock(trial)
+    if getattr(trainer, "parallel_plugin", None) is not None:
+        _transform(trainer, model)
+    return model
+
+
+@override
+def _move_model_to_device(trainer: Any, stock: Stock, model: nn.Module, device: Any) -> None:
+    if model is not trainer._parallel.module:
+        stock(model, device)
+
+
+def _transform(trainer: Any, model: nn.Module) -> None:
+    args, plugin = trainer.args, trl.suitable(trainer, model, trainer.parallel_plugin)
+    optimizer = trainer._parallel_notes.given.get("optimizers", (None, None))[0]
+    with trl.showing_router_loss(trainer, model):
+        batches = args.gradient_accumulation_steps
+        chunks = min(plugin.chunks(batches, router_loss=has_router_loss(model)), args.per_device_train_batch_size)
+        recomputes = args.activation_checkpointing or getattr(model, "is_activation_checkpointing", False)
+        window, timeout = Window(batches * chunks, recomputes), timedelta(seconds=args.ddp_timeout)
+        trainer._parallel = prepare_model(model, plugin, args.device, timeout, window, optimizer)
+    trainer.accelerator.parallel = trainer._parallel

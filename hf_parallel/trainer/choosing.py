@@ -1,0 +1,58 @@
+"""Which plugin a trainer gets: `parallel_plugin=`, or else the flag, that of `install`, or the variable."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hf_parallel.plugin import ParallelPlugin
+
+VARIABLE = "HF_PARALLEL_CONFIG"
+
+
+class Automatic(ParallelPlugin):
+    """Stands for the layout that the planner will choose, once there is a model."""
+
+
+@dataclass
+class _Defaults:
+    flag: ParallelPlugin | None = None  # from the runner's command line
+    parsed: ParallelPlugin | None = None  # from the arguments or the file that an `HfArgumentParser` has read
+    installed: ParallelPlugin | None = None
+    were_used: bool = False
+
+
+defaults = _Defaults()
+
+
+def plugin_from(spec: str | Mapping[str, Any]) -> ParallelPlugin:
+    """A file of training arguments may hold the layout's fields themselves."""
+    if isinstance(spec, Mapping):
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "parallel_config.json")).write_text(json.dumps(spec))
+            return ParallelPlugin.from_spec(path)
+    return Automatic() if str(spec).strip().lower() == "auto" else ParallelPlugin.from_spec(spec)
+
+
+def checked(plugin: object, argument: str) -> ParallelPlugin | None:
+    if plugin is not None and not isinstance(plugin, ParallelPlugin):
+        raise TypeError(f"{argument} takes a ParallelPlugin, not {plugin!r}. For text, use ParallelPlugin.from_spec.")
+    return plugin
+
+
+def from_variable() -> ParallelPlugin | None:
+    return plugin_from(spec) if (spec := os.environ.get(VARIABLE)) else None
+
+
+def choose_plugin(given: object, args: object) -> ParallelPlugin | None:
+    defaults.were_used, spec = True, getattr(args, "parallel_config", None)
+    return (
+        checked(given, "parallel_plugin")
+        or defaults.flag
+        or (plugin_from(spec) if spec else defaults.parsed)
+        or defaults.installed
+        or from_variable()
+    )
