@@ -58,7 +58,7 @@ class Case:
             "gradient_accumulation_steps": accumulation,
             **{"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0},
             **{"num_train_epochs": 1, "logging_steps": 1, "logging_nan_inf_filter": False, "save_strategy": "no"},
-            **{"use_cpu": True, "disable_tqdm": True, "report_to": [], "remove_unused_columns": False},
+            **{"use_cpu": not on_gpus(), "disable_tqdm": True, "report_to": [], "remove_unused_columns": False},
         }
         args = self.arguments_class(str(folder), **{**options, **self.args, **changes})
         model = self.model() if model is None else model
@@ -84,6 +84,11 @@ def installed(plugin=None):
         uninstall()
 
 
+def on_gpus():
+    """Whether this is a rank of a pool of GPUs. The reference always runs on the CPU."""
+    return torch.distributed.is_initialized() and torch.distributed.get_backend() == "nccl"
+
+
 def plugin_for(layout):
     return (
         hf_parallel.ParallelPlugin.from_spec(layout)
@@ -106,9 +111,12 @@ def held_blocks(trainer, of=lambda parameter: parameter):
     tensors = trainer._parallel.weights.parameters() if is_parallel(trainer) else dict(trainer.model.named_parameters())
     tensors = {name: of(parameter) for name, parameter in tensors.items() if of(parameter) is not None}
     if not is_parallel(trainer):
-        return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+        return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
     blocks = trainer._parallel.weights.blocks
-    return {name: [(block.box, block.values.clone()) for block in blocks(name, t)] for name, t in tensors.items()}
+    return {
+        name: [(block.box, block.values.to("cpu", copy=True)) for block in blocks(name, tensor)]
+        for name, tensor in tensors.items()
+    }
 
 
 def is_parallel(trainer):

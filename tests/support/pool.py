@@ -1,4 +1,4 @@
-"""Real gloo ranks that stay alive between tests. Each case gets a fresh process group, of any size."""
+"""Real ranks that stay alive between tests. Each case gets a fresh process group, of any size."""
 
 import faulthandler
 import gc
@@ -28,7 +28,11 @@ class RankFailure(AssertionError):
 
 
 class Pool:
-    def __init__(self):
+    """Of CPU ranks over gloo, or with `device="cuda"` of ranks with a GPU each, over NCCL."""
+
+    def __init__(self, device="cpu"):
+        self.device = device
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Else asking for a GPU would make it unusable after a fork.
         # Ranks fork from a server that has done the slow imports, so starting one takes a moment.
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(["hf_parallel.trainer.trainer", "peft", "tests.support.parity"])
@@ -38,7 +42,7 @@ class Pool:
         """Call `function` on `size` ranks, and return their results. A failure or a hang ends all ranks."""
         while len(self._ranks) < size:
             ours, theirs = self._context.Pipe()
-            process = self._context.Process(target=_serve, args=(theirs,))
+            process = self._context.Process(target=_serve, args=(theirs, self.device))
             process.start()
             theirs.close()
             self._ranks.append((process, ours))
@@ -109,12 +113,14 @@ def _run_once(rank, variables, task):
     function(*args)
 
 
-def _serve(pipe):
+def _serve(pipe, device):
     faulthandler.register(signal.SIGUSR1)
     multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a script
     torch.set_num_threads(1)
     gc.freeze()
-    environment = dict(os.environ, ACCELERATE_USE_CPU="true", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    torch.backends.cudnn.allow_tf32 = False  # The reference is fp32.
+    environment = dict(os.environ, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    environment.update(ACCELERATE_USE_CPU=str(device == "cpu").lower())
     while True:
         try:
             rank, size, store, function, args, kwargs = dill.loads(pipe.recv_bytes())
@@ -124,8 +130,10 @@ def _serve(pipe):
         os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
         os.environ.update(LOCAL_WORLD_SIZE=str(size))
         try:
-            timeout = timedelta(seconds=TIME_LIMIT)
-            dist.init_process_group("gloo", store.as_uri(), timeout, world_size=size, rank=rank)
+            if device == "cuda":
+                torch.cuda.set_device(rank)
+            backend, timeout = dist.get_default_backend_for_device(device), timedelta(seconds=TIME_LIMIT)
+            dist.init_process_group(backend, store.as_uri(), timeout, world_size=size, rank=rank)
             result = dill.dumps((False, function(*args, **kwargs)))
             dist.barrier()
             dist.destroy_process_group()
