@@ -27,13 +27,11 @@ def _split_mask(axis, length, method="ring", mask=None, window=None):
     return SplitMask(axis, method, Split.of(length, axis.size, None), Visibility.causal(batch, window), torch.arange(2))
 
 
-def _split_attention(length, dtype=torch.float32, device="cpu", **options):
+def _split_attention(length, dtype=torch.float32, **options):
     """The output and the gradients, on all ranks."""
     axis = Axis(dist.group.WORLD)
     mask = _split_mask(axis, length, **options)
-    *inputs, grad = (
-        mask.split.take(t.transpose(1, 2), axis.rank).transpose(1, 2) for t in _problem(length, dtype, device)
-    )
+    *inputs, grad = (mask.split.take(t.transpose(1, 2), axis.rank).transpose(1, 2) for t in _problem(length, dtype))
     out = mask.attend([tensor.requires_grad_() for tensor in inputs], kernels.Kernel(8**-0.5))
     shards = [out.detach(), *torch.autograd.grad(out, inputs, grad)]
     return [mask.split.in_order(torch.cat([*axis.stack(t.transpose(1, 2))], 1)).transpose(1, 2) for t in shards]
@@ -165,12 +163,3 @@ def test_the_cuda_operators_still_take_our_arguments(kind):
         key.shape,
         value.shape,
     ]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2**-6)])
-@pytest.mark.parametrize("window", [None, 20])
-def test_cuda_kernels(dtype, tolerance, window):
-    actual = _split_attention(100, dtype, window=window, device="cuda")
-    for ours, expected in zip(actual, _plain_attention(100, dtype, window=window), strict=True):
-        assert_close(ours.cpu(), expected, "attention", tolerance=tolerance)

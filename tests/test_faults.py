@@ -238,7 +238,11 @@ def test_the_replay_finds_peers_that_both_send_first():
 
 @pytest.mark.parametrize(
     "layout",
-    ["cp=3", "pp=2,cp=2,cp_method=ulysses", "pp=2,cp=2", "pp=2,tp=2,pp_schedule=1f1b", "pp=4", "pp=2,dp_shard=2"],
+    [
+        *("cp=3", "pp=2,cp=2,cp_method=ulysses", "pp=2,cp=2", "pp=2,tp=2,pp_schedule=1f1b", "pp=4", "pp=2,dp_shard=2"),
+        *(f"pp=2,pp_schedule={name}" for name in ("gpipe", "interleaved", "dualpipev")),
+        *("cp=2,dp_shard=2", "cp=2,tp=2,sequence_parallel=true"),
+    ],
 )
 @pytest.mark.sampled
 def test_the_order_of_calls_cannot_deadlock_nccl(pool, tmp_path, layout):

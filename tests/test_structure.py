@@ -37,7 +37,7 @@ LAYERS = [
     {"plans"},
     {"tensor", "context", "pipeline", "weights"},
     {"heads", "rehearsal"},
-    {"collectives", "layout"},
+    {"collectives", "devices", "layout"},
     {"mesh", "config", "launch", "modules", "seeds"},
     {"specs", "compat"},
 ]

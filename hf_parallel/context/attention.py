@@ -39,7 +39,8 @@ class SplitMask:
         split, key = self.split.of_rows(rows), tuple(rows.tolist())
         if key not in self._rings:
             by_heads = self.method == "ulysses"
-            axis, places = (Axis(), torch.arange(split.length)[None, None]) if by_heads else (self.axis, split.places)
+            everywhere = torch.arange(split.length, device="cpu")[None, None]
+            axis, places = (Axis(), everywhere) if by_heads else (self.axis, split.places)
             self._rings[key] = Ring(axis, [self.visibility.between(rows, places[axis.rank], keys) for keys in places])
         if self.method == "ulysses":
             return ulysses.attend(self.axis, split, self._rings[key], inputs, options, sinks)

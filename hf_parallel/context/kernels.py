@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hf_parallel.collectives import pad
+from hf_parallel.context.bundles import Bundle
 from hf_parallel.seeds import seeded
 
 aten = torch.ops.aten
@@ -69,6 +70,33 @@ class CudaFlash(Kernel):
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class CudaVarlen(Kernel):
+    """Flash attention over all runs of a bundle in one call. Here tensors are [tokens, heads, head size]."""
+
+    bundle: Bundle
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = aten._flash_attention_forward(query, key, value, *self._runs(), False, **self._options())
+        return out, lse.T
+
+    def backward(self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor) -> Gradients:
+        no_dropout_state = torch.zeros(2, dtype=torch.uint64, device=query.device)
+        return aten._flash_attention_backward(
+            *(grad, query, key, value, out, lse.T.contiguous(), *self._runs(), no_dropout_state, no_dropout_state),
+            **self._options(),
+        )
+
+    def _runs(self) -> tuple[Tensor, Tensor, int, int, float, bool]:
+        bundle, (queries, keys) = self.bundle, self.bundle.longest
+        # Told of single queries, the kernel would take its path for decoding, which regroups the heads.
+        return bundle.query_edges, bundle.key_edges, max(queries, 2), keys, 0.0, bundle.window == (-1, 0)
+
+    def _options(self) -> dict[str, float]:
+        left, right = self.bundle.window
+        return {"scale": self.scale, "window_size_left": left, "window_size_right": right}
+
+
 class CudaEfficient(Kernel):
     """Takes masks and fp32, but not grouped heads, and pads its log-sum-exp to 32 positions."""
 
@@ -82,7 +110,7 @@ class CudaEfficient(Kernel):
     def backward(self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor) -> Gradients:
         lse = pad(lse, 2, lse.shape[2] + -lse.shape[2] % 32, math.inf).contiguous()
         grad, out = (tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in (grad, out))
-        no_dropout_state = torch.zeros((), dtype=torch.long)
+        no_dropout_state = torch.zeros((), dtype=torch.long, device="cpu")
         grad_query, grad_key, grad_value, _ = aten._scaled_dot_product_efficient_attention_backward(
             *(grad, query, _repeat(key, query), _repeat(value, query), self.bias(query), out, lse),
             *(no_dropout_state, no_dropout_state, 0.0, [True, True, True, False], self.causal),
@@ -136,8 +164,12 @@ def fused_kernel(query: Tensor, *, masked: bool) -> type[Kernel]:
         return CpuFlash
     if not query.is_cuda or query.shape[-1] % 8:
         return Unfused
-    has_flash = torch.cuda.get_device_capability(query.device) >= (8, 0) and query.shape[-1] <= 192
-    return CudaFlash if has_flash and not masked and query.dtype != torch.float32 else CudaEfficient
+    return CudaFlash if has_flash(query) and not masked else CudaEfficient
+
+
+def has_flash(query: Tensor) -> bool:
+    suits = query.is_cuda and query.dtype.itemsize == 2 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 192
+    return suits and torch.cuda.get_device_capability(query.device) >= (8, 0)
 
 
 def _repeat(grouped: Tensor, query: Tensor) -> Tensor:

@@ -2,24 +2,27 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_parallel.context.kernels import Kernel, Unfused, fused_kernel
+from hf_parallel.context.bundles import Bundle, bundles_of
+from hf_parallel.context.kernels import CudaVarlen, Kernel, Unfused, fused_kernel, has_flash
 from hf_parallel.context.tiles import Staircase
 from hf_parallel.mesh import Axis, exchange, wait
 from hf_parallel.seeds import mix
 
-Place = tuple[slice, slice, slice]  # an index into [rows, heads, tokens]
+# An index into [rows, heads, tokens]. With tensors in it, what it selects is a copy, as [tokens, heads].
+Place = tuple[slice | Tensor, slice, slice | Tensor]
 
 
 @dataclass(frozen=True)
 class Ring:
     axis: Axis
     staircases: Sequence[Staircase]  # between this rank's queries and the keys of each rank
+    _bundles: dict[int, list[Bundle] | None] = field(default_factory=dict, init=False)  # made once for all layers
 
     def attend(self, inputs: Sequence[Tensor], options: Kernel, sinks: Tensor | None) -> Tensor:
         """`inputs` are queries, keys and values. `sinks` has a logit for each head, which competes with the keys."""
@@ -43,8 +46,16 @@ class Ring:
         return arriving, exchange([axis.send(tensor, after), axis.receive(arriving, before)])
 
     def kernels(self, source: int, query: Tensor, options: Kernel) -> Iterator[tuple[Kernel, Place, Place]]:
-        """A kernel for each tile between our queries and the keys of `source` in which anything is visible."""
+        """Kernels that together cover what our queries see of the keys of `source`: by bundles, or else by tiles."""
         staircase, unfused = self.staircases[source], bool(options.dropout or options.softcap)
+        if has_flash(query) and not unfused:
+            if source not in self._bundles:
+                self._bundles[source] = bundles_of(staircase, query.device)
+            if (bundles := self._bundles[source]) is not None:
+                for bundle in bundles:
+                    at_queries, at_keys = ((at[0], slice(None), at[1]) for at in (bundle.queries, bundle.keys))
+                    yield CudaVarlen(options.scale, bundle=bundle), at_queries, at_keys
+                return
         for tile in staircase.small_tiles if unfused else staircase.tiles:
             kind = Unfused if unfused or tile.blind else fused_kernel(query, masked=tile.masked)
             mask, blind = staircase.masks(tile, query.device) if tile.masked else (None, None)
@@ -71,7 +82,8 @@ class _RingAttention(torch.autograd.Function):
                     sees = kernel.mask.any(-1)
                     tile_out, tile_lse = tile_out.where(sees[..., None], 0), tile_lse.where(sees, -math.inf)
                 lse[at_queries] = merged = lse[at_queries].logaddexp(tile_lse)
-                out[at_queries].lerp_(tile_out.float(), (tile_lse - merged).exp().nan_to_num()[..., None])
+                share = (tile_lse - merged).exp().nan_to_num()[..., None]
+                out[at_queries] = out[at_queries].lerp_(tile_out.float(), share)
         out = out.to(query.dtype)
         ctx.save_for_backward(query, key, value, sinks, out, lse.nan_to_num(nan=math.nan, neginf=0.0))
         ctx.ring, ctx.options = ring, options
@@ -96,9 +108,9 @@ class _RingAttention(torch.autograd.Function):
                     out[at_queries],
                     lse[at_queries],
                 )
-                sums = (grad_query[at_queries], grad_pair[0][at_keys], grad_pair[1][at_keys])
-                for running, tile_grad in zip(sums, tile_grads, strict=True):
-                    running.add_(tile_grad)
+                grad_query[at_queries] += tile_grads[0]
+                grad_pair[0][at_keys] += tile_grads[1]
+                grad_pair[1][at_keys] += tile_grads[2]
             wait(transfers)
             arriving, transfers = ring.pass_on(grad_pair if arriving is None else grad_pair.add_(arriving))
         wait(transfers)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hf_parallel.collectives import pad
 from hf_parallel.context.zigzag import chunks_of
+from hf_parallel.devices import to_device
 from hf_parallel.layout import balanced
 
 
@@ -83,7 +84,7 @@ def _deal(edges: list[int], degree: int) -> Tensor:
 
 
 def _reorder(tensor: Tensor, places: Tensor) -> Tensor:
-    places = places.to(tensor.device)
+    places = to_device(places, tensor.device)
     if len(places) == 1:
         return tensor.index_select(1, places[0])
     rows = torch.arange(len(places), device=tensor.device)[:, None]

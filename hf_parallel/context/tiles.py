@@ -8,6 +8,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from hf_parallel.devices import to_device
+
 LARGEST_MASK = 1024  # the side of a tile that has an explicit mask or explicit scores
 _WORTH_A_MASK = 0.8  # a tile of which this much is visible is not cut further
 
@@ -48,10 +50,10 @@ class Staircase:
     def masks(self, tile: Tile, device: torch.device) -> tuple[Tensor, Tensor]:
         """Where a query sees a key, [rows, 1, queries, keys]; and which queries are blind, [rows, 1, queries, 1]."""
         low, high, blind = (
-            values[tile.rows, None, tile.queries, None].to(device, non_blocking=True)
+            to_device(values[tile.rows, None, tile.queries, None], device)
             for values in (self.low, self.high, self.blind)
         )
-        real = self.real[tile.rows, None, None, tile.keys].to(device, non_blocking=True)
+        real = to_device(self.real[tile.rows, None, None, tile.keys], device)
         keys = torch.arange(tile.keys.start, tile.keys.stop, device=device)
         return (keys >= low) & (keys < high) & (real | blind), blind
 
@@ -65,7 +67,7 @@ class Staircase:
             (low, high), (rows, queries, keys) = self._edges(tile), tile.shape
             blind, fits = bool(self.blind[tile.rows, tile.queries].any()), max(queries, keys) <= largest
             plain = not blind and self.real[tile.rows, tile.keys].all() and not low.any()
-            causal = plain and queries == keys and (high == torch.arange(1, keys + 1)).all()
+            causal = plain and queries == keys and (high == torch.arange(1, keys + 1, device="cpu")).all()
             if (causal or (plain and (high == keys).all())) and (fits or not bounded):
                 yield replace(tile, causal=bool(causal))
             elif fits and (queries * keys <= smallest**2 or (high - low).sum() > _WORTH_A_MASK * rows * queries * keys):

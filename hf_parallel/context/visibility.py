@@ -10,6 +10,7 @@ from hf_parallel.collectives import pad
 from hf_parallel.context.collator import tokens_of
 from hf_parallel.context.split import document_starts
 from hf_parallel.context.tiles import Staircase
+from hf_parallel.devices import to_host
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of Transformers: row, head, query, key
 _CHECKED_QUERIES = 32
@@ -60,11 +61,14 @@ class Visibility:
 
         first = last_seen(-1)
         stop = (last_seen(length) + 1).where(sees(row, head, places, places), first)  # An unused window may be 0.
-        for query in torch.linspace(0, length - 1, _CHECKED_QUERIES).long().unique().tolist():
+        is_ragged = torch.zeros((), dtype=torch.bool, device=device)
+        for query in torch.linspace(0, length - 1, _CHECKED_QUERIES, device="cpu").long().unique().tolist():
             expected = (places >= first[:, query, None]) & (places < stop[:, query, None])
-            if (sees(row, head, torch.full_like(places, query), places) != expected).any():
-                raise ValueError("Under cp_size a token must attend to one run of tokens. Use tp_size.")
-        return cls(first.cpu(), stop.cpu(), mask, **options)
+            is_ragged |= (sees(row, head, torch.full_like(places, query), places) != expected).any()
+        first, stop, mask, is_ragged = to_host((first, stop, mask, is_ragged))
+        if is_ragged:
+            raise ValueError("Under cp_size a token must attend to one run of tokens. Use tp_size.")
+        return cls(first, stop, mask, **options)
 
     def between(self, rows: Tensor, queries: Tensor, keys: Tensor) -> Staircase:
         """For rising positions, [rows or 1, tokens]. Those past the sequence's end neither see nor are seen."""
