@@ -94,10 +94,10 @@ def _join(axis: Axis, dim: int, sizes: Sequence[int], tensor: Tensor) -> Tensor:
 
 
 def _sum_and_take(axis: Axis, dim: int, tensor: Tensor) -> Tensor:
-    parts = torch.stack(tensor.chunk(axis.size, dim))
+    parts = axis.widened(torch.stack(tensor.chunk(axis.size, dim)))
     mine = parts.new_empty(parts.shape[1:])
     compat.reduce_scatter_single(mine.view(-1), parts.view(-1), axis.group)
-    return mine
+    return mine.to(tensor.dtype)
 
 
 def _trade(axis: Axis, sent: list[int], received: list[int], values: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """The grid of ranks, and the groups that run along its axes."""
 
+import logging
 import math
+import os
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +16,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
 from hf_parallel import compat
+
+logger = logging.getLogger("hf_parallel")
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,15 @@ class Axis:
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
-            dist.all_reduce(tensor, ReduceOp.SUM, self.group)
+            terms = self.widened(tensor)
+            dist.all_reduce(terms, ReduceOp.SUM, self.group)
+            if terms is not tensor:
+                tensor.copy_(terms)
         return tensor
+
+    def widened(self, terms: Tensor) -> Tensor:
+        """16-bit terms in fp32, so that their sum is rounded once. That of two is anyway, at half the traffic."""
+        return terms.float() if self.size > 2 and terms.dtype in (torch.bfloat16, torch.float16) else terms
 
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, along a new first dimension."""
@@ -123,6 +134,7 @@ class Mesh:
 
         self.world = self._along(*sizes)
         self.tp = self._along("tp")
+        _warn_if_across_nodes(self.tp)
         self.cp = self._along("cp")
         # Where weights are sharded at all, the context ranks share them out too.
         is_sharded = sizes["dp_shard"] > 1
@@ -176,3 +188,18 @@ class Mesh:
             # NCCL wants all members in a group's first call, which a transfer between two would not be.
             self._axes[key].sum_(torch.zeros(1, device=self.device))
         return self._axes[key]
+
+
+def _warn_if_across_nodes(tp: Axis) -> None:
+    """A tensor group is a run of ranks, so its first can tell from its own place whether the last is on its node."""
+    nodes, here, place = (
+        int(os.environ.get(name, 0)) for name in ("GROUP_WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_RANK")
+    )
+    if nodes > 1 and tp.rank == 0 and place + tp.size > here:
+        logger.warning(
+            "A group of tp_size=%d ranks spans several nodes, as this one has %d. The result is the same, but every "
+            "block will wait for the network. Choose a tp_size that divides the ranks of a node, and cross nodes with "
+            "pp_size or data parallelism.",
+            tp.size,
+            here,
+        )

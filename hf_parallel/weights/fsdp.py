@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from hf_parallel import compat
@@ -34,6 +35,10 @@ class FullySharded:
         assert mesh.shards.group is not None
         ranks = DeviceMesh.from_group(mesh.shards.group, mesh.device.type, mesh_dim_names=("dp_shard",))
         scalars = {parameter for parameter in model.parameters() if parameter.ndim == 0}
+        # Weights are gathered as they are stored, and autocast converts them as it would in one process.
+        is_narrow = any(parameter.requires_grad and parameter.itemsize == 2 for parameter in model.parameters())
+        policy = MixedPrecisionPolicy(reduce_dtype=torch.float32 if is_narrow else None)
+        shard = partial(fully_shard, mesh=ranks, mp_policy=policy, ignored_params=scalars)
         self._device = mesh.device
         self._root: Any = _Root(model)
         self._running = False
@@ -45,9 +50,9 @@ class FullySharded:
         self._used: set[str] = set()
         in_decoder = set(inner.get_decoder().modules()) if self._may_skip else None
         for block in (block for block in _blocks(model) if in_decoder is None or block in in_decoder):
-            fully_shard(block, mesh=ranks, reshard_after_forward=mesh.pp.size == 1, ignored_params=scalars)
+            shard(block, reshard_after_forward=mesh.pp.size == 1)
         self._root_names = {name for name, value in self._root.named_parameters() if not isinstance(value, DTensor)}
-        fully_shard(self._root, mesh=ranks, reshard_after_forward=False, ignored_params=scalars)
+        shard(self._root, reshard_after_forward=False)
         for unit in self._units():
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
