@@ -55,6 +55,9 @@ class PipelineStage(pipelining.PipelineStage):
         else:
             slot.buffer = torch.empty(size, dtype=dtype, device=self.device)
 
+    def release(self, slot: Any) -> None:
+        slot.buffer = None if hasattr(slot, "allocate_buffer") else torch.empty(0, device=self.device)
+
     def recorded_pass(self, number: int) -> tuple[Any, list[Tensor]]:
         """The autograd node that made a micro-batch's output, and its inputs."""
         if hasattr(self, "_forward_chunk_states"):

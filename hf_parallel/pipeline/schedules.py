@@ -212,7 +212,7 @@ class _Stage(compat.PipelineStage):
                 gradient = self._pipeline.buffer(self.sizes[bwd_chunk_id][self.stage_index]).zero_()
             self.bwd_cache[bwd_chunk_id] = (gradient.contiguous(),)
         for info in (*self.args_recv_info[bwd_chunk_id], *self.grad_recv_info[bwd_chunk_id]):
-            info.buffer = None
+            self.release(info)
 
     def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
         if bwd_chunk_id in self._unsplit:
