@@ -1,7 +1,8 @@
 """Where to cut a list of blocks into stages, by their estimated work and memory."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -23,7 +24,7 @@ class Cost:
     memory: float = 0
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+        return Cost(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     @property
     def work(self) -> float:
@@ -55,6 +56,7 @@ def partition(costs: Sequence[Cost], stages: int, forbidden: Collection[int] = (
     """
     before = [Cost(), *accumulate(costs)]
 
+    @cache
     def load(start: int, stop: int) -> float:
         work = (before[stop].work - before[start].work) / before[-1].work
         memory = (before[stop].memory - before[start].memory) / before[-1].memory

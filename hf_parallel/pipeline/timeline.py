@@ -1,15 +1,23 @@
 """How long a schedule takes on paper: each rank works through its order, and waits for what it needs."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from hf_parallel.pipeline.partition import Cost
-from hf_parallel.pipeline.schedules import Schedule
+from hf_parallel.pipeline.schedules import Action, Schedule
 
 
 def step_time(schedule: Schedule, stages: Sequence[Cost], count: int, *, recomputes: bool = False) -> float:
     """Of `count` micro-batches, in the units of `stages`. Transfers take no time."""
-    queues = [deque(order) for order in schedule.orders(len(stages) // schedule.stages_per_rank, count)]
+    orders = schedule.orders(len(stages) // schedule.stages_per_rank, count)
+    return max((end for *_, end in passes(orders, stages, recomputes=recomputes)), default=0.0)
+
+
+def passes(
+    orders: Sequence[Sequence[Action]], stages: Sequence[Cost], *, recomputes: bool
+) -> Iterator[tuple[int, Action, float, float]]:
+    """Each action in the ranks' `orders`: its rank, itself, its start and its end."""
+    queues = [deque(order) for order in orders]
     clocks = [0.0] * len(queues)
     ended: dict[tuple[int, bool, int], float] = {}  # by stage, whether it is the forward pass, and micro-batch
     while any(queues):
@@ -23,8 +31,7 @@ def step_time(schedule: Schedule, stages: Sequence[Cost], count: int, *, recompu
                 start = max(clocks[rank], ended[needed, kind == "F", number] if waits else 0)
                 clocks[rank] = start + _duration(stages[stage], kind, recomputes)
                 ended.setdefault((stage, kind == "F", number), clocks[rank])
-                queue.popleft()
-    return max(clocks)
+                yield rank, queue.popleft(), start, clocks[rank]
 
 
 def _duration(cost: Cost, kind: str, recomputes: bool) -> float:
