@@ -33,7 +33,8 @@ class FullySharded:
 
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
         assert mesh.shards.group is not None
-        ranks = DeviceMesh.from_group(mesh.shards.group, mesh.device.type, mesh_dim_names=("dp_shard",))
+        kind = "cpu" if mesh.device.type == "meta" else mesh.device.type  # FSDP shards meta weights for a real device.
+        ranks = DeviceMesh.from_group(mesh.shards.group, kind, mesh_dim_names=("dp_shard",))
         scalars = {parameter for parameter in model.parameters() if parameter.ndim == 0}
         # Weights are gathered as they are stored, and autocast converts them as it would in one process.
         is_narrow = any(parameter.requires_grad and parameter.itemsize == 2 for parameter in model.parameters())

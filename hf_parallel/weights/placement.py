@@ -57,6 +57,8 @@ def hollow_out(weights: ShardedWeights, *, everything: bool) -> dict[str, Tensor
 def fill_shards(weights: ShardedWeights, originals: dict[str, Tensor]) -> None:
     """Give the meta parameters their values. `originals` is emptied on the way, so that each can be freed."""
     device, parameters = weights.mesh.device, weights.parameters()
+    if device.type == "meta":  # A layout on paper: the shapes are all that it needs.
+        return
     # All memory is reserved first. Between short-lived copies, the shards would keep the allocator from freeing those.
     for shell in (parameters[name] for name in originals):
         torch.utils.swap_tensors(shell, nn.Parameter(torch.empty_like(shell, device=device), shell.requires_grad))
