@@ -1,0 +1,147 @@
+"""Rank the layouts that fit a model on some devices. It needs no weights and no GPU.
+
+For each layout it estimates the memory of each rank under AdamW, the idle share, the traffic and the
+step time, and it says why the others fail. It exits with 0 if a layout fits, 1 if none does, and 2 for bad input.
+
+example:
+  hf-parallel plan Qwen/Qwen3-32B --devices 64 --memory 80GB --seq-len 4096 --global-batch 256 --output layout.yaml
+"""
+
+import argparse
+import json
+import math
+import re
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from hf_parallel.cli.models import add_model_arguments, read_config
+from hf_parallel.planning.hardware import KINDS, Cluster
+
+# The dtype of the weights, and of autocast.
+_PRECISIONS = {
+    "bf16": ("float32", "bfloat16"),
+    "fp16": ("float32", "float16"),
+    "fp32": ("float32", None),
+    "pure-bf16": ("bfloat16", None),
+}
+_NODE = 8
+_NOTHING_FITS = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument_group("the devices").add_argument
+    add("--devices", type=_count, required=True, metavar="N", help="how many there are in all")
+    add("--devices-per-node", type=_count, metavar="N", help=f"tensor groups stay within a node (default: {_NODE})")
+    add("--device-kind", type=str.lower, choices=KINDS, default="h100", help="gives the figures below (default: h100)")
+    add(
+        "--memory", type=_bytes, metavar="SIZE", help="of one device, like 80GB; as on a data sheet, a GB is 2^30 bytes"
+    )
+    add("--tflops", type=_rate, metavar="RATE", help="sustained by its matrix products, in the chosen precision")
+    add("--link", type=_rate, metavar="GB/S", help="what a device can send within its node")
+    add("--network", type=_rate, metavar="GB/S", help="what a device can send to other nodes")
+
+    add = parser.add_argument_group("the training").add_argument
+    add("--seq-len", type=_count, required=True, metavar="L", help="tokens in a sequence")
+    add("--global-batch", type=_count, required=True, metavar="B", help="sequences in one optimizer step")
+    add(
+        "--precision",
+        choices=_PRECISIONS,
+        help="bf16 and fp16 are the Trainer's mixed precision, with fp32 weights; pure-bf16 is a model loaded in bf16 "
+        "(default: bf16, but fp32 on cpu)",
+    )
+    add(
+        "--lora", type=_count, nargs="?", const=16, metavar="RANK", help="train only adapters on all linear layers (16)"
+    )
+    add("--checkpointing", action="store_true", help="recompute each block's activations in the backward pass")
+
+    add = parser.add_argument_group("the output").add_argument
+    add("--top", type=_count, default=10, metavar="N", help="how many layouts the table shows (default: 10)")
+    add("--json", action="store_true", help="print every layout as JSON, in bytes and seconds")
+    add("--output", type=_new_file, metavar="FILE", help="write the best for --parallel_config, as YAML or .json")
+    add("--timeline", type=_new_file, metavar="FILE.png", help="draw the best one's pipeline schedule")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.timeline and not find_spec("matplotlib"):
+        raise ValueError("--timeline needs matplotlib: pip install 'hf-parallel[plot]'")
+    if arguments.timeline and arguments.timeline.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--timeline takes a .png, .svg or .pdf file, not {str(arguments.timeline)!r}.")
+    config = read_config(arguments)
+
+    from hf_parallel.planning import report
+    from hf_parallel.planning.search import rank_layouts
+    from hf_parallel.planning.wording import shortage
+
+    planner = _planner(arguments, config)
+    ranking = rank_layouts(planner, arguments.global_batch)
+    if arguments.json:
+        print(json.dumps(report.as_data(planner, ranking), indent=2))
+    else:
+        print(report.as_text(planner, ranking, arguments.top))
+    if not ranking.fitting:
+        print(f"hf-parallel plan: {shortage(ranking)}", file=sys.stderr)
+        return _NOTHING_FITS
+    if arguments.output:
+        report.write_layout(ranking.fitting[0], arguments.output)
+    if arguments.timeline:
+        from hf_parallel.planning.picture import draw_timeline
+
+        draw_timeline(planner, ranking.fitting[0], arguments.timeline)
+    return 0
+
+
+def _planner(arguments: argparse.Namespace, config: Any) -> Any:
+    import torch
+
+    from hf_parallel.planning.blank import blank_model
+    from hf_parallel.planning.planner import Planner
+    from hf_parallel.planning.survey import Job
+
+    cluster = _cluster(arguments)
+    weights, autocast = _PRECISIONS[arguments.precision or ("fp32" if cluster.device.is_cpu else "bf16")]
+    model = blank_model(config, getattr(torch, weights), lora_rank=arguments.lora, trusted=arguments.trust_remote_code)
+    if arguments.seq_len > (getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf):
+        print("hf-parallel plan: --seq-len is beyond the model's max_position_embeddings.", file=sys.stderr)
+    job = Job(arguments.seq_len, getattr(torch, autocast) if autocast else None, arguments.checkpointing)
+    return Planner(model, cluster, job)
+
+
+def _cluster(arguments: argparse.Namespace) -> Cluster:
+    given = {
+        "memory": arguments.memory,
+        **dict.fromkeys(["flops", "half_flops"], arguments.tflops and arguments.tflops * 1e12),
+        "link_rate": arguments.link and arguments.link * 1e9,
+        "network_rate": arguments.network and arguments.network * 1e9,
+    }
+    device = replace(KINDS[arguments.device_kind], **{name: value for name, value in given.items() if value})
+    return Cluster(device, arguments.devices, min(arguments.devices_per_node or _NODE, arguments.devices))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def _rate(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
+    return float(text)
+
+
+def _bytes(text: str) -> float:
+    match = re.fullmatch(r"(\d*\.?\d+) *([kmgt])(i?b)?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"expected a size with its unit, like 80GB or 512MB, not {text!r}")
+    return float(match[1]) * 1024 ** (1 + "kmgt".index(match[2]))
+
+
+def _new_file(text: str) -> Path:
+    path = Path(text).expanduser()
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a file in a folder that exists")
+    return path

@@ -1,0 +1,136 @@
+"""A ranking, as tables for people and as data for programs."""
+
+import json
+import textwrap
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hf_parallel.config import ParallelConfig
+from hf_parallel.planning.memory import Memory
+from hf_parallel.planning.planner import Estimate, Planner
+from hf_parallel.planning.search import Ranking
+from hf_parallel.planning.wording import options_of, shortage, size_of, spec_of
+
+_CAVEAT = "All figures are estimates."
+_GPU_CAVEAT = "All figures are estimates, from the data sheet: none was measured on a GPU."
+
+
+def as_data(planner: Planner, ranking: Ranking) -> dict[str, Any]:
+    """Sizes are in bytes, and times in seconds."""
+    cluster = planner.cluster
+    return {
+        "note": _caveat(planner),
+        "parameters": sum(parameter.numel() for parameter in planner.model.parameters()),
+        "devices": cluster.size,
+        "devices_per_node": cluster.per_node,
+        "device": vars(cluster.device),
+        "usable_memory": round(cluster.usable),
+        "seq_len": planner.job.seq_len,
+        "layouts": [_entry(estimate) for estimate in ranking.fitting],
+        "too_large": [_entry(e) | {"short_by": round(e.fullest.peak - cluster.usable)} for e in ranking.too_large],
+        "refused": [{"spec": spec_of(config), "reason": reason} for config, reason in ranking.refused],
+        "shortage": None if ranking.fitting else shortage(ranking),
+    }
+
+
+def as_text(planner: Planner, ranking: Ranking, top: int) -> str:
+    cluster, parameters = planner.cluster, sum(parameter.numel() for parameter in planner.model.parameters())
+    heading = (
+        f"{parameters:,} parameters on {cluster.size:,} x {cluster.device.name}, {cluster.per_node} to a node, with "
+        f"{size_of(cluster.usable)} of {size_of(cluster.device.memory)} usable.\n{_caveat(planner)}"
+    )
+    fitting = [_ranked(ranking.fitting, top), _by_rank(ranking.fitting[0])] if ranking.fitting else []
+    return "\n\n".join(filter(None, [heading, *fitting, _failures(ranking)]))
+
+
+def write_layout(estimate: Estimate, path: Path) -> None:
+    options = options_of(estimate.config)
+    if path.suffix.lower() == ".json":
+        path.write_text(json.dumps(options, indent=2) + "\n")
+    else:
+        use = f"# For {estimate.setting.cluster.size} devices, with {_flags_of(estimate)}"
+        path.write_text(f"{use}\n{yaml.safe_dump(options, sort_keys=False)}")
+
+
+def _flags_of(estimate: Estimate) -> str:
+    """The training arguments that go with a layout."""
+    batching, job = estimate.setting.batching, estimate.setting.job
+    precision = {"torch.bfloat16": " --bf16", "torch.float16": " --fp16"}.get(str(job.autocast), "")
+    return (
+        f"--per_device_train_batch_size {batching.per_device} --gradient_accumulation_steps {batching.accumulation}"
+        f"{precision}{' --activation_checkpointing' * job.recomputes}"
+    )
+
+
+def _caveat(planner: Planner) -> str:
+    return _CAVEAT if planner.cluster.device.is_cpu else _GPU_CAVEAT
+
+
+def _entry(estimate: Estimate) -> dict[str, Any]:
+    setting, speed = estimate.setting, estimate.speed
+    return {
+        "spec": spec_of(estimate.config),
+        "config": options_of(estimate.config),
+        "sizes": estimate.config.sizes(setting.cluster.size),
+        "per_device_train_batch_size": setting.batching.per_device,
+        "gradient_accumulation_steps": setting.batching.accumulation,
+        "global_batch": estimate.global_batch,
+        "blocks_by_stage": [stage.count for stage in setting.stages],
+        "memory": estimate.fullest._asdict(),
+        "memory_by_pipeline_rank": [memory._asdict() for memory in estimate.memory],
+        "idle_share": speed.idle,
+        "traffic": {axis: round(sent) for axis, sent in speed.traffic._asdict().items()},
+        "step_seconds": speed.seconds,
+        "tokens_per_second": estimate.tokens_per_second,
+    }
+
+
+def _ranked(fitting: Sequence[Estimate], top: int) -> str:
+    header = ["layout", "batch x acc", *Memory._fields, "idle", "traffic", "step, s", "tokens/s"]
+    rows = [
+        [
+            spec_of(estimate.config),
+            f"{estimate.setting.batching.per_device} x {estimate.setting.batching.accumulation}",
+            *map(size_of, estimate.fullest),
+            f"{estimate.speed.idle:.0%}",
+            size_of(sum(estimate.speed.traffic)),
+            f"{estimate.speed.seconds:.3g}",
+            f"{estimate.tokens_per_second:,.0f}",
+        ]
+        for estimate in fitting[:top]
+    ]
+    title = f"The fastest {len(rows)} of {len(fitting)} that fit. Memory and traffic are those of the fullest rank."
+    return f"{title}\n{_table([header, *rows])}"
+
+
+def _by_rank(best: Estimate) -> str:
+    usage = f"To run the first:\n  --parallel_config {spec_of(best.config)} {_flags_of(best)}"
+    if best.config.pp_size == 1:
+        return usage
+    rows = [
+        [str(rank), "+".join(str(s.count) for s in best.setting.stages if s.rank == rank), *map(size_of, memory)]
+        for rank, memory in enumerate(best.memory)
+    ]
+    return f"The first, by rank:\n{_table([['pipeline rank', 'blocks', *Memory._fields], *rows])}\n\n{usage}"
+
+
+def _failures(ranking: Ranking) -> str:
+    by_reason: dict[str, list[ParallelConfig]] = defaultdict(list)
+    for config, reason in ranking.refused:
+        by_reason[reason].append(config)
+    lines = [f"{len(configs)} like {spec_of(configs[0])}: {reason}" for reason, configs in by_reason.items()]
+    if ranking.too_large:
+        nearest = ranking.too_large[0]
+        needs = f"The nearest, {spec_of(nearest.config)}, needs {size_of(nearest.fullest.peak)}."
+        lines.insert(0, f"{len(ranking.too_large)} do not fit in memory. {needs}")
+    wrapped = [textwrap.fill(line, 120, initial_indent="  ", subsequent_indent="      ") for line in lines]
+    return "\n".join(["Why the others fail:", *wrapped]) if lines else ""
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("  ".join(["", row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)
