@@ -6,8 +6,8 @@ accelerate launch --multi_gpu --num_processes 2 recipes/llama.py --parallel_conf
 
 from itertools import chain
 
-import torch
 from causal_lm import Recipe, main
+from common import pad_after
 
 
 def blocks(texts: list[list[int]], length: int) -> dict[str, list[list[int]]]:
@@ -15,11 +15,5 @@ def blocks(texts: list[list[int]], length: int) -> dict[str, list[list[int]]]:
     return {"input_ids": [tokens[start : start + length] for start in range(0, len(tokens) - 1, length)]}
 
 
-def collate(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
-    """Padding comes last and has no label, so causal attention needs no mask to ignore it."""
-    labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(row["input_ids"]) for row in rows], True, -100)
-    return {"input_ids": labels.clamp(min=0), "labels": labels}
-
-
 if __name__ == "__main__":
-    main(Recipe(blocks, collate))
+    main(Recipe(blocks, pad_after))

@@ -103,6 +103,27 @@ def test_every_format_gives_the_same_texts(tmp_path, name):
     assert list(load_texts(DataArguments(train_file=str(tmp_path / name)))[0]["text"]) == TEXTS
 
 
+SAVED = {
+    "blank.csv": '\r\n;;\r\nid; Text ;\r\n1;007;\r\n\r\n;;\r\n2;;\r\n3; "two\r\nlines";\r\n',
+    "declared.csv": 'sep=|\nbody|a,b,c\n007|x\nbody|a,b,c\n"two\nlines"|y',
+    "pandas.csv": ',tweet,likes\n0,007,5\n1,"two\nlines",6\n',
+    "blank.jsonl": '\r\n{"Content": "007", "id": 1}\r\n\r\n{}\r\n{"Content": "two\\nlines", "id": "b"}\r\n',
+    "array.json": '[\r\n "007",\r\n null,\r\n "two\\nlines"\r\n]',
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_files_as_people_save_them_give_the_same_texts(tmp_path, name):
+    (tmp_path / name).write_bytes(SAVED[name].encode("utf-8-sig"))
+    assert list(load_texts(DataArguments(train_file=str(tmp_path / name)))[0]["text"]) == ["007", "two\nlines"]
+
+
+def test_a_file_that_changed_is_read_again(tmp_path):
+    for text in ("one", "three"):
+        (tmp_path / "a.txt").write_text(text)
+        assert list(load_texts(DataArguments(train_file=str(tmp_path / "a.txt")))[0]["text"]) == [text]
+
+
 def test_a_dataset_brings_its_own_held_out_split(tmp_path):
     for split in ("train", "validation"):
         (tmp_path / f"{split}.jsonl").write_text(json.dumps({"text": split}))
@@ -118,11 +139,17 @@ def test_a_dataset_brings_its_own_held_out_split(tmp_path):
         ("a.jsonl", None, "does not exist"),
         ("a.xlsx", b"x", "Cannot tell the format"),
         ("a.txt", b" \n", "holds no text"),
-        ("a.txt", "é".encode("latin-1"), "Cannot read"),
-        ("a.csv", b"text\nan unquoted, comma\n", "does not match length of data"),
+        ("a.txt", "é".encode("latin-1"), "Save it as UTF-8"),
+        ("a.csv", b"text\nan unquoted, comma\n", "line 2 do not match the header"),
         ("a.jsonl", b"", "it is empty"),
+        ("a.csv", b'text\n\none\n"never closed\nthree\n', "quote on line 4 is not closed"),
+        ("a.csv", b"Export;\ntext;label\none;1\n", "must start with the names of its columns"),
+        ("a.csv", b"Export\ntext\none\n", "Give --text_column"),
+        ("a.csv", b"There is no header above this line\nnor here\n", "Give --text_column"),
+        ("a.csv", b"text,text\na,b\n", "names 'text' twice"),
+        ("a.jsonl", b'{"text": ["a"]}', "which is not text"),
         ("a.csv", b"question,answer\nq,a\n", "Give --text_column"),
-        ("a.jsonl", b'{"text": "a"}\n{"text', "Cannot read"),
+        ("a.jsonl", b'{"text": "a"}\n{"text', "line 2 is not JSON"),
     ],
 )
 def test_bad_data_files_name_their_cause(tmp_path, name, content, message):

@@ -1,0 +1,135 @@
+"""Reading a data file as people save it. No type is guessed: every plain value arrives as the text that was written."""
+
+import codecs
+import csv
+import json
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
+
+import datasets
+
+Row = dict[str, Any]
+
+
+def read_file(name: str) -> datasets.Dataset:
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise ValueError(f"The data file {name!r} does not exist.")
+    if (suffix := path.suffix.lower()) not in (suffixes := [*_READERS, ".parquet"]):
+        raise ValueError(f"Cannot tell the format of {name!r}. Its name must end in one of {', '.join(suffixes)}.")
+    try:
+        if suffix == ".parquet":
+            return datasets.load_dataset("parquet", data_files=str(path), split="train")
+        # The rows go to a cache on disk, so a file need not fit in memory. Its size and age tell whether it changed.
+        features, status = _features(path), path.stat()
+        source = {"path": path.resolve(), "features": features, "version": (status.st_size, status.st_mtime_ns)}
+        return datasets.Dataset.from_generator(_filled_rows, features, gen_kwargs=source)
+    except UnicodeError as error:
+        raise ValueError(f"Cannot read {name!r}: it is not UTF-8 ({error}). Save it as UTF-8.") from None
+    except (ValueError, datasets.exceptions.DatasetGenerationError) as error:
+        raise ValueError(f"Cannot read {name!r}: {error.__cause__ or error}") from None
+
+
+def _features(path: Path) -> datasets.Features:
+    is_nested: dict[str, bool] = {}
+    for row in _rows(path):
+        for column, value in row.items():
+            is_nested[column] = is_nested.get(column, False) or isinstance(value, list | dict)
+    if not is_nested:
+        raise ValueError("it is empty, or has only a header.")
+    return datasets.Features(
+        {column: datasets.Json() if nested else datasets.Value("large_string") for column, nested in is_nested.items()}
+    )
+
+
+def _filled_rows(path: Path, features: datasets.Features, version: object) -> Iterator[Row]:
+    for row in _rows(path):
+        values = {column: row.get(column) for column in features}
+        yield {column: json.dumps(value) if isinstance(value, bool) else value for column, value in values.items()}
+
+
+def _rows(path: Path) -> Iterator[Row]:
+    with path.open("rb") as start:
+        is_utf16 = start.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig") as stream:
+        yield from _READERS[path.suffix.lower()](stream)
+
+
+def _text_rows(stream: TextIO) -> Iterator[Row]:
+    yield {"text": stream.read().rstrip().lstrip("\n")}
+
+
+def _json_rows(stream: TextIO) -> Iterator[Row]:
+    for line, value in _json_values(stream):
+        for row in value if isinstance(value, list) else [value]:
+            if isinstance(row, list):
+                raise ValueError(f'line {line} holds a list where a row like {{"text": "..."}} belongs.')
+            if row is not None:
+                yield row if isinstance(row, dict) else {"text": row}
+
+
+def _json_values(stream: TextIO) -> Iterator[tuple[int, Any]]:
+    """One value for each line or, if the first line is no whole value, one for the file."""
+    decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None).decode
+    lines = ((number, line) for number, line in enumerate(stream, 1) if line.strip())
+    for count, (number, line) in enumerate(lines):
+        try:
+            yield number, decode(line)
+        except json.JSONDecodeError as error:
+            if count:
+                raise ValueError(f"line {number} is not JSON. {error.msg} at character {error.pos + 1}.") from None
+            stream.seek(0)
+            try:
+                yield number, decode(stream.read())
+            except json.JSONDecodeError as error:
+                raise ValueError(f"it is neither JSON nor one JSON value on each line. {error}.") from None
+
+
+def _table_rows(stream: TextIO) -> Iterator[Row]:
+    header: list[str] = []
+    for line, cells in _table_cells(stream):
+        if not header:
+            header = cells
+            if twice := {name for name in header if name and header.count(name) > 1}:
+                raise ValueError(f"its header, on line {line}, names {twice.pop()!r} twice.")
+            # Only the first column may lack a name, as the row numbers that pandas writes do.
+            named = {number: name for number, name in enumerate(header) if name}
+        elif any(cell for number, cell in enumerate(cells) if number and number not in named) or (
+            len(cells) == 1 < len(named)
+        ):
+            raise ValueError(
+                f"the values on line {line} do not match the header, {[*named.values()]}. The file must start with "
+                "the names of its columns, and a text that holds the separator or a line break needs quotes around it."
+            )
+        elif cells != header:  # Joined files repeat it.
+            yield {name: cells[number] for number, name in named.items() if number < len(cells)}
+
+
+def _table_cells(stream: TextIO) -> Iterator[tuple[int, list[str]]]:
+    """The rows that hold anything. The separator is the one that cuts the first of them into the most cells."""
+    csv.field_size_limit(2**31 - 1)
+    skipped, first = next(((n, line) for n, line in enumerate(stream) if line.strip(' ,;|"\t\n')), (0, ""))
+    choices = "\t,;|" if stream.name.lower().endswith(".tsv") else ",;\t|"
+    separator = max(choices, key=lambda choice: len(next(csv.reader([first], delimiter=choice))))
+    if first.lower().startswith("sep="):  # Excel's way to declare it
+        separator, first = first[4:5], "\n"
+    reader = csv.reader(chain([first], stream), delimiter=separator, skipinitialspace=True, strict=True)
+    line = skipped + 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield line, [cell.strip() for cell in cells]
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(
+            f'a quote on line {line} is not closed, or text follows it ({error}). Within quotes, write "" for a quote.'
+        ) from None
+
+
+_READERS: dict[str, Callable[[TextIO], Iterator[Row]]] = {
+    **dict.fromkeys((".txt", ".text", ".md"), _text_rows),
+    **dict.fromkeys((".jsonl", ".json", ".ndjson"), _json_rows),
+    **dict.fromkeys((".csv", ".tsv"), _table_rows),
+}
