@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 LAYOUT ?= pp=2
+ENVS ?= .venvs
 
-.PHONY: train test sweep lint benchmark
+.PHONY: train test sweep lint benchmark test-install test-versions test-oldest test-newest
 
 train: $(VENV)/.installed
 	$(BIN)/accelerate launch --config_file configs/accelerate/one_node.yaml recipes/llama.py --parallel_config $(LAYOUT) $(FLAGS)
@@ -24,6 +25,20 @@ benchmark: $(VENV)/.installed
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/context.py
 	$(BIN)/python benchmarks/pipeline.py
+
+test-install:
+	PYTHON=$(PYTHON) tests/packaging/check_install.sh
+
+test-versions: test-oldest test-newest
+
+# The lower bounds of pyproject.toml, each as an exact version.
+test-oldest: VERSIONS = $(shell $(PYTHON) tests/packaging/lower_bounds.py)
+test-newest: VERSIONS = --upgrade torch transformers accelerate datasets
+test-oldest test-newest: test-%:
+	test -d $(ENVS)/$* || $(PYTHON) -m venv $(ENVS)/$*
+	$(ENVS)/$*/bin/pip install --quiet $(VERSIONS) --editable ".[test]"
+	$(ENVS)/$*/bin/pip freeze | grep -E '^(torch|transformers|accelerate)=='
+	$(ENVS)/$*/bin/pytest -q $(FLAGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
