@@ -75,7 +75,7 @@ def _in_our_terms(pairs: Pairs) -> Iterator[tuple[str, Any]]:
         else:
             flat.append((key, value))
     theirs = [_bare(key).removeprefix(_ACCELERATE) if _bare(key).startswith(_ACCELERATE) else "" for key, _ in flat]
-    split = [name for name, (_, size) in zip(theirs, flat, strict=True) if _typed(size, 1, {}) != 1]
+    split = [name for name, (_, size) in zip(theirs, flat, strict=True) if _scalar(size, 1, {}) != 1]
     if "spsize" in split and "cpsize" in split:
         raise ValueError("Accelerate's cp_size and sp_size are two ways to split a sequence. Set one of them to 1.")
     for name, (key, value) in zip(theirs, flat, strict=True):
@@ -89,9 +89,13 @@ def _in_our_terms(pairs: Pairs) -> Iterator[tuple[str, Any]]:
 
 def _typed(value: Any, default: Any, spellings: Mapping[str, str]) -> Any:
     if isinstance(value, dict):  # A plan's keys are names of modules, and stay as they are.
-        return {str(pattern).strip(): _typed(style, "", spellings) for pattern, style in value.items()}
+        return {str(pattern).strip(): _scalar(style, "", spellings) for pattern, style in value.items()}
     if isinstance(value, list):
-        return [_typed(item, 1, spellings) for item in value]
+        return [_scalar(item, 1, spellings) for item in value]
+    return _scalar(value, default, spellings)
+
+
+def _scalar(value: Any, default: Any, spellings: Mapping[str, str]) -> Any:
     word = str(value).strip().lower()
     if isinstance(default, bool):
         return _TRUTHS.get(word, value)

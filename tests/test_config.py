@@ -79,6 +79,7 @@ UNBOUNDED = {
     "long_aliases.yaml": (_aliases("x" * 20_000, 2), "expands to over 1 MB"),
     "itself.yaml": ("plan: &plan {a: *plan}", "holds itself"),
     "deep.yaml": ("plan: " + "{a: " * 10**4, "nests too deeply"),
+    "nested.json": ('{"pp_partition": ' + "[" * 600 + "]" * 600 + "}", "pp_partition must give"),
     "deep.json": ("[" * 10**5, "nests too deeply"),
 }
 
