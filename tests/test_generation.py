@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import hf_parallel
+from tests.support import models
 from tests.support.parity import Case, assert_close, assert_parity, plugin_for, ranks_for, reference
 
 PROMPTS = torch.tensor([[3, 3, 5, 9, 11, 30, 7], [12, 40, 41, 66, 8, 9, 10], [3, 20, 21, 22, 23, 24, 25]])
@@ -88,6 +89,7 @@ GENERATING = Case(
     arguments_class=transformers.Seq2SeqTrainingArguments,
     args={"predict_with_generate": True, "generation_max_length": 8, "generation_num_beams": 2},
     trainer_options=lambda model: {"compute_metrics": lambda result: {"rows": len(result.predictions)}},
+    eval_data=[{**row, "labels": row["input_ids"]} for row in models.samples([9] * 5)],
     predict=True,
 )
 
@@ -98,5 +100,5 @@ def test_predict_with_generate(pool, layout):
     assert len(np.unique(expected.predictions, axis=0)) > 1
     for rank in assert_parity(pool, GENERATING, layout):
         assert np.array_equal(rank["prediction"].predictions, expected.predictions)
-        assert rank["prediction"].metrics["test_rows"] == 7
+        assert rank["prediction"].metrics["test_rows"] == 5
         assert rank["prediction"].metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-4)

@@ -2,7 +2,6 @@
 
 import inspect
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -44,8 +43,8 @@ def create_accelerator_and_postprocess(trainer: Any, stock: Stock) -> None:
     args._n_gpu = min(args._n_gpu, 1)  # no nn.DataParallel on top
     stock()
     trainer.accelerator.__class__ = DataParallelAccelerator
-    gather = trainer.accelerator.gather_for_metrics
-    trainer.gather_function = partial(gather, use_gather_object=args.eval_use_gather_object)
+    # It gathers tensors as tensors and all else as objects, which is what `eval_use_gather_object` gives one process.
+    trainer.gather_function = trainer.accelerator.gather_for_metrics
     if trainer.model is not None:
         _transform(trainer, trainer.model)
 

@@ -26,10 +26,10 @@ def evaluation_loop(
     check_loader(trainer, dataloader)
     notes, accelerator = trainer._parallel_notes, trainer.accelerator
     notes.evaluated_rows = 0
-    if trainer.gather_function == accelerator.gather:  # Seq2SeqTrainer's choice, which would keep the fillers
-        trainer.gather_function = accelerator.gather_for_metrics
     # Ours goes around a subclass's step, which may never call the stock one.
-    step = partial(_predict, trainer, trainer.prediction_step, _has_own_step(trainer))
+    step: Stock = partial(_predict, trainer, trainer.prediction_step, _has_own_step(trainer))
+    if trainer.gather_function == accelerator.gather:
+        step, trainer.gather_function = partial(_marking_the_loss, step), partial(_gather_as_seq2seq, accelerator)
     with temporarily(accelerator, "real_rows", None), temporarily(trainer, "prediction_step", step):
         output = stock(dataloader, *args, **kwargs)
     trl.share_records(trainer)
@@ -71,6 +71,22 @@ def _predict(
         None if parts[0] is None else reduce(nested_concat, parts) for parts in zip(*outputs, strict=True)
     )
     return loss, logits, labels
+
+
+class _Loss(Tensor):
+    """Keeps its type when the Trainer repeats it for each row of a full batch."""
+
+
+def _marking_the_loss(step: Stock, *args: Any, **kwargs: Any) -> Any:
+    loss, *outputs = step(*args, **kwargs)
+    return None if loss is None else loss.as_subclass(_Loss), *outputs
+
+
+def _gather_as_seq2seq(accelerator: Any, values: Any) -> Any:
+    """`Seq2SeqTrainer` gives the loss of a short batch the weight of a full one. Fillers must still be left out."""
+    if isinstance(values, _Loss):
+        return accelerator.gather(values.as_subclass(Tensor))
+    return accelerator.gather_for_metrics(values)
 
 
 def _has_own_step(trainer: Any) -> bool:

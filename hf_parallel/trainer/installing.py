@@ -6,8 +6,9 @@ Swapping the classes instead would miss subclasses that exist already, and put o
 import argparse
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import wraps
+from importlib import import_module
 from typing import Any
 
 import transformers
@@ -35,7 +36,9 @@ def install(plugin: ParallelPlugin | None = None) -> None:
     if _undo is None:
         _undo = ExitStack()
         _patch_trainers()
-        _patch_parser()
+        _patch_parser(transformers.HfArgumentParser)
+        with suppress(ImportError):  # TRL has its own copy, and its scripts pass over unknown options in silence.
+            _patch_parser(import_module("trl.scripts._hf_argparser").HfArgumentParser)
 
 
 def uninstall() -> None:
@@ -88,9 +91,8 @@ def _let_take_plugin(kind: type) -> None:
     _patch(kind, "__init__", __init__)
 
 
-def _patch_parser() -> None:
+def _patch_parser(parser_class: type) -> None:
     """The option is taken out again before the script's dataclasses are made, unless one of them has it itself."""
-    parser_class = transformers.HfArgumentParser
 
     def around(name: str, wrapper: Callable[..., Any]) -> None:
         stock = getattr(parser_class, name)

@@ -1,4 +1,4 @@
-"""What TRL's trainers need beyond the stock one. They are known by name: TRL is never imported."""
+"""What TRL's trainers need beyond the stock one. They are known by name, as TRL need not be installed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

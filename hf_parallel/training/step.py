@@ -69,7 +69,8 @@ class Stepper:
         self.microbatches = 0  # of the running step, over all data ranks
         self._shifts_labels, self._custom_loss, self._bookmark = shifts_labels, custom_loss, bookmark
         self._tolerance = 1e-4 if full_precision else 1e-2
-        self._reduction, self._reduction_is_known = reduction or Reduction(), bool(reduction) or not custom_loss
+        self._is_foreign = custom_loss and reduction is None  # Nothing is known of what it does.
+        self._reduction, self._reduction_is_known = reduction or Reduction(), not self._is_foreign
         self._guessed = False  # whether a loss was weighted without knowing its reduction
 
     def train(self, batches: Sequence[Inputs], loss_of: LossFunction, seed: int, loss_scale: float = 1.0) -> Tensor:
@@ -189,7 +190,7 @@ class Stepper:
         self, function: Callable[[_Piece], Any], piece: _Piece, stage: int, received: Tensor | None, seed: int
     ) -> Any:
         def whole_model() -> Any:
-            with watching_the_loss(self.model) if self._custom_loss else nullcontext():
+            with watching_the_loss(self.model) if self._is_foreign else nullcontext():
                 return function(piece)
 
         return self.model.run(

@@ -77,6 +77,7 @@ class Case:
 
 @contextmanager
 def installed(plugin=None):
+    uninstall()
     hf_parallel.install(plugin)
     try:
         yield
