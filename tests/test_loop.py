@@ -60,7 +60,7 @@ def _with_a_plugin(layout, folder, own_loss=False, resume=False, **config):
         loss, mine = loop.evaluate(batch, with_logits=True)
         figures.append(loss.item())
         logits.append(accelerator.gather_for_metrics(mine))
-    model.save_pretrained(folder)
+    accelerator.save_model(model, folder)
     return figures, torch.cat(logits)
 
 

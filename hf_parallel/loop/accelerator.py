@@ -106,7 +106,7 @@ class DataParallelAccelerator(Accelerator):
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
         if self.weights.is_spread and model is self.parallel.module:
-            raise ValueError("This rank's state dict holds only shards. Call model.save_pretrained on all ranks.")
+            raise ValueError("This rank's state dict holds only shards. Call save_model on all ranks.")
         return super().get_state_dict(model, unwrap)
 
     def gather(self, tensor: Any) -> Any:

@@ -45,6 +45,14 @@ class _LoopAccelerator(DataParallelAccelerator):
     def accumulate(self, *models: Any) -> Any:
         raise ValueError("Under a parallel plugin, give all batches of a window to `loop.backward` at once.")
 
+    def save_model(self, model: Any, save_directory: str | Path, **options: Any) -> None:
+        """Like `save_pretrained`, which every rank would run on its own where weights are whole."""
+        if self.weights.is_spread:
+            return model.save_pretrained(save_directory, **options)
+        with self.weights.mesh.world.following_the_first(f"saved {save_directory}"):
+            if self.is_main_process:
+                model.save_pretrained(save_directory, **options)
+
     def save_state(self, output_dir: str | Path) -> Path:
         states.save_state(self, Path(output_dir))
         return Path(output_dir)

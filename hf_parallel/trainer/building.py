@@ -9,10 +9,10 @@ from torch import nn
 from hf_parallel.loop.accelerator import DataParallelAccelerator
 from hf_parallel.modules import has_router_loss
 from hf_parallel.pipeline.cutting import Window
-from hf_parallel.preparing import check_unsharded_or_same, prepare_model
-from hf_parallel.trainer import fields, trl
+from hf_parallel.preparing import check_unsharded_or_same, prepare_model, prepared
+from hf_parallel.trainer import automatic, fields, trl
 from hf_parallel.trainer.arguments import join_ranks
-from hf_parallel.trainer.choosing import choose_plugin
+from hf_parallel.trainer.choosing import Automatic, choose_plugin
 from hf_parallel.trainer.overrides import Notes, Stock, always_override, override
 from hf_parallel.trainer.preemption import checkpoint_together
 
@@ -24,7 +24,7 @@ def __init__(trainer: Any, stock: Stock, *args: Any, parallel_plugin: Any = None
     given = dict(zip(inspect.signature(stock).parameters, args, strict=False), **kwargs)
     trainer._parallel, trainer._parallel_notes = None, Notes(given)
     stock(*args, **kwargs)
-    trainer._parallel_notes.given = {name: given[name] for name in given.keys() & {"train_dataset"}}
+    trainer._parallel_notes.given = {}
     if trainer._parallel is not None:
         checkpoint_together(trainer)
 
@@ -64,6 +64,9 @@ def _move_model_to_device(trainer: Any, stock: Stock, model: nn.Module, device: 
 
 
 def _transform(trainer: Any, model: nn.Module) -> None:
+    if isinstance(trainer.parallel_plugin, Automatic):
+        earlier = prepared(model)
+        trainer.parallel_plugin = earlier.config if earlier else automatic.choose(trainer, model)
     args, plugin = trainer.args, trl.suitable(trainer, model, trainer.parallel_plugin)
     optimizer = trainer._parallel_notes.given.get("optimizers", (None, None))[0]
     with trl.showing_router_loss(trainer, model):
