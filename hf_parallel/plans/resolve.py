@@ -43,6 +43,7 @@ def resolve(model: nn.Module, overrides: Mapping[str, str | ParallelStyle], tp_s
     resolver.lay_over(overrides, by_suffix=False, strict=True)
     resolver.settle_ties()
     resolver.settle_head_tables()
+    resolver.settle_shared_keys()
     if not (has_plan or overrides) or all(isinstance(rule.style, NonParallel) for rule in resolver.rules.values()):
         linear = [generic(name) for name, module in resolver.modules.items() if isinstance(module, nn.Linear)]
         example = f" such as plan={{{linear[0]!r}: 'colwise'}}," if linear else ""
@@ -143,6 +144,15 @@ class _Resolver:
         if whole := self._with_head_tables - split.keys():
             for name, region in split.items():
                 self._dissolve(name, region, f"it shares a position bias with {min(whole)}")
+
+    def settle_shared_keys(self) -> None:
+        """An attention layer with no keys of its own takes another's, and needs all their heads."""
+        attentions = [module for module in self.modules.values() if hasattr(module, "q_proj")]
+        borrowers = {type(module) for module in attentions if getattr(module, "k_proj", None) is None}
+        for name, rule in list(self.rules.items()):
+            style = rule.style
+            if isinstance(style, Attention) and "k_proj" in style.columns and type(self.modules[name]) in borrowers:
+                self._dissolve(name, style, "later layers reuse its keys")
 
     def _matches(self, pattern: str, *, by_suffix: bool) -> list[str]:
         parts = pattern.split(".")
