@@ -68,6 +68,10 @@ def obstacle(model: nn.Module, blocks: nn.ModuleList) -> str | None:
 
     def watcher(block: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         masks = instances_in(SplitMask, (args, kwargs))
+        if block is body:
+            if masks:
+                raise _Obstacle(f"its attention masks are made before {names[body]} is called")
+            return forward(*args, **kwargs)
         if not masks:
             raise _Obstacle(f"{names[block]} does not attend through AttentionInterface")
         try:
@@ -90,7 +94,7 @@ def obstacle(model: nn.Module, blocks: nn.ModuleList) -> str | None:
     token = attention.mask_maker.set(make_mask)
     try:
         with temporarily(body.config, "_attn_implementation", attention.register(stock_attention(body))):
-            rehearse(model, example_inputs(model, 1, _LENGTH, _LENGTH), weights, list({*blocks}), watcher)
+            rehearse(model, example_inputs(model, 1, _LENGTH, _LENGTH), weights, [body, *{*blocks}], watcher)
     except _Obstacle as error:
         return str(error)
     except Exception as error:  # The model's own code may raise anything. Its head may, for want of labels.
