@@ -11,6 +11,7 @@ from hf_parallel.config import ParallelConfig
 from hf_parallel.generation import allow_direct_calls
 from hf_parallel.parallelize import ParallelModel
 from hf_parallel.pipeline.cutting import Window
+from hf_parallel.verification.untested import check_if_untested
 from hf_parallel.weights.export import save_pretrained_collectively
 
 _PREPARED = "_hf_parallel"  # the attribute under which a model remembers what it was turned into
@@ -40,6 +41,7 @@ def prepare_model(
     if dist.group.WORLD is not None:
         dist.group.WORLD.set_timeout(timeout)
     if (parallel := prepared(model)) is None:
+        check_if_untested(model, config, device, timeout, window)
         parallel = ParallelModel(model, config, device, timeout, window, optimizer)
         save_pretrained_collectively(parallel.weights)
         allow_direct_calls(parallel)

@@ -99,3 +99,24 @@ FAMILIES = {
     "bart": BART,
     "vit": VIT,
 }
+
+# A layer that is only named colwise or rowwise gathers or splits, unless a trial shows that it can be paired.
+_LIKE_LLAMA = Plan(
+    dict.fromkeys([*_QKV, "gate_proj", "up_proj"], "colwise") | dict.fromkeys(["o_proj", "down_proj"], "rowwise")
+)
+_LIKE_BLOOM = Plan(
+    {"query_key_value": "colwise", "dense": "rowwise", "mlp": FeedForward(["dense_h_to_4h"], "dense_4h_to_h")}
+)
+_WIDE_ATTENTION = Attention(_QKV, "out_proj", widths=["embed_dim"])
+
+# No test of their own covers these, so the Trainer checks each on a twin.
+RELATIVES = {
+    **dict.fromkeys(["bert-generation", "camembert", "data2vec-text", "ernie", "roc_bert"], BERT),
+    **dict.fromkeys(["roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl"], BERT),
+    **dict.fromkeys(["biogpt", "blenderbot", "blenderbot-small", "marian", "mbart", "pegasus", "plbart"], BART),
+    **dict.fromkeys(["bitnet", "stablelm"], _LIKE_LLAMA),
+    **dict.fromkeys(["bloom", "gpt_neox_japanese", "persimmon"], _LIKE_BLOOM),
+    "gpt_neo": Plan({"attn.attention": Attention(_QKV, "out_proj", dropouts=["attn_dropout"]), "mlp": _GPT2_MLP}),
+    "mpt": Plan({"Wqkv": "colwise", "out_proj": "rowwise", "ffn": FeedForward(["up_proj"], "down_proj")}),
+    "xglm": Plan({"self_attn": _WIDE_ATTENTION, "layers.*": _FC}),
+}

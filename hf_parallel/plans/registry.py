@@ -7,10 +7,10 @@ from typing import Any
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from hf_parallel.config import check_styles
-from hf_parallel.plans.families import FAMILIES
+from hf_parallel.plans.families import FAMILIES, RELATIVES
 from hf_parallel.plans.plan import Plan
 
-_plans = dict(FAMILIES)
+_plans = FAMILIES | RELATIVES
 
 
 def register_plan(model_type: str, plan: Mapping[str, str | ParallelStyle]) -> None:
