@@ -115,13 +115,13 @@ def plot(contests: list[Contest], results: Results, path: Path) -> None:
     groups = [[e for e in entrants if e.work == work] for work in dict.fromkeys(e.work for e in entrants)]
     figure = Figure(figsize=(11, 0.27 * len(entrants) + 0.7 * len(groups) + 0.3), layout="constrained")
     grid = figure.subplots(len(groups), 2, squeeze=False, sharey="row", height_ratios=[len(g) for g in groups])
-    columns = [("tokens a second", "tokens_per_second", 1), ("peak MiB of a rank", "peak_bytes", 2**20)]
+    columns = [("{}: tokens a second", "tokens_per_second", 1), ("peak MiB of a rank", "peak_bytes", 2**20)]
     for row, group in zip(grid, groups, strict=True):
         names, colours = [_marked(e, results) for e in group], ["#0b6fb8" if e.is_ours else "#b5b5b5" for e in group]
         for axes, (title, field, unit) in zip(row, columns, strict=True):
             bars = axes.barh(names, [results[entrant.key][field] / unit for entrant in group], color=colours)
             axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-            axes.set_title(f"{group[0].work}: {title}", loc="left", fontsize=10, fontweight="bold")
+            axes.set_title(title.format(group[0].work), loc="left", fontsize=10, fontweight="bold")
             axes.set(xticks=[], xmargin=0.12, ylim=(len(group) - 0.5, -0.5))
             axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=110)
