@@ -1,5 +1,6 @@
 """Copies between the host and a GPU that make the host wait as seldom as can be."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if torch.device(device).type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-def to_host(values: Any) -> Any:
-    """`values` with every tensor in it on the CPU, for one wait in all."""
-    copies = map_tensors(lambda tensor: tensor.to("cpu", non_blocking=True), values)
+def to_host(values: Any, only: Callable[[Tensor], bool] = lambda tensor: True) -> Any:
+    """`values` with the tensors in it on the CPU, for one wait in all."""
+    copies = map_tensors(lambda tensor: tensor.to("cpu", non_blocking=True) if only(tensor) else tensor, values)
     for device in {tensor.device for tensor in tensors_in(values) if not (tensor.is_cpu or tensor.is_meta)}:
         torch.get_device_module(device).synchronize(device)
     return copies

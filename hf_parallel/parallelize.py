@@ -99,6 +99,7 @@ class ParallelModel:
         inputs: Mapping[str, Any],
         *,
         is_cut: bool,
+        most_targets: int | None,
         seed: int,
         custom_loss: bool,
         stage: int,
@@ -114,6 +115,7 @@ class ParallelModel:
             # A user's loss may look at logits on some ranks only, and those of a split head take all ranks to compute.
             if self.head and not (custom_loss and self.head.is_split):
                 stack.enter_context(temporarily(self.head, "defers", True))
+                stack.enter_context(temporarily(self.head, "most_targets", most_targets))
             if self.context:
                 stack.enter_context(self.context.active(inputs if is_cut else None))
             if stages:

@@ -137,7 +137,7 @@ def _train_with_bundles(case, layout, folder):
         return run_case(case, layout, folder), len(calls)
 
 
-@pytest.mark.parametrize("layout", ["cp=2", "cp=2,cp_method=ulysses"])
+@pytest.mark.parametrize("layout", ["cp=2", pytest.param("cp=2,cp_method=ulysses", marks=pytest.mark.sweep)])
 def test_ranks_train_packed_documents_through_bundles(pool, tmp_path, layout):
     case = Case("qwen2", **PACKED)
     for result, calls in pool.run(2, _train_with_bundles, case, layout, tmp_path):

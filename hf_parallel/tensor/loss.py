@@ -27,6 +27,7 @@ class Logits:
     dtype: torch.dtype  # of the matrix product
     axis: Axis
     spans: list[range]  # each rank's part of the vocabulary
+    most_targets: int | None = None  # a bound on those that are not ignored
     steps: tuple[Callable[[Tensor], Tensor], ...] = ()
 
     @property
@@ -45,11 +46,7 @@ class Logits:
 
     def summed_cross_entropy(self, targets: Tensor, ignore_index: int) -> Tensor:
         """Never holds more than a chunk of logits, and computes none for ignored targets."""
-        labelled = targets != ignore_index
-        hidden, targets = self.hidden[labelled], targets[labelled]
-        outside = (targets < 0) | (targets >= self.shape[-1])
-        if outside.any():
-            raise IndexError(f"Target {int(targets[outside][0])} is outside the vocabulary of {self.shape[-1]} tokens.")
+        hidden, targets = self._labelled(targets, ignore_index)
 
         # The gradients are found now, while each chunk is at hand, which saves computing it again.
         sources = {"hidden": hidden, "weight": self.weight, "bias": self.bias}
@@ -77,6 +74,22 @@ class Logits:
             loss = loss + _KnownGradient.apply(source, gradients[name])
         return loss
 
+    def _labelled(self, targets: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+        """Counting them would wait for a GPU. There `most_targets` are taken, and the spare ones get the target -1."""
+        labelled, vocabulary = targets != ignore_index, f"the vocabulary of {self.shape[-1]} tokens"
+        outside = labelled & ((targets < 0) | (targets >= self.shape[-1]))
+        if targets.is_cpu:
+            if outside.any():
+                raise IndexError(f"Target {int(targets[outside][0])} is outside {vocabulary}.")
+            return self.hidden[labelled], targets[labelled]
+        taken = labelled.argsort(descending=True, stable=True)[: self.most_targets]
+        torch._assert_async(~outside.any(), f"A target is outside {vocabulary}.")
+        torch._assert_async(
+            labelled.sum() <= len(taken), "The model's loss has more targets than the batch has labels."
+        )
+        counts = labelled[taken]
+        return self.hidden.index_select(0, taken).where(counts[:, None], 0), targets[taken].where(counts, -1)
+
     def _chunks(self, tokens: int) -> Iterator[slice]:
         # Every rank must cut alike, so the widest shard decides.
         most = _CHUNK_LOGITS.get(self.hidden.device.type, _ACCELERATOR_CHUNK_LOGITS) // len(self.spans[0])
@@ -100,11 +113,11 @@ class Logits:
         all_largest, log_sums, target_logits = self.axis.stack(parts).unbind(1)
         top = all_largest.amax(0)
         masses = all_largest - top + log_sums
-        loss = (top - target_logits.sum(0) + masses.logsumexp(0)).sum()
+        loss = (top - target_logits.sum(0) + masses.logsumexp(0)).where(targets >= 0, 0).sum()
         if not with_gradient:
             return loss, raw
 
-        gradient = logs.exp_().mul_(masses.softmax(0)[self.axis.rank, :, None])
+        gradient = logs.exp_().mul_((masses.softmax(0)[self.axis.rank] * (targets >= 0))[:, None])
         gradient.scatter_add_(1, columns, -mine[:, None].float())
         if finished is not raw:
             (gradient,) = torch.autograd.grad(finished, raw, gradient.to(finished.dtype))

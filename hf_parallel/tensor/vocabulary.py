@@ -69,6 +69,7 @@ class Head:
         self._layer, self._axis = layer, axis
         self._spans = balanced(layer.out_features, axis.size)
         self.defers = False  # whether logits are computed only if someone looks at them
+        self.most_targets: int | None = None  # that the loss will not ignore, if the host knows
         self.is_split, self.calls = axis.size > 1, 0
         around_forward(layer, self._logits)
 
@@ -76,5 +77,7 @@ class Head:
         self.calls += 1
         layer, device = self._layer, hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else layer.weight.dtype
-        logits = Logits(share(hidden, self._axis), layer.weight, layer.bias, dtype, self._axis, self._spans)
+        logits = Logits(
+            share(hidden, self._axis), layer.weight, layer.bias, dtype, self._axis, self._spans, self.most_targets
+        )
         return DeferredLogits.of(logits) if self.defers else logits.compute()

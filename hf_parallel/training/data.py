@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from hf_parallel.context.collator import WHOLE
+from hf_parallel.devices import to_host
 from hf_parallel.mesh import Mesh
 from hf_parallel.modules import checksum, map_tensors
 from hf_parallel.training.weighing import rows_of
@@ -74,7 +75,7 @@ def agree_on_batches(batches: list[Any], mesh: Mesh) -> list[Any]:
     if mesh.replica.size == 1:
         return batches
     wholes = [{**batch.get(WHOLE, batch)} for batch in batches]
-    if len(set(mesh.replica.gather_objects(checksum(wholes)))) == 1:
+    if len(set(mesh.replica.gather_objects(checksum(to_host(wholes))))) == 1:
         return batches
     _warn_of_different_batches()
     mine = [(isinstance(batch, Filler), whole) for batch, whole in zip(batches, wholes, strict=True)]

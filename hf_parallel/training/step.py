@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hf_parallel.context.collator import WHOLE, obstacle, tokens_of
+from hf_parallel.devices import to_host
 from hf_parallel.modules import evaluating, map_tensors
 from hf_parallel.parallelize import ParallelModel
 from hf_parallel.pipeline.microbatch import media_follow_rows, scatter_inputs
@@ -26,6 +27,7 @@ from hf_parallel.training.weighing import (
     Reduction,
     Size,
     has_half_an_answer,
+    most_targets,
     rows_of,
     with_one_label,
 )
@@ -43,9 +45,19 @@ class _Piece:
     """A micro-batch. One of size zero runs like any other, and counts for nothing."""
 
     inputs: dict[str, Any]
-    whole: dict[str, Any] | None  # the inputs before the collator cut their sequences, if it did
+    on_host: dict[str, Any]  # the same, to be read without waiting for a GPU
     size: Size
     weight: float = 1.0  # of its loss, in that of the global batch
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether the collator has cut its sequences."""
+        return WHOLE in self.on_host
+
+    @property
+    def whole(self) -> dict[str, Any]:
+        """On the host, and with whole sequences."""
+        return self.on_host.get(WHOLE, self.on_host)
 
     def for_the_loss(self, inputs: Inputs | None = None) -> dict[str, Any]:
         """A copy, as a loss may change what it is given."""
@@ -117,16 +129,17 @@ class Stepper:
         chunks = 1 if keep_whole else self.model.config.chunks(len(batches), router_loss=self.model.has_router_loss)
         pieces: list[_Piece] = []
         with self._mesh.data.failing_together():
-            for batch in batches:
-                self._check(batch, is_cut=len(batches) * chunks * self._mesh.data.size > 1)
-                can_cut = media_follow_rows(batch, getattr(self.model.module, "config", None))
-                for inputs in scatter_inputs(batch, rows_of(batch), chunks if can_cut else 1):
-                    whole = inputs.pop(WHOLE, None)
-                    size = self._reduction.size(whole or inputs, shifts_labels=self._shifts_labels)
-                    pieces.append(_Piece(inputs, whole, Size() if isinstance(batch, Filler) else size))
+            for batch, copy in zip(batches, to_host([dict(batch) for batch in batches], only=_is_read), strict=True):
+                self._check(copy, is_cut=len(batches) * chunks * self._mesh.data.size > 1)
+                can_cut = media_follow_rows(copy, getattr(self.model.module, "config", None))
+                parts = (scatter_inputs(each, rows_of(batch), chunks if can_cut else 1) for each in (batch, copy))
+                for inputs, on_host in zip(*parts, strict=True):
+                    inputs.pop(WHOLE, None)
+                    size = self._reduction.size(on_host.get(WHOLE, on_host), shifts_labels=self._shifts_labels)
+                    pieces.append(_Piece(inputs, on_host, Size() if isinstance(batch, Filler) else size))
 
         real = [piece for piece in pieces if piece.size.rows]
-        reach = max((_last_position(p.whole or p.inputs) for p in real), default=0) if self.model.rope.needed else 0
+        reach = max((_last_position(piece.whole) for piece in real), default=0) if self.model.rope.needed else 0
         mine = len(pieces), len(real), sum((piece.size for piece in pieces), Size()), reach
         counts, reals, sizes, reaches = zip(*self._mesh.data.gather_objects(mine), strict=True)
         self.model.rope.last_position, total, self.microbatches = max(reaches), sum(sizes, Size()), sum(reals)
@@ -195,8 +208,9 @@ class Stepper:
 
         return self.model.run(
             whole_model,
-            piece.whole or piece.inputs,
-            is_cut=piece.whole is not None,
+            piece.whole,
+            is_cut=piece.is_cut,
+            most_targets=None if self._custom_loss else most_targets(piece.on_host),
             seed=seed,
             custom_loss=self._custom_loss,
             stage=stage,
@@ -206,7 +220,7 @@ class Stepper:
     def _boundaries(self, pieces: list[_Piece]) -> list[list[int]]:
         """For each micro-batch, the number of values that each stage receives."""
         assert self.model.stages is not None
-        shapes = [self.model.shapes(piece.whole or piece.inputs, is_cut=piece.whole is not None) for piece in pieces]
+        shapes = [self.model.shapes(piece.whole, is_cut=piece.is_cut) for piece in pieces]
         return [[each.packed_size(places.start) for places in self.model.stages.cutting.stages] for each in shapes]
 
     def _share_of_count(self, piece: _Piece) -> float:
@@ -219,7 +233,7 @@ class Stepper:
         adds_up = is_counted and (not isinstance(loss, PartlyCounted) or self.model.has_router_loss)
         self._guessed |= not (adds_up or self._reduction_is_known or piece.weight == 1)
         weight = float(piece.size.rows > 0) if is_counted else piece.weight
-        if piece.whole is None:  # Then each context-parallel rank has computed the same loss.
+        if not piece.is_cut:  # Then each context-parallel rank has computed the same loss.
             weight /= self._mesh.cp.size
         weighted = loss.as_subclass(Tensor) * weight
         value = weighted.detach().float().reshape(())
@@ -252,7 +266,9 @@ class Stepper:
                 return float(loss_of(dict(piece.inputs), piece.weight)), watcher.weights
 
         def trial(inputs: Inputs, share: float) -> tuple[float, ClassWeights]:
-            (result,) = self._infer([_Piece(dict(inputs), None, Size(), share)], watched, in_lockstep=in_lockstep)
+            (result,) = self._infer(
+                [_Piece(dict(inputs), dict(inputs), Size(), share)], watched, in_lockstep=in_lockstep
+            )
             return mesh.world.broadcast_object(result)
 
         # All ranks try one batch and see one result, so that they make the same calls.
@@ -274,6 +290,11 @@ class Stepper:
             logger.warning("%s Each micro-batch is weighted by its labels.", cause)
         self._reduction, self._reduction_is_known = found or Reduction(), True
         return self._reduction != Reduction()
+
+
+def _is_read(tensor: Tensor) -> bool:
+    """Tokens, labels, masks and positions are; images and embeddings only have a shape."""
+    return tensor.ndim <= (2 if tensor.is_floating_point() else 3)
 
 
 def _last_position(inputs: Inputs) -> int:

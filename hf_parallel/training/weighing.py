@@ -95,6 +95,12 @@ def rows_of(inputs: Inputs) -> int:
     return next((len(tensor) for tensor in tensors_in([named, dict(inputs)]) if tensor.ndim), 0)
 
 
+def most_targets(inputs: Inputs) -> int | None:
+    """A stock loss may shift or drop labels, but makes up none."""
+    given = tensors_in([inputs.get("labels"), inputs.get("shift_labels")])
+    return max((int((labels != IGNORED_LABEL).sum()) for labels in given if labels.is_cpu), default=None)
+
+
 def has_half_an_answer(inputs: Inputs) -> bool:
     """A question-answering loss takes one mean over starts and one over ends. These need equal counts."""
     starts, ends = (_answers_inside(inputs, name) for name in ("start_positions", "end_positions"))
