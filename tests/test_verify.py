@@ -5,10 +5,12 @@ import io
 import json
 import logging
 import random
+import re
 import subprocess
 import sys
 import tempfile
 from datetime import timedelta
+from pathlib import Path
 from unittest import mock
 
 import numpy
@@ -23,7 +25,7 @@ from hf_parallel.context.visibility import Visibility
 from hf_parallel.plans import Attention, registry
 from hf_parallel.tensor.sharding import Sharding
 from hf_parallel.verification import ranks, untested
-from hf_parallel.verification.reference import Dealing
+from hf_parallel.verification.reference import UNCUT
 from hf_parallel.verification.twin import NoTwin, Original, find_twin
 from hf_parallel.verification.verdict import verify_twin
 from tests.support import models
@@ -40,7 +42,7 @@ def full_size(family, head="CausalLM", **changes):
 
 def twin_of(original, **layout):
     layout = ParallelConfig(**layout)
-    twin, _ = find_twin(original, layout, Dealing(1, 2, 1), CPU)
+    twin, _ = find_twin(original, layout, UNCUT, CPU)
     return twin, twin.build(original, CPU)
 
 
@@ -279,6 +281,7 @@ def case_of(kind, *arguments):
 def test_the_trainer_refuses_what_its_twin_gets_wrong(pool, tmp_path):
     message = refusal(pool, case_of(Centring), "pp=2")
     assert "model.layers.2.mlp: its output" in message
+    assert "num_microbatches=1" in message
     assert "verify=False" in message
     pool.run(2, lambda: case_of(Centring).trainer(tmp_path, plugin_for("pp=2,verify=false")) and None)
 
@@ -325,16 +328,22 @@ def test_training_follows_the_check_under_fsdp(pool):
     assert_parity(pool, Case("gemma", config={"num_key_value_heads": 2}), "tp=2,dp_shard=2")
 
 
-def test_a_model_without_a_twin_is_warned_of_once(pool, tmp_path):
+@pytest.mark.parametrize(
+    ("case", "layouts", "cause"),
+    [
+        (case_of(WithArgument, 1), ["tp=2", "pp=2"], "no tiny twin of it can be made .* 'argument'"),
+        (case_of(Centring), ["tp=2", "pp=2,num_microbatches=1"], "depends on how the global batch is cut"),
+    ],
+)
+def test_what_cannot_be_checked_or_was_asked_for_is_warned_of_once(pool, tmp_path, case, layouts, cause):
     def warnings():
         with mock.patch.object(untested.logger, "warning") as warning:
-            for layout in ("tp=2", "pp=2"):
-                case_of(WithArgument, 1).trainer(tmp_path, plugin_for(layout))
+            for layout in layouts:
+                case.trainer(tmp_path, plugin_for(layout))
         return [call.args[0] % call.args[1:] for call in warning.call_args_list]
 
     (warning,), others = pool.run(2, warnings)
-    assert "no tiny twin" in warning
-    assert "argument" in warning
+    assert re.search(cause, warning)
     assert not others
 
 
@@ -348,3 +357,11 @@ def test_what_counts_as_tested():
     with mock.patch.dict(registry._plans):
         registry.register_plan("llama", {"up_proj": "colwise"})
         assert not untested.is_tested(llama, tp)
+
+
+def test_the_page_of_models_has_every_type_and_none_that_is_wrong():
+    from tools.sweep_models import MODEL_TYPES, OUTCOMES, WRONG, read_rows
+
+    rows = read_rows(Path(ROOT, "docs", "models.md"))
+    assert len(rows) > 0.9 * len(MODEL_TYPES)  # A newer Transformers has more.
+    assert {cell.partition(":")[0] for cells in rows.values() for cell in cells} == set(OUTCOMES) - {WRONG}

@@ -68,7 +68,8 @@ def check(model_type: str) -> list[str]:
         return [f"{NO_TWIN}: {_brief(str(cause))}", NO_TWIN, NO_TWIN]
     cells = []
     for axis in AXES:
-        verdict = judge_twin(original, twin, references, ParallelConfig.from_spec(f"{axis}=2"), CPU, TIMEOUT)
+        layout = ParallelConfig.from_spec(f"{axis}=2")
+        verdict = judge_twin(original, twin, references, layout, Dealing.of(layout, 2), CPU, TIMEOUT)
         outcome = REFUSED if verdict.stopped and verdict.stopped.is_refusal else WRONG
         cells.append(f"{outcome}: {_brief(verdict.fault)}" if verdict.fault else VERIFIED)
     return cells

@@ -23,7 +23,7 @@ from hf_parallel.training.data import Filler
 from hf_parallel.training.step import Stepper
 from hf_parallel.training.weighing import shifts_labels
 from hf_parallel.verification.batches import Batch, on_device
-from hf_parallel.verification.ranks import on_groups_of_its_own, world
+from hf_parallel.verification.ranks import on_groups_of_its_own
 from hf_parallel.verification.reference import Dealing, Reference, count_labels, error, loss_of, recording
 from hf_parallel.weights.sharded import ShardedWeights
 
@@ -63,16 +63,16 @@ class Comparison:
 def compare(
     model: Any,
     layout: ParallelConfig,
+    dealing: Dealing,
     batches: Mapping[str, Batch],
     references: Mapping[str, Reference],
     device: torch.device,
     timeout: timedelta,
 ) -> list[Comparison]:
     """Shards `model`. All ranks call this and get the same, or raise `Stopped`; only the first needs `references`."""
-    dealing = Dealing.of(layout, world().size)
     is_custom = not type(without_adapters(model)).__module__.startswith("transformers.models.")
     with on_groups_of_its_own(device):
-        parallel = ParallelModel(model, layout, device, timeout, Window(2 * dealing.rows))
+        parallel = ParallelModel(model, layout, device, timeout, Window(dealing.batches * dealing.rows))
         stepper = Stepper(parallel, shifts_labels=shifts_labels(model), custom_loss=is_custom, full_precision=True)
         comparisons = []
         for name, batch in batches.items():
@@ -86,7 +86,7 @@ def compare(
 
 def _my_batches(parallel: ParallelModel, whole: Batch, dealing: Dealing, *, may_cut: bool) -> list[Any]:
     data, cp = parallel.mesh.data, parallel.mesh.cp
-    batches = dealing.batches(whole)[data.rank % dealing.ranks :: dealing.ranks]
+    batches = dealing.deal(whole)[data.rank % dealing.ranks :: dealing.ranks]
     if cp.size > 1 and parallel.cuts_in_collator and may_cut and shifts_labels(parallel.module):
         batches = [SequenceCollator(dict, cp.rank, cp.size)(batch) for batch in batches]
     return batches if data.rank < dealing.ranks else [Filler(batch) for batch in batches]

@@ -22,7 +22,6 @@ from hf_parallel.verification.batches import Batch, offers, on_device
 TOLERANCE = 1e-4
 MARGIN = 4  # between what rounding does to one process, and a difference that counts
 _ROUNDING = 2e-7
-_BATCHES_IN_A_WINDOW = 2
 _MOST_DATA_RANKS = 4  # Any others get fillers, so that one process can follow any number of ranks.
 
 
@@ -31,21 +30,26 @@ class Dealing:
     """How a global batch is dealt out to data ranks."""
 
     ranks: int
-    rows: int  # of each batch, enough to fill any schedule
+    batches: int  # of each
+    rows: int  # of each batch
     microbatches: int  # of each batch, where that changes the loss
 
     @classmethod
     def of(cls, layout: ParallelConfig, world_size: int) -> "Dealing":
-        ranks = world_size // (layout.tp_size * layout.cp_size * layout.pp_size)
-        chunks = layout.chunks(_BATCHES_IN_A_WINDOW, router_loss=True)
-        return cls(min(ranks, _MOST_DATA_RANKS), max(2, layout.pp_size), chunks)
+        """A pipeline gets a window that fills any schedule."""
+        ranks = min(world_size // (layout.tp_size * layout.cp_size * layout.pp_size), _MOST_DATA_RANKS)
+        batches, rows = (2, layout.pp_size) if layout.pp_size > 1 else (1, 4)
+        return cls(ranks, batches, rows, layout.chunks(batches, router_loss=True))
 
     @property
     def global_rows(self) -> int:
-        return self.ranks * _BATCHES_IN_A_WINDOW * self.rows
+        return self.ranks * self.batches * self.rows
 
-    def batches(self, whole: Batch) -> list[Batch]:
-        return scatter_inputs(whole, self.global_rows, self.ranks * _BATCHES_IN_A_WINDOW)
+    def deal(self, whole: Batch) -> list[Batch]:
+        return scatter_inputs(whole, self.global_rows, self.ranks * self.batches)
+
+
+UNCUT = Dealing(ranks=1, batches=1, rows=4, microbatches=1)
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,7 @@ def one_process(model: Any, whole: Batch, dealing: Dealing) -> Reference:
     pieces, total = [whole], count_labels(model, whole)
     if has_router_loss(model):
         pieces = [
-            p for batch in dealing.batches(whole) for p in scatter_inputs(batch, rows_of(batch), dealing.microbatches)
+            p for batch in dealing.deal(whole) for p in scatter_inputs(batch, rows_of(batch), dealing.microbatches)
         ]
     order: dict[str, Tensor] = {}
     summed = 0.0

@@ -1,6 +1,7 @@
 """Before training what no test covers: the same comparison, on a twin, on the ranks that are there."""
 
 import logging
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -14,12 +15,13 @@ from hf_parallel.plans.families import FAMILIES
 from hf_parallel.plans.registry import model_type_of, plan_for
 from hf_parallel.tensor.regions import Region
 from hf_parallel.verification.ranks import world
+from hf_parallel.verification.reference import UNCUT, Dealing
 from hf_parallel.verification.twin import NoTwin, Original
 from hf_parallel.verification.verdict import settled, verify_twin
 
 logger = logging.getLogger("hf_parallel")
 _passed: set[tuple[type, str]] = set()
-_without_twin: set[type] = set()
+_warned_of: set[type] = set()
 
 
 def is_tested(model: Any, layout: ParallelConfig) -> bool:
@@ -46,22 +48,32 @@ def check_if_untested(
     case = type(inner), repr((settings, getattr(model, "peft_config", None), plan_for(inner), layout, ranks.size))
     if all(ranks.gather_objects(case in _passed)):
         return
-    layout, name = settled(model, layout, ranks.size, window), type(inner).__name__
+    layout = settled(model, layout, ranks.size, window)
     try:
-        fault = verify_twin(Original.of(model), layout, device, timeout).fault
+        warning = _check(Original.of(model), layout, device, timeout)
     except NoTwin as cause:
-        if ranks.rank == 0 and type(inner) not in _without_twin:
-            logger.warning(
-                "%s has no tested plan, and no tiny twin of it can be made to check this layout on: %s. Compare a few "
-                "steps with one process yourself. verify=False turns this check off.",
-                *(name, str(cause).rstrip(".")),
-            )
-        _without_twin.add(type(inner))
-    else:
-        if fault:
-            raise ValueError(
-                f"{name} has no tested plan, and under this layout a tiny twin of it does not give one process's "
-                f"result. {fault.rstrip('.')}. Use dp_shard_size, or set verify=False to train without this check."
-            )
-        logger.info("A tiny twin of %s gives one process's loss and gradients under this layout.", name)
+        warning = (
+            f"has no tested plan, and no tiny twin of it can be made to check this layout: {str(cause).rstrip('.')}. "
+            "Compare a few steps with one process yourself. verify=False turns this check off."
+        )
+    if warning and ranks.rank == 0 and type(inner) not in _warned_of:
+        _warned_of.add(type(inner))
+        logger.warning("%s %s", type(inner).__name__, warning)
     _passed.add(case)
+
+
+def _check(original: Original, layout: ParallelConfig, device: torch.device, timeout: timedelta) -> str | None:
+    """Refuses, or returns what to warn of. As with a user's loss, only a cut that nobody asked for is refused."""
+    if not (fault := verify_twin(original, layout, device, timeout).fault):
+        logger.info("A tiny twin of %s gives one process's result under this layout.", original.kind.__name__)
+        return None
+    remedy = "Use dp_shard_size"
+    is_cut = Dealing.of(layout, world().size) != UNCUT
+    if is_cut and not verify_twin(original, replace(layout, num_microbatches=1), device, timeout, UNCUT).fault:
+        if layout.pp_size == 1 or layout.num_microbatches:
+            return f"gives a result that depends on how the global batch is cut, in one process too. {fault}"
+        remedy = "It depends on how a batch is cut: set num_microbatches=1 and fill the pipeline by accumulation"
+    raise ValueError(
+        f"{original.kind.__name__} has no tested plan, and under this layout a tiny twin of it does not give one "
+        f"process's result. {fault.rstrip('.')}. {remedy}, or set verify=False to train without this check."
+    )

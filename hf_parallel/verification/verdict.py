@@ -11,6 +11,7 @@ import torch
 from hf_parallel.blueprint import draw_blueprint
 from hf_parallel.config import ParallelConfig
 from hf_parallel.pipeline.cutting import Window
+from hf_parallel.seeds import seeded
 from hf_parallel.verification.comparison import Comparison, compare
 from hf_parallel.verification.ranks import Stopped, as_a_trial, world
 from hf_parallel.verification.reference import MARGIN, TOLERANCE, Dealing, Reference, first_that_runs, rounding_error
@@ -45,13 +46,15 @@ def settled(model: Any, layout: ParallelConfig, world_size: int, window: Window)
     return replace(layout, pp_schedule=cutting.schedule) if cutting else layout
 
 
-def verify_twin(original: Original, layout: ParallelConfig, device: torch.device, timeout: timedelta) -> Verdict:
+def verify_twin(
+    original: Original, layout: ParallelConfig, device: torch.device, timeout: timedelta, dealing: Dealing | None = None
+) -> Verdict:
     """All ranks call this, and get the same verdict or raise `NoTwin`."""
     with as_a_trial(device):
         check = partial(_check_fit, original, layout)
-        dealing = Dealing.of(layout, world().size)
+        dealing = dealing or Dealing.of(layout, world().size)
         twin, references = on_first_rank(partial(find_twin, original, layout, dealing, device, check))
-        return judge_twin(original, twin, references, layout, device, timeout)
+        return judge_twin(original, twin, references, layout, dealing, device, timeout)
 
 
 def judge_twin(
@@ -59,12 +62,13 @@ def judge_twin(
     twin: Twin,
     references: dict[str, Reference],
     layout: ParallelConfig,
+    dealing: Dealing,
     device: torch.device,
     timeout: timedelta,
 ) -> Verdict:
     model = twin.build(original, torch.device("cpu"))
     try:
-        return Verdict(compare(model, twin.layout(layout), twin.batches, references, device, timeout), twin)
+        return Verdict(compare(model, twin.layout(layout), dealing, twin.batches, references, device, timeout), twin)
     except Stopped as stopped:
         return Verdict([], twin, stopped)
 
@@ -76,9 +80,13 @@ def verify_weights(
 
     dealing = Dealing.of(layout, world().size)
 
+    def loaded() -> Any:
+        with seeded(0, torch.device("cpu")):  # for weights that the files lack
+            return without_cache(load()).eval()
+
     def alone() -> Any:
         try:
-            model = without_cache(load()).eval()
+            model = loaded()
             for parameter in model.parameters():
                 realise(parameter)
             batches, references = first_that_runs(model.to(device), dealing, device)
@@ -94,7 +102,7 @@ def verify_weights(
     with as_a_trial(device):
         batches, references = on_first_rank(alone)
         try:
-            return Verdict(compare(without_cache(load()).eval(), layout, batches, references, device, timeout))
+            return Verdict(compare(loaded(), layout, dealing, batches, references, device, timeout))
         except Stopped as stopped:
             return Verdict([], stopped=stopped)
 
