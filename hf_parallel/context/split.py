@@ -29,9 +29,9 @@ class Split:
         padded = shard_length(length, degree) * degree
         if starts is None:
             return cls(length, _deal([0, padded], degree)[:, None])
-        return cls(
-            length, torch.stack([_deal([*row.nonzero()[:, 0].tolist(), length, padded], degree) for row in starts], 1)
-        )
+        # A row of one document is dealt as if no row were packed, since a micro-batch may hold only such rows.
+        edges = [[*row.nonzero()[:, 0].tolist(), length, padded] if row[1:].any() else [0, padded] for row in starts]
+        return cls(length, torch.stack([_deal(row, degree) for row in edges], 1))
 
     def of_rows(self, rows: Tensor) -> Self:
         return self if self.places.shape[1] == 1 else type(self)(self.length, self.places[:, rows])
