@@ -74,6 +74,9 @@ class Stages:
         self._model, self.cutting, self._rank, self._device = model, cutting, rank, device
         self._blocks = cutting.flow.blocks
         self.first_trained = 0  # the stages before it need no backward pass
+        # Under every name, as the first of a tied weight may lie in a block that this rank drops.
+        firsts = {parameter: min(cutting.users[name]) for name, parameter in model.named_parameters()}
+        self._first_users = {name: firsts[p] for name, p in model.named_parameters(remove_duplicate=False)}
         self._pass: _Pass | None = None
         self._relay: Relay | None = None
         self._outside_blocks: list[tuple[int, list[tuple[nn.Module, str]]]] = []  # a holder, and a parameter's places
@@ -171,8 +174,7 @@ class Stages:
 
     def first_trained_here(self) -> int:
         """The first stage that needs a parameter which this rank trains."""
-        users = self.cutting.users
-        places = [min(users[name]) for name, parameter in self._model.named_parameters() if parameter.requires_grad]
+        places = [self._first_users[name] for name, p in self._model.named_parameters() if p.requires_grad]
         return self.cutting.stage_of(min(places, default=len(self._blocks)))
 
     def abort(self, fault: str) -> NoReturn:
