@@ -46,6 +46,10 @@ def twin_of(original, **layout):
     return twin, twin.build(original, CPU)
 
 
+def fault_of(family, head, changes, layout):
+    return verify_twin(full_size(family, head, **changes), ParallelConfig.from_spec(layout), CPU, TIMEOUT).fault
+
+
 def saved_config(folder, family):
     AutoConfig.for_model(family, num_hidden_layers=8).save_pretrained(folder)
     return str(folder)
@@ -228,6 +232,7 @@ def test_remote_code_runs_only_when_trusted(pool, tmp_path):
         ("llava", "ImageTextToText", {}, "pp=2"),
         ("mixtral", "CausalLM", {"output_router_logits": True}, "pp=2,dp_replicate=2,num_microbatches=2"),
         ("gemma3n_text", "CausalLM", {}, "tp=2"),  # Its last blocks reuse the keys of others.
+        ("zamba", "CausalLM", {}, "pp=2"),  # Blocks on both stages share weights.
         ("phimoe", "CausalLM", {}, "tp=2"),
         ("llama", "CausalLM", {}, "dp_replicate=5"),
         ("llama", "CausalLM", {}, "pp=3,pp_schedule=dualpipev"),
@@ -235,10 +240,11 @@ def test_remote_code_runs_only_when_trusted(pool, tmp_path):
     ],
 )
 def test_other_heads_and_layouts(pool, family, head, changes, layout):
-    def fault():
-        return verify_twin(full_size(family, head, **changes), ParallelConfig.from_spec(layout), CPU, TIMEOUT).fault
+    assert set(pool.run(ranks_for(layout), fault_of, family, head, changes, layout)) == {None}
 
-    assert set(pool.run(ranks_for(layout), fault)) == {None}
+
+def test_a_micro_batch_of_one_document_is_split_as_its_packed_batch_was(pool):
+    assert pool.run(2, fault_of, "llama", "CausalLM", {}, "cp=2,num_microbatches=4") == [None, None]
 
 
 class Centre(torch.nn.Module):

@@ -84,7 +84,7 @@ def as_a_trial(device: torch.device) -> Iterator[None]:
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
         stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(max(logging.WARNING, logging.root.manager.disable))
+        logging.disable(max(logging.ERROR, logging.root.manager.disable))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         for context in (seeded(0, device), torch.enable_grad(), torch.autocast(device.type, enabled=False)):
             stack.enter_context(context)
