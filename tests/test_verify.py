@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 from datetime import timedelta
-from pathlib import Path
 from unittest import mock
 
 import numpy
@@ -25,12 +24,13 @@ from hf_parallel.context.visibility import Visibility
 from hf_parallel.plans import Attention, registry
 from hf_parallel.tensor.sharding import Sharding
 from hf_parallel.verification import ranks, untested
-from hf_parallel.verification.reference import UNCUT
+from hf_parallel.verification.reference import Dealing
 from hf_parallel.verification.twin import NoTwin, Original, find_twin
 from hf_parallel.verification.verdict import verify_twin
 from tests.support import models
 from tests.support.launching import ROOT, launch
 from tests.support.parity import Case, assert_parity, plugin_for, ranks_for, refusal
+from tools import sweep_models
 
 CPU, TIMEOUT = torch.device("cpu"), timedelta(seconds=60)
 
@@ -42,7 +42,7 @@ def full_size(family, head="CausalLM", **changes):
 
 def twin_of(original, **layout):
     layout = ParallelConfig(**layout)
-    twin, _ = find_twin(original, layout, UNCUT, CPU)
+    twin, _ = find_twin(original, layout, Dealing(1, 1, 4, 1), CPU)
     return twin, twin.build(original, CPU)
 
 
@@ -169,6 +169,7 @@ def test_real_weights_are_read(pool, tmp_path):
 @pytest.mark.parametrize(
     ("layout", "cause"),
     [
+        ("auto", "hf-parallel plan"),
         ("tq=2", "Unknown key 'tq'"),
         ("pp=2,pp_schedule=1f1b,pp_partition=3+4", "adds up to 7 blocks, but the model has 8"),
         ("tp=8,dp_shard=64", "accelerate launch"),
@@ -338,7 +339,11 @@ def test_training_follows_the_check_under_fsdp(pool):
     ("case", "layouts", "cause"),
     [
         (case_of(WithArgument, 1), ["tp=2", "pp=2"], "no tiny twin of it can be made .* 'argument'"),
-        (case_of(Centring), ["tp=2", "pp=2,num_microbatches=1"], "depends on how the global batch is cut"),
+        (
+            case_of(Centring),
+            ["tp=2,num_microbatches=2", "pp=2,num_microbatches=1"],
+            "depends on how the global batch is cut",
+        ),
     ],
 )
 def test_what_cannot_be_checked_or_was_asked_for_is_warned_of_once(pool, tmp_path, case, layouts, cause):
@@ -354,20 +359,29 @@ def test_what_cannot_be_checked_or_was_asked_for_is_warned_of_once(pool, tmp_pat
 
 
 def test_what_counts_as_tested():
+    assert all(untested.is_tested(models.tiny_model(name), ParallelConfig(tp_size=2)) for name in models.CONFIGS)
     llama, tp = models.tiny_model(), ParallelConfig(tp_size=2)
     assert untested.is_tested(llama, tp)
     assert untested.is_tested(models.with_lora(models.tiny_model()), tp)
     assert untested.is_tested(Noisy(llama.config), ParallelConfig(dp_shard_size=2))
     assert not untested.is_tested(Noisy(llama.config), tp)
     assert not untested.is_tested(models.tiny_model("gemma"), tp)
+    assert not untested.is_tested(models.tiny_model(base_model_tp_plan={"layers.*.mlp.up_proj": "colwise"}), tp)
     with mock.patch.dict(registry._plans):
         registry.register_plan("llama", {"up_proj": "colwise"})
         assert not untested.is_tested(llama, tp)
 
 
-def test_the_page_of_models_has_every_type_and_none_that_is_wrong():
-    from tools.sweep_models import MODEL_TYPES, OUTCOMES, WRONG, read_rows
+def test_the_page_of_models_has_none_that_is_wrong():
+    tp, cp, pp = zip(*sweep_models.read_rows(ROOT / "docs" / "models.md").values(), strict=True)
+    assert {cell.partition(":")[0] for cell in (*tp, *cp, *pp)} == {"verified", "refused", "no twin"}
 
-    rows = read_rows(Path(ROOT, "docs", "models.md"))
-    assert len(rows) > 0.9 * len(MODEL_TYPES)  # A newer Transformers has more.
-    assert {cell.partition(":")[0] for cells in rows.values() for cell in cells} == set(OUTCOMES) - {WRONG}
+
+@pytest.mark.sweep
+def test_the_sweep_merges_its_rows_into_the_page(pool, tmp_path):
+    page = tmp_path / "models.md"
+    for model_type in ("mamba", "gemma"):
+        pool.run(2, sweep_models.sweep, [model_type], page)
+    rows = sweep_models.read_rows(page)
+    assert rows["gemma"] == ["verified"] * 3
+    assert "Conv1d" in rows["mamba"][1]

@@ -2,7 +2,7 @@
 
 It makes a tiny twin of MODEL from its config alone, and starts the ranks itself, on the CPU:
 
-  hf-parallel verify HuggingFaceTB/SmolLM2-135M --parallel_config tp=2,pp=2
+  hf-parallel verify HuggingFaceTB/SmolLM2-135M-Instruct --parallel_config tp=2,pp=2
 
 Under a launcher it uses the ranks and devices that it was given, which tests a cluster:
 
@@ -44,6 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.parallel_config.strip().lower() == "auto":
+        raise ValueError("'auto' is no layout yet. `hf-parallel plan --output FILE` writes the one to verify.")
     import torch
     import transformers
 

@@ -33,6 +33,7 @@ class Dealing:
     batches: int  # of each
     rows: int  # of each batch
     microbatches: int  # of each batch, where that changes the loss
+    one_process_too: bool = False  # whether it takes the same micro-batches, and not the global batch at once
 
     @classmethod
     def of(cls, layout: ParallelConfig, world_size: int) -> "Dealing":
@@ -47,9 +48,6 @@ class Dealing:
 
     def deal(self, whole: Batch) -> list[Batch]:
         return scatter_inputs(whole, self.global_rows, self.ranks * self.batches)
-
-
-UNCUT = Dealing(ranks=1, batches=1, rows=4, microbatches=1)
 
 
 @dataclass(frozen=True)
@@ -92,9 +90,9 @@ def first_that_runs(
 
 
 def one_process(model: Any, whole: Batch, dealing: Dealing) -> Reference:
-    """The global batch at once; or, since a router loss does not add up, in the micro-batches that ranks will have."""
+    """A router loss does not add up, so it is always taken in the micro-batches that the ranks will have."""
     pieces, total = [whole], count_labels(model, whole)
-    if has_router_loss(model):
+    if dealing.one_process_too or has_router_loss(model):
         pieces = [
             p for batch in dealing.deal(whole) for p in scatter_inputs(batch, rows_of(batch), dealing.microbatches)
         ]

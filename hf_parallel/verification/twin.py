@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -103,7 +104,7 @@ def find_twin(
     causes: list[Exception] = []
     try:
         with torch.device("meta"):
-            wanted = _kinds_of_layer(original.build(original.config.to_dict()))
+            wanted = _kinds_of_layer(original.build(settings_of(original.config)))
         for twin in _drafts(original, layout):
             try:
                 _check_build(original, twin, wanted)
@@ -117,6 +118,13 @@ def find_twin(
         causes.insert(0, cause)
     telling = next((cause for cause in causes if not isinstance(cause, NoTwin)), causes[0])
     raise NoTwin(describe(telling)) from telling
+
+
+def settings_of(config: Any) -> Settings:
+    """`to_dict` leaves out a plan that a script has put into the config."""
+    settings = config.to_dict() | {name: plan for name, plan in vars(config).items() if name == "base_model_tp_plan"}
+    settings.pop("quantization_config", None)
+    return settings
 
 
 def without_cache(model: Any) -> Any:
@@ -133,8 +141,7 @@ def describe(cause: BaseException) -> str:
 
 
 def _drafts(original: Original, layout: ParallelConfig) -> Iterator[Twin]:
-    settings = original.config.to_dict()
-    settings.pop("quantization_config", None)
+    settings = settings_of(original.config)
     if settings.get("pad_token_id") is None and "SequenceClassification" in original.kind.__name__:
         settings["pad_token_id"] = 0  # Without one it takes only single rows.
     ranks = layout.tp_size * (layout.cp_size if layout.cp_method == "ulysses" else 1)
@@ -147,6 +154,7 @@ def _drafts(original: Original, layout: ParallelConfig) -> Iterator[Twin]:
 
 
 def _check_build(original: Original, twin: Twin, wanted: set[tuple[str, str]]) -> None:
+    pickle.dumps(twin)  # as it will be sent to the other ranks
     with torch.device("meta"):
         model = original.build(twin.settings)
     if (values := sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers()))) > _MOST_VALUES:

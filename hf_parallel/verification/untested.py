@@ -15,8 +15,8 @@ from hf_parallel.plans.families import FAMILIES
 from hf_parallel.plans.registry import model_type_of, plan_for
 from hf_parallel.tensor.regions import Region
 from hf_parallel.verification.ranks import world
-from hf_parallel.verification.reference import UNCUT, Dealing
-from hf_parallel.verification.twin import NoTwin, Original
+from hf_parallel.verification.reference import Dealing
+from hf_parallel.verification.twin import NoTwin, Original, settings_of
 from hf_parallel.verification.verdict import settled, verify_twin
 
 logger = logging.getLogger("hf_parallel")
@@ -34,6 +34,7 @@ def is_tested(model: Any, layout: ParallelConfig) -> bool:
         return False
     # The named styles are right on any layer that they accept, but a declaration is taken at its word.
     declares = plan_for(inner) is not family or any(isinstance(style, Region) for style in (layout.plan or {}).values())
+    declares |= inner.config.base_model_tp_plan != type(inner.config).base_model_tp_plan
     return not (layout.tp_size > 1 and declares) and (layout.cp_size == 1 or family.decoder)
 
 
@@ -44,7 +45,7 @@ def check_if_untested(
     if not layout.verify or is_tested(model, layout):
         return
     inner, ranks = without_adapters(model), world()
-    settings = inner.config.to_dict() if isinstance(inner, PreTrainedModel) else None
+    settings = settings_of(inner.config) if isinstance(inner, PreTrainedModel) else None
     case = type(inner), repr((settings, getattr(model, "peft_config", None), plan_for(inner), layout, ranks.size))
     if all(ranks.gather_objects(case in _passed)):
         return
@@ -68,8 +69,9 @@ def _check(original: Original, layout: ParallelConfig, device: torch.device, tim
         logger.info("A tiny twin of %s gives one process's result under this layout.", original.kind.__name__)
         return None
     remedy = "Use dp_shard_size"
-    is_cut = Dealing.of(layout, world().size) != UNCUT
-    if is_cut and not verify_twin(original, replace(layout, num_microbatches=1), device, timeout, UNCUT).fault:
+    as_asked = replace(layout, num_microbatches=layout.num_microbatches or 1)
+    dealing = replace(Dealing.of(as_asked, world().size), one_process_too=True)
+    if not verify_twin(original, as_asked, device, timeout, dealing).fault:
         if layout.pp_size == 1 or layout.num_microbatches:
             return f"gives a result that depends on how the global batch is cut, in one process too. {fault}"
         remedy = "It depends on how a batch is cut: set num_microbatches=1 and fill the pipeline by accumulation"

@@ -77,7 +77,6 @@ def verify_weights(
     load: Callable[[], Any], layout: ParallelConfig, device: torch.device, timeout: timedelta
 ) -> Verdict:
     """`load` gives the model in fp32. The first rank holds all of it, and three sets of gradients."""
-
     dealing = Dealing.of(layout, world().size)
 
     def loaded() -> Any:
