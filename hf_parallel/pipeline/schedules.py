@@ -1,7 +1,7 @@
 """Running micro-batches through the stages, on `torch.distributed.pipelining`."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from types import SimpleNamespace
 from typing import Any
@@ -49,13 +49,16 @@ class Schedule:
             return [self._single_order(rank, pp_size, count) for rank in range(pp_size)]
         sizes = {"num_stages": pp_size * self.stages_per_rank, "group_size": pp_size, "group_rank": 0}
         sketches = [SimpleNamespace(**sizes, submod=None) for _ in range(self.stages_per_rank)]
+        on_paper = replace(
+            self, preferred=_without_transfers(self.preferred), fallback=_without_transfers(self.fallback)
+        )
         return [
             [
                 (part.stage_index, part.computation_type.value, part.microbatch_index)
                 for action in filter(None, actions)
                 for part in action.sub_actions or [action]
             ]
-            for actions in self.build(sketches, count).pipeline_order.values()
+            for actions in on_paper.build(sketches, count).pipeline_order.values()
         ]
 
     def _single_order(self, rank: int, pp_size: int, count: int) -> list[Action]:
@@ -63,6 +66,11 @@ class Schedule:
         forwards = [(number, (rank, "F", number)) for number in range(count)]
         backwards = [(number + ahead - 0.5, (rank, "B", number)) for number in range(count)]
         return [action for _, action in sorted([*forwards, *backwards])]
+
+
+def _without_transfers(kind: type) -> type:
+    """Placing sends and receives among the passes is most of the work of building a schedule."""
+    return type(kind.__name__, (kind,), {"_prepare_schedule_with_comms": lambda *_: None})
 
 
 SCHEDULES = {
