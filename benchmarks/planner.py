@@ -1,7 +1,8 @@
 """The planner's peak memory and step time against the measured ones, for a Llama of 34 million parameters.
 
 It fails if a peak is off by over 15%, or if the layout predicted to be fastest is over 10% slower than the fastest.
-Only layouts with a core for each rank are timed. Usage: planner.py [--memory-only] [RANKS:LAYOUT ...]
+Usage: planner.py [--memory-only] [RANKS:LAYOUT[:OPTION] ...], where an option is checkpointing, lora, bf16 or at-once.
+Only layouts with no option, and with a core for each rank, are timed.
 """
 
 import gc
@@ -16,6 +17,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+import peft
 import torch
 import torch.distributed as dist
 import transformers
@@ -25,25 +27,34 @@ from hf_parallel import ParallelPlugin, Trainer, TrainingArguments
 from hf_parallel.config import ParallelConfig
 from hf_parallel.planning.blank import blank_model
 from hf_parallel.planning.hardware import KINDS, Cluster
-from hf_parallel.planning.planner import Planner
+from hf_parallel.planning.planner import Estimate, Planner
 from hf_parallel.planning.setting import Batching
 from hf_parallel.planning.survey import Job
 
 SHAPE = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8, "num_key_value_heads": 4}
 CONFIG = transformers.LlamaConfig(**SHAPE, num_hidden_layers=8, vocab_size=8192)
-ROWS, LENGTH = 4, 384
+ROWS, LENGTH, LORA_RANK = 4, 384, 16
 LAYOUTS = [
     *("2:dp_replicate=2", "2:dp_shard=2", "2:tp=2", "2:tp=2,sequence_parallel=true", "2:cp=2"),
     *("2:cp=2,cp_method=ulysses", "2:pp=2,pp_schedule=1f1b", "2:pp=2,pp_schedule=interleaved"),
     *("2:pp=2,pp_schedule=zbv", "4:tp=2,pp=2,pp_schedule=1f1b", "4:pp=2,dp_shard=2,pp_schedule=1f1b"),
-    "4:cp=2,dp_shard=2",
+    *("4:cp=2,dp_shard=2", "2:dp_replicate=2:at-once", "2:pp=2,pp_schedule=zbv:checkpointing", "2:tp=2:lora"),
 ]
 MEMORY_ERROR, TIME_ERROR = 0.15, 0.10
 
 
-def batching_of(config: ParallelConfig, ranks: int) -> Batching:
-    """One row at a time, and the same global batch in every layout."""
-    return Batching(1, ROWS * config.tp_size * config.cp_size * config.pp_size // ranks)
+def batching_of(config: ParallelConfig, ranks: int, option: str) -> Batching:
+    """The same global batch in every layout, by default one row at a time."""
+    rows = ROWS * config.tp_size * config.cp_size * config.pp_size // ranks
+    return Batching(rows, 1) if option == "at-once" else Batching(1, rows)
+
+
+def predict(case: str, cluster: Cluster) -> Estimate:
+    layout, _, option = case.partition(":")
+    model = blank_model(CONFIG, torch.float32, lora_rank=LORA_RANK if option == "lora" else None)
+    job = Job(LENGTH, torch.bfloat16 if option == "bf16" else None, recomputes=option == "checkpointing")
+    config = ParallelConfig.from_spec(layout)
+    return Planner(model, cluster, job).estimate(config, batching_of(config, cluster.size, option))
 
 
 class Watch(transformers.TrainerCallback):
@@ -54,21 +65,26 @@ class Watch(transformers.TrainerCallback):
         self.times.append(time.perf_counter())
 
 
-def train(layout: str, config: Any, steps: int, length: int = LENGTH) -> list[float]:
+def train(case: str, config: Any, steps: int, length: int = LENGTH) -> list[float]:
     """Returns the seconds of each step but the first."""
+    layout, _, option = case.partition(":")
     plugin, watch = ParallelPlugin.from_spec(layout), Watch()
-    batching = batching_of(plugin, dist.get_world_size())
+    batching = batching_of(plugin, dist.get_world_size(), option)
     tokens = torch.randint(config.vocab_size, (ROWS * steps, length), generator=torch.Generator().manual_seed(0))
     with tempfile.TemporaryDirectory() as folder:
         args = TrainingArguments(
             folder,
             per_device_train_batch_size=batching.per_device,
             gradient_accumulation_steps=batching.accumulation,
+            activation_checkpointing=option == "checkpointing",
+            bf16=option == "bf16",
             max_steps=steps,
             save_strategy="no",
             disable_tqdm=True,
         )
         model = plugin.from_config(transformers.AutoModelForCausalLM, type(config).from_dict(config.to_dict()))
+        if option == "lora":
+            model = peft.get_peft_model(model, peft.LoraConfig(r=LORA_RANK, target_modules="all-linear"))
         data = [{"input_ids": row, "labels": row} for row in tokens]
         Trainer(model, args, train_dataset=data, callbacks=[watch], parallel_plugin=plugin).train()
     return [after - before for before, after in pairwise(watch.times)]
@@ -127,13 +143,12 @@ def main(arguments: list[str]) -> None:
     for ranks, layouts in by_ranks.items():
         peaks = measure(__file__, ranks, "memory", *layouts, exact_memory=True)
         is_timed = "--memory-only" not in arguments and ranks <= len(os.sched_getaffinity(0))
-        times = measure(__file__, ranks, "time", *layouts) if is_timed else []
+        times = measure(__file__, ranks, "time", *[each for each in layouts if ":" not in each]) if is_timed else []
         rates: dict[str, Any] = next((each["rates"] for each in times if "rates" in each), {})
         cluster = Cluster(replace(KINDS["cpu"], **rates), ranks, ranks)
-        planner, steps = Planner(blank_model(CONFIG, torch.float32), cluster, Job(LENGTH)), []
+        steps = []
         for layout in layouts:
-            config = ParallelConfig.from_spec(layout)
-            estimate = planner.estimate(config, batching_of(config, ranks))
+            estimate = predict(layout, cluster)
             predicted, peak, seconds = estimate.fullest.peak, worst(peaks, layout), worst(times, layout)
             assert peak is not None
             failures += [f"The peak of {layout} is off."] * (abs(predicted / peak - 1) > MEMORY_ERROR)

@@ -123,8 +123,7 @@ def test_llama_70b_on_512_ranks_has_the_planned_shares(pool, spec, stages):
     assert parameters == pytest.approx(70_553_706_496, rel=2e-4)  # Tensor-parallel ranks each hold the norms.
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.sweep] * (k != "two stacks")) for k in MODELS])
 def test_a_layout_is_refused_just_when_the_trainer_refuses_it(kind):
     model = MODELS[kind]()
     ranking = rank_layouts(planner_for(model, 6), 12)
@@ -223,6 +222,17 @@ def test_ranks_agree_on_a_layout_that_trains_and_read_no_weight_for_it(pool, tmp
     assert first == second and first[1] > 0
 
 
+def test_choosing_passes_over_what_the_caller_cannot_use():
+    def only_tensors(config):
+        if config.tp_size < 2:
+            raise ValueError("Not this one.")
+
+    options = {"ranks": 2, "device": CPU, "seq_len": 8, "per_device_batch": 1, "accumulation": 1, "check": only_tensors}
+    assert choose_layout(models.tiny_model(), ranks_per_node=2, **options).tp_size == 2
+    with pytest.raises(ValueError, match=r"No layout is valid.*Not this one.*within a node"):
+        choose_layout(models.tiny_model(), ranks_per_node=1, **options)
+
+
 def test_choosing_says_what_is_short():
     options = {"ranks": 1, "ranks_per_node": 1, "device": CPU, "seq_len": 10**6, "accumulation": 1}
     with pytest.raises(ValueError, match=r"short by .* GiB.*activations .*a smaller per-device batch"):
@@ -265,9 +275,11 @@ def plan(tmp_path, capsys):
     return run
 
 
-@pytest.mark.parametrize("name", ["best.yaml", "best.json"])
-def test_the_best_layout_is_written_as_a_file_that_loads(plan, tmp_path, name):
-    code, out, _ = plan("--json", "--output", tmp_path / name, "--lora", "--checkpointing", "--precision=pure-bf16")
+@pytest.mark.parametrize(
+    ("name", "flags"), [("best.yaml", ["--lora", "--precision=pure-bf16"]), ("best.json", ["--checkpointing"])]
+)
+def test_the_best_layout_is_written_as_a_file_that_loads(plan, tmp_path, name, flags):
+    code, out, _ = plan("--json", "--output", tmp_path / name, *flags)
     layouts = json.loads(out)["layouts"]
     assert code == 0 and layouts == sorted(layouts, key=lambda layout: layout["step_seconds"])
     plugin = hf_parallel.ParallelPlugin.from_spec(tmp_path / name)

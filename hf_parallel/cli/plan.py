@@ -8,10 +8,13 @@ example:
 """
 
 import argparse
+import gc
 import json
 import math
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -70,13 +73,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("--timeline needs matplotlib: pip install 'hf-parallel[plot]'")
     if arguments.timeline and arguments.timeline.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--timeline takes a .png, .svg or .pdf file, not {str(arguments.timeline)!r}.")
-    config = read_config(arguments)
+    with _making_what_lasts():
+        planner = _planner(arguments, read_config(arguments))
 
     from hf_parallel.planning import report
     from hf_parallel.planning.search import rank_layouts
     from hf_parallel.planning.wording import shortage
 
-    planner = _planner(arguments, config)
     ranking = rank_layouts(planner, arguments.global_batch)
     if arguments.json:
         print(json.dumps(report.as_data(planner, ranking), indent=2))
@@ -92,6 +95,17 @@ def run(arguments: argparse.Namespace) -> int:
 
         draw_timeline(planner, ranking.fitting[0], arguments.timeline)
     return 0
+
+
+@contextmanager
+def _making_what_lasts() -> Iterator[None]:
+    """The garbage collector would walk all of torch and the model again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _planner(arguments: argparse.Namespace, config: Any) -> Any:

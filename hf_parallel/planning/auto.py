@@ -12,7 +12,7 @@ from hf_parallel.mesh import Axis
 from hf_parallel.planning.hardware import Cluster
 from hf_parallel.planning.machine import device_like
 from hf_parallel.planning.planner import Planner
-from hf_parallel.planning.search import rank_layouts
+from hf_parallel.planning.search import Check, rank_layouts
 from hf_parallel.planning.setting import Batching
 from hf_parallel.planning.survey import Job
 from hf_parallel.planning.wording import shortage, size_of, spec_of
@@ -31,10 +31,12 @@ def choose_layout(
     accumulation: int,
     autocast: torch.dtype | None = None,
     checkpointing: bool = False,
+    check: Check | None = None,
 ) -> ParallelConfig:
     """The layout that fits and should train the most tokens a second, or a ValueError that says what is short.
 
     `model` is not sharded yet, and none of its weights is read. `autocast` is the dtype of mixed precision.
+    A layout for which `check` raises a ValueError is passed over, as one that the optimizer cannot take.
     In a process group of `ranks`, all must call this, and all plan for the least memory and the longest sequence.
     """
     if min(ranks, ranks_per_node, per_device_batch, accumulation) < 1:
@@ -44,7 +46,7 @@ def choose_layout(
     devices, nodes, lengths = zip(*world.gather_objects(mine), strict=True)
     cluster = Cluster(replace(devices[0], memory=min(each.memory for each in devices)), ranks, min(nodes))
     planner = Planner(model, cluster, Job(max(lengths), autocast, checkpointing))
-    ranking = rank_layouts(planner, Batching(per_device_batch, accumulation))
+    ranking = rank_layouts(planner, Batching(per_device_batch, accumulation), check)
     if not ranking.fitting:
         raise ValueError(shortage(ranking))
     best = ranking.fitting[0]

@@ -43,7 +43,8 @@ def memory_of(setting: Setting, rank: int) -> Memory:
     share, moments = setting.shares[rank], setting.pace.moments[rank]
     stored = share.sharded(setting.shards) if setting.shards > 1 else share.whole
     # In a pipeline FSDP keeps weights gathered and gradients whole, and reduces once.
-    gradients = share.whole.trained if setting.config.pp_size > 1 else stored.trained
+    is_gathered = setting.shards > 1 and setting.config.pp_size > 1
+    gradients = setting.widening * share.whole.trained if is_gathered else stored.trained
     loads = {stage: _load(setting, stage, share) for stage in moments[0]}
     sent = sum(load.sent for load in loads.values())
     buffers = _gathered(setting, share) + max(load.working for load in loads.values())
@@ -63,12 +64,18 @@ def memory_of(setting: Setting, rank: int) -> Memory:
 
 
 def _gathered(setting: Setting, share: Share) -> float:
+    """The whole weights that FSDP holds throughout."""
     if setting.shards == 1:
         return 0
-    if setting.config.pp_size > 1:
-        return share.whole.all
-    blocks = _GATHERED_BLOCKS * share.block.all + _UNREDUCED_BLOCKS * share.block.trained
-    return share.ends.all + max(blocks, share.ends.all)
+    return share.whole.all if setting.config.pp_size > 1 else share.ends.all
+
+
+def _in_transit(setting: Setting, share: Share) -> float:
+    """A gradient before it is added to the others, or the blocks that FSDP is gathering and reducing."""
+    if setting.shards == 1 or setting.config.pp_size > 1:
+        return share.largest
+    blocks = _GATHERED_BLOCKS * share.block.all + _UNREDUCED_BLOCKS * setting.widening * share.block.trained
+    return max(blocks, share.ends.all)
 
 
 def _load(setting: Setting, number: int, share: Share) -> _Load:
@@ -79,7 +86,7 @@ def _load(setting: Setting, number: int, share: Share) -> _Load:
     no_scores = config.cp_size > 1  # Its attention keeps none, and needs no mask.
 
     activations, copies = end_rows * ends.kept, ends.casts
-    working = _WIDEST_GRADIENTS * rows * largest.widest + share.largest
+    working = _WIDEST_GRADIENTS * rows * largest.widest + _in_transit(setting, share)
     if setting.job.recomputes:
         activations += rows * blocks.output
         one_block = rows * (largest.kept - no_scores * largest.scores) + largest.casts

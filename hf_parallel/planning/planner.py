@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from hf_parallel import refusals
@@ -28,13 +29,16 @@ T = TypeVar("T")
 class Estimate:
     setting: Setting
     memory: list[Memory]  # of each pipeline rank, from the first stage's on
-    speed: Speed
+
+    @cached_property
+    def speed(self) -> Speed:
+        return speed_of(self.setting)
 
     @property
     def config(self) -> ParallelConfig:
         return self.setting.config
 
-    @property
+    @cached_property
     def fullest(self) -> Memory:
         return max(self.memory, key=lambda memory: memory.peak)
 
@@ -67,6 +71,7 @@ class Planner:
         if not weights:
             raise ValueError(f"{type(model).__name__} has no weights to train.")
         self._itemsize = (job.autocast or max(weights, key=lambda weight: weight.numel()).dtype).itemsize
+        self._widening = 2 if any(weight.requires_grad and weight.dtype.itemsize == 2 for weight in weights) else 1
 
     def estimate(self, config: ParallelConfig, batching: Batching) -> Estimate:
         """Raises the ValueError with which the Trainer would refuse `config`."""
@@ -92,8 +97,9 @@ class Planner:
             heads=self.heads(config.tp_size),
             cuts_in_collator=cuts_in_collator,
             itemsize=self._itemsize,
+            widening=self._widening,
         )
-        return Estimate(setting, [memory_of(setting, rank) for rank in range(config.pp_size)], speed_of(setting))
+        return Estimate(setting, [memory_of(setting, rank) for rank in range(config.pp_size)])
 
     def shares(self, config: ParallelConfig, tp_rank: int | None = None) -> list[Share]:
         """Of each pipeline rank. By default those of the tensor-parallel rank that holds the most."""

@@ -1,6 +1,7 @@
 """A ranking, as tables for people and as data for programs."""
 
 import json
+import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,12 +10,12 @@ from typing import Any
 
 import yaml
 
-from hf_parallel.config import ParallelConfig
 from hf_parallel.planning.memory import Memory
 from hf_parallel.planning.planner import Estimate, Planner
 from hf_parallel.planning.search import Ranking
 from hf_parallel.planning.wording import options_of, shortage, size_of, spec_of
 
+_UNITS = {"MiB": 2**20, "GiB": 2**30}
 _CAVEAT = "All figures are estimates."
 _GPU_CAVEAT = "All figures are estimates, from the data sheet: none was measured on a GPU."
 
@@ -90,39 +91,52 @@ def _entry(estimate: Estimate) -> dict[str, Any]:
 
 
 def _ranked(fitting: Sequence[Estimate], top: int) -> str:
-    header = ["layout", "batch x acc", *Memory._fields, "idle", "traffic", "step, s", "tokens/s"]
+    unit = _unit_for(fitting[0])
+    header = ["step, s", "tokens/s", "idle", "traffic", *Memory._fields, "batch x acc", "layout"]
     rows = [
         [
-            spec_of(estimate.config),
-            f"{estimate.setting.batching.per_device} x {estimate.setting.batching.accumulation}",
-            *map(size_of, estimate.fullest),
-            f"{estimate.speed.idle:.0%}",
-            size_of(sum(estimate.speed.traffic)),
-            f"{estimate.speed.seconds:.3g}",
+            f"{estimate.speed.seconds:,.3f}",
             f"{estimate.tokens_per_second:,.0f}",
+            f"{estimate.speed.idle:.0%}",
+            *_in(unit, [sum(estimate.speed.traffic), *estimate.fullest]),
+            f"{estimate.setting.batching.per_device} x {estimate.setting.batching.accumulation}",
+            spec_of(estimate.config),
         ]
         for estimate in fitting[:top]
     ]
-    title = f"The fastest {len(rows)} of {len(fitting)} that fit. Memory and traffic are those of the fullest rank."
+    title = f"The fastest {len(rows)} of {len(fitting)} that fit. Traffic and memory are the fullest rank's, in {unit}."
     return f"{title}\n{_table([header, *rows])}"
 
 
 def _by_rank(best: Estimate) -> str:
-    usage = f"To run the first:\n  --parallel_config {spec_of(best.config)} {_flags_of(best)}"
+    usage = f"To run the first:\n  --parallel_config {spec_of(best.config)} \\\n  {_flags_of(best)}"
     if best.config.pp_size == 1:
         return usage
     rows = [
-        [str(rank), "+".join(str(s.count) for s in best.setting.stages if s.rank == rank), *map(size_of, memory)]
+        [
+            str(rank),
+            *_in(_unit_for(best), memory),
+            " + ".join(str(s.count) for s in best.setting.stages if s.rank == rank),
+        ]
         for rank, memory in enumerate(best.memory)
     ]
-    return f"The first, by rank:\n{_table([['pipeline rank', 'blocks', *Memory._fields], *rows])}\n\n{usage}"
+    table = _table([["pipeline rank", *Memory._fields, "blocks"], *rows])
+    return f"Each rank of the first:\n{table}\n\n{usage}"
+
+
+def _unit_for(best: Estimate) -> str:
+    return "GiB" if best.fullest.peak >= 4 * _UNITS["GiB"] else "MiB"
+
+
+def _in(unit: str, sizes: Sequence[float]) -> list[str]:
+    return [f"{size / _UNITS[unit]:,.1f}" for size in sizes]
 
 
 def _failures(ranking: Ranking) -> str:
-    by_reason: dict[str, list[ParallelConfig]] = defaultdict(list)
+    alike: dict[str, list[str]] = defaultdict(list)  # Their reasons differ only in numbers.
     for config, reason in ranking.refused:
-        by_reason[reason].append(config)
-    lines = [f"{len(configs)} like {spec_of(configs[0])}: {reason}" for reason, configs in by_reason.items()]
+        alike[re.sub(r"\d+", "", reason)].append(f"{spec_of(config)}: {reason}")
+    lines = [f"{len(group)} like {group[0]}" for group in alike.values()]
     if ranking.too_large:
         nearest = ranking.too_large[0]
         needs = f"The nearest, {spec_of(nearest.config)}, needs {size_of(nearest.fullest.peak)}."
@@ -132,5 +146,6 @@ def _failures(ranking: Ranking) -> str:
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("  ".join(["", row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)
+    """The last column is text of any length."""
+    *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("  ".join(["", *map(str.rjust, row, widths), row[-1]]) for row in rows)

@@ -1,6 +1,6 @@
 """Trying every way to share the devices out among the axes, and ranking those that fit."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
 
@@ -9,6 +9,7 @@ from hf_parallel.pipeline.cutting import CANDIDATES
 from hf_parallel.planning.planner import Estimate, Planner
 from hf_parallel.planning.setting import Batching
 
+Check = Callable[[ParallelConfig], None]  # raises a ValueError for sizes that the caller cannot use
 _CLEARLY_FASTER = 1.01  # A later variant of a mesh must be, as an earlier one is simpler or holds less.
 
 
@@ -21,11 +22,13 @@ class Ranking:
     refused: list[tuple[ParallelConfig, str]] = field(default_factory=list)
 
 
-def rank_layouts(planner: Planner, batch: int | Batching) -> Ranking:
+def rank_layouts(planner: Planner, batch: int | Batching, check: Check | None = None) -> Ranking:
     """`batch` is the global batch, to be cut as suits each layout; or what each replica takes, whatever the layout."""
     ranking = Ranking()
     for mesh in meshes(planner.cluster.size):
         try:
+            if check:
+                check(mesh)
             best = _best_on(mesh, planner, batch)
         except ValueError as refusal:
             ranking.refused.append((mesh, str(refusal)))
@@ -51,14 +54,15 @@ def _best_on(mesh: ParallelConfig, planner: Planner, batch: int | Batching) -> E
         raise ValueError(f"Tensor-parallel groups must stay within a node of {cluster.per_node} devices.")
     if mesh.cp_size > 1 and 2 * mesh.cp_size > length:
         raise ValueError(f"Sequences of {length} tokens are too short to give each context rank two chunks.")
-    batchings = [batch] if isinstance(batch, Batching) else _batchings(mesh, cluster.size, batch)
-    if not isinstance(batch, Batching) and mesh.pp_size > 1:
-        mesh = replace(mesh, num_microbatches=1)  # Accumulation fills the pipeline.
-
+    batchings = [] if isinstance(batch, Batching) else _batchings(mesh, cluster.size, batch)
     estimates, refusals = [], []
     for variant in _variants(mesh, planner):
         try:
-            estimates.append(_best_batching(variant, batchings, planner))
+            estimates.append(
+                planner.estimate(variant, batch)
+                if isinstance(batch, Batching)
+                else _best_of(batchings, variant, planner)
+            )
         except ValueError as refusal:
             refusals.append(refusal)
     if not estimates:
@@ -87,11 +91,13 @@ def _batchings(mesh: ParallelConfig, devices: int, global_batch: int) -> list[Ba
     return [Batching(size, rows // size) for size in _divisors(rows)]
 
 
-def _best_batching(config: ParallelConfig, batchings: list[Batching], planner: Planner) -> Estimate:
+def _best_of(batchings: list[Batching], config: ParallelConfig, planner: Planner) -> Estimate:
     """Larger micro-batches are tried while they fit, and until they are slower."""
     best = planner.estimate(config, batchings[0])
     for batching in batchings[1:] if best.fits else ():
-        estimate = planner.estimate(config, batching)
+        # Each batch is one micro-batch, which a pipeline must be told if the window is short.
+        would_cut = config.chunks(batching.accumulation, router_loss=False) > 1
+        estimate = planner.estimate(replace(config, num_microbatches=1) if would_cut else config, batching)
         if not estimate.fits or estimate.speed.seconds > best.speed.seconds:
             break
         best = estimate if _is_faster(estimate, best) else best

@@ -48,6 +48,7 @@ class Setting:
     heads: HeadShare | None  # of attention, on this tensor-parallel rank
     cuts_in_collator: bool
     itemsize: int  # in which products are computed
+    widening: int  # 2 if gradients have 16 bits, as ranks sum them in 32
 
     @cached_property
     def count(self) -> int:

@@ -134,7 +134,8 @@ def _data(setting: Setting, share: Share) -> tuple[_Transfer, _Transfer]:
     config, cluster, shards = setting.config, setting.cluster, setting.shards
     replica = cluster.size // config.pp_size
     copies = replica // config.tp_size // shards
-    trained = share.whole.trained / shards
+    gradients = setting.widening * share.whole.trained
+    trained = gradients / shards
     last = [
         _transfer(
             setting,
@@ -147,8 +148,8 @@ def _data(setting: Setting, share: Share) -> tuple[_Transfer, _Transfer]:
     during, rate, part = _Transfer(), cluster.rate(config.tp_size, shards), (shards - 1) / shards
     hops = (shards - 1) * sum(stage.count for stage in setting.stages) / config.pp_size
     if config.pp_size > 1:  # Weights are gathered once, and gradients reduced once.
-        last.append(_transfer(setting, part * (share.whole.all + share.whole.trained), 2 * hops, rate))
+        last.append(_transfer(setting, part * (share.whole.all + gradients), 2 * hops, rate))
     else:  # For each micro-batch, blocks are gathered twice.
-        sent = part * (2 * share.whole.all - share.ends.all + share.whole.trained)
+        sent = part * (2 * share.whole.all - share.ends.all + gradients)
         during = _transfer(setting, setting.count * sent, setting.count * 3 * hops, rate)
     return during, _Transfer(*map(sum, zip(*last, strict=True)))

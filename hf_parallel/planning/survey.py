@@ -1,7 +1,7 @@
 """What one row costs the fullest tensor-parallel rank in each block, measured on the model's own `forward`.
 
-A hollow copy of the model gets the real styles, and runs on two short rows. Each count is a term in the length plus
-one in its square, so the two give the count at any length.
+A hollow copy of the model gets the real styles, and runs on three short rows. Each count is at most quadratic in the
+length, so the three give it at any length.
 """
 
 from collections import Counter, defaultdict
@@ -24,7 +24,9 @@ from hf_parallel.seeds import seeded
 from hf_parallel.tensor.sequence import SequenceParallel
 
 BEFORE, AFTER = "before the blocks", "after the blocks"
-_SHORT_ROW = 64  # tokens: a whole chunk of the linear-attention layers that do not name theirs
+_STEPS = (2, 3, 4)  # the lengths of the short rows
+_STEP = 8  # tokens
+_CHUNK = 64  # tokens, in the recurrent layers whose config does not say
 
 
 @dataclass(frozen=True)
@@ -68,29 +70,40 @@ class Survey:
 
 
 def survey(model: Any, rules: Mapping[str, Rule], tp_size: int, splits_tokens: bool, job: Job, on_cpu: bool) -> Survey:
-    walk = _Walk(model, rules, Wire(0, tp_size), splits_tokens)
-    held = [sum(layout.shard_shape(rank).numel() for layout in walk.layouts.values()) for rank in range(tp_size)]
-    if fullest := held.index(max(held)):
-        walk = _Walk(model, rules, Wire(fullest, tp_size), splits_tokens)
-    chunk = max((getattr(config, "chunk_size", None) or 0 for config in _configs(model)), default=0)
-    short = min(max(_SHORT_ROW, chunk), max(job.seq_len // (2 * tp_size), 1) * tp_size)
+    step = _step(model, job.seq_len, tp_size)
     try:
-        once, twice = (walk.run(length, job, on_cpu) for length in (short, 2 * short))
+        walk = _Walk(model, rules, Wire(0, tp_size), splits_tokens)
+        held = [sum(layout.shard_shape(rank).numel() for layout in walk.layouts.values()) for rank in range(tp_size)]
+        if fullest := held.index(max(held)):
+            walk = _Walk(model, rules, Wire(fullest, tp_size), splits_tokens)
+        first, second, third = (walk.run(steps * step, job, on_cpu) for steps in _STEPS)
     except Exception as error:  # The model's own code may raise anything.
         cause = f"{type(error).__name__}: {error}"
         raise ValueError(f"{type(model).__name__} cannot be run without its weights ({cause}).") from error
-    parts = {name: _extended(once[name], counts, job.seq_len / short) for name, counts in twice.items()}
+    parts = {name: _extended(first[name], second[name], third[name], job.seq_len / step) for name in third}
     return Survey(walk.layouts, fullest, parts, walk.head)
 
 
-def _extended(once: Counter[str], twice: Counter[str], times: float) -> Part:
-    """The counts at `times` the short length. An image or a spectrogram has a length of its own."""
-    if once["output"] == twice["output"] > 0:
-        return Part(**twice)
-    squared = {name: max(twice[name] / 2 - once[name], 0) for name in twice}
-    counts = {name: (twice[name] / 2 - 2 * squared[name]) * times + squared[name] * times**2 for name in twice}
-    counts |= {name: twice[name] for name in ("casts", "operations", "hops")}
-    return Part(**counts, attention=squared.get("forward", 0) * times**2, scores=squared.get("kept", 0) * times**2)
+def _step(model: nn.Module, seq_len: int, tp_size: int) -> int:
+    """Short rows must hide no padding: to tensor-parallel shards, or to the chunks of a recurrent layer."""
+    step = _STEP
+    if any(isinstance(module, nn.Conv1d) for module in model.modules()):
+        named = [size for config in _configs(model) for name, size in vars(config).items() if "chunk_size" in name]
+        step = max(size for size in (_CHUNK, *named) if isinstance(size, int))
+    return tp_size * max(min(step, seq_len // _STEPS[-1]) // tp_size, 1)
+
+
+def _extended(first: Counter[str], second: Counter[str], third: Counter[str], steps: float) -> Part:
+    """The counts for a row of so many steps, on the parabola through those for `_STEPS`."""
+    ahead = steps - _STEPS[-1]
+    squared = {name: max(third[name] - 2 * second[name] + first[name], 0) / 2 for name in third if name != "widest"}
+    counts = {
+        name: max(third[name] + ahead * (third[name] - second[name] + squared.get(name, 0) * (ahead + 1)), 0)
+        for name in third
+    }
+    attention, scores = (squared.get(name, 0) * steps**2 for name in ("forward", "kept"))
+    # In a short row the scores are never the widest tensor.
+    return Part(**counts | {"widest": max(counts.get("widest", 0), scores / 2)}, attention=attention, scores=scores)
 
 
 class _Walk:

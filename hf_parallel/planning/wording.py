@@ -35,6 +35,7 @@ def shortage(ranking: Ranking) -> str:
     remedies = {
         "more devices": True,
         "LoRA": memory.optimizer > memory.weights,
+        "weights in bf16": setting.job.autocast is not None,
         "activation checkpointing": not setting.job.recomputes and sum(memory[:3]) < usable,
         "a smaller per-device batch": setting.batching.per_device > setting.pieces and sum(memory[:3]) < usable,
         "shorter sequences": memory.peak - memory.activations < usable,
@@ -43,5 +44,5 @@ def shortage(ranking: Ranking) -> str:
         f"No layout fits: memory is short by {size_of(memory.peak - usable)} on each device. The smallest, "
         f"{spec_of(nearest.config)}, needs {size_of(memory.peak)} ({parts}), and {size_of(usable)} of "
         f"{size_of(setting.cluster.device.memory)} are usable. "
-        f"Try {', or '.join(remedy for remedy, helps in remedies.items() if helps)}."
+        f"What would help: {', '.join(remedy for remedy, helps in remedies.items() if helps)}."
     )
