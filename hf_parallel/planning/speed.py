@@ -9,8 +9,10 @@ from hf_parallel.planning.stages import Share, Stage
 # How often the memory of a trained parameter is read or written:
 _UPDATE_PASSES = 10  # by the norm, clipping and AdamW
 _ACCUMULATION_PASSES = 3  # to add a micro-batch's gradient
+_COPY_PASSES = 2  # and that of any parameter, to copy it into FSDP's buffer or out
 _LOGIT_PASSES = 8  # and that of a logit, by the loss
 _BACKWARD = 2  # the operations of a backward pass and the bytes that they touch, over those of the forward pass
+_GLOO_HALVES = 2  # Over gloo, an all-gather or a reduce-scatter takes about as long as a whole all-reduce.
 _RING_OPERATIONS = 20  # in one step of ring attention
 
 
@@ -44,7 +46,7 @@ def speed_of(setting: Setting) -> Speed:
 
     device, after = setting.cluster.device, []
     for rank, share in enumerate(setting.shares):
-        busy[rank] += (setting.count - 1) * _ACCUMULATION_PASSES * _accumulated(setting, share) / device.memory_rate
+        busy[rank] += _moved(setting, share) / device.memory_rate
         during, at_the_end = _data(setting, share)
         busy[rank] = _together(setting, busy[rank], during.seconds)
         after.append(at_the_end.seconds + _UPDATE_PASSES * share.whole.trained / setting.shards / device.memory_rate)
@@ -66,8 +68,20 @@ def _flop_rate(setting: Setting) -> float:
     return setting.cluster.device.half_flops if setting.itemsize == 2 else setting.cluster.device.flops
 
 
-def _accumulated(setting: Setting, share: Share) -> float:
-    return share.whole.trained / (1 if setting.config.pp_size > 1 else setting.shards)
+def _moved(setting: Setting, share: Share) -> float:
+    """The bytes of weights and gradients that a window reads and writes, however short its micro-batches are."""
+    whole, count = share.whole, setting.count
+    reshards = setting.shards > 1 and setting.config.pp_size == 1
+    accumulated = (count - 1) * _ACCUMULATION_PASSES * whole.trained / (setting.shards if reshards else 1)
+    copied = count * (2 * whole.all + whole.trained) if reshards else (whole.all + whole.trained) * (setting.shards > 1)
+    # On a GPU, products read their weights while they compute.
+    multiplied = count * ((2 + setting.job.recomputes) * whole.all + whole.trained) * setting.cluster.device.is_cpu
+    return accumulated + _COPY_PASSES * copied + multiplied
+
+
+def _halved(setting: Setting, rate: float) -> float:
+    """The rate of the two halves of an all-reduce, when each is called on its own."""
+    return rate / _GLOO_HALVES if setting.cluster.device.is_cpu else rate
 
 
 def _computing(setting: Setting, number: int) -> float:
@@ -98,7 +112,9 @@ def _tensor(setting: Setting, stage: Stage) -> _Transfer:
     """A backward pass sends what the forward pass did."""
     passes, blocks, ends = 2 + setting.job.recomputes, stage.blocks, stage.ends
     sent = _rows(setting) * (passes * blocks.sent * setting.in_blocks + 2 * ends.sent * setting.in_ends)
-    return _transfer(setting, sent, passes * blocks.hops + 2 * ends.hops, setting.cluster.device.link_rate)
+    rate = setting.cluster.device.link_rate
+    rate = _halved(setting, rate) if setting.config.splits_tokens else rate
+    return _transfer(setting, sent, passes * blocks.hops + 2 * ends.hops, rate)
 
 
 def _context(setting: Setting, stage: Stage) -> _Transfer:
@@ -145,7 +161,7 @@ def _data(setting: Setting, share: Share) -> tuple[_Transfer, _Transfer]:
         ),
         _transfer(setting, share.tied / shards, 0, cluster.rate(replica, config.pp_size, collective=False)),
     ]
-    during, rate, part = _Transfer(), cluster.rate(config.tp_size, shards), (shards - 1) / shards
+    during, rate, part = _Transfer(), _halved(setting, cluster.rate(config.tp_size, shards)), (shards - 1) / shards
     hops = (shards - 1) * sum(stage.count for stage in setting.stages) / config.pp_size
     if config.pp_size > 1:  # Weights are gathered once, and gradients reduced once.
         last.append(_transfer(setting, part * (share.whole.all + gradients), 2 * hops, rate))
