@@ -26,7 +26,8 @@ class Recorder(transformers.TrainerCallback):
             torch.cuda.synchronize()
         self.figures["seconds"].append(time.perf_counter() - self._start)
         self.figures["bytes"].append(torch.cuda.memory_allocated() if on_gpu else resident_bytes())
-        if state.global_step in (state.max_steps // 2, state.max_steps):  # These show a leak too small to weigh.
+        # Objects show a leak too small to weigh. Listing them takes memory, so the first time is before that counts.
+        if state.global_step in (state.max_steps // 4, state.max_steps // 2, state.max_steps):
             gc.collect()
             self.figures["objects"].append(len(gc.get_objects()))
         self._start = time.perf_counter()

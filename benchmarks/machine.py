@@ -3,6 +3,7 @@
 import platform
 import time
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 import torch.distributed as dist
 from ranks import cores
 from transformers import AutoConfig, AutoModelForCausalLM
+
+_ROUNDS, _PRODUCTS = 6, 4
 
 
 def describe() -> dict[str, Any]:
@@ -23,16 +26,18 @@ def describe() -> dict[str, Any]:
     }
 
 
-def matmul_limit(seconds: float) -> float:
-    """This rank's best FLOP/s on large square matrices, while all other ranks do the same."""
+def matmul_limit() -> float:
+    """FLOP/s of all ranks on large square matrices, in their best round. A round ends when the last rank is done."""
     device, dtype, side = ("cuda", torch.bfloat16, 8192) if torch.cuda.is_available() else ("cpu", torch.float32, 1536)
     left, right, out = torch.randn(3, side, side, device=device, dtype=dtype)
-    dist.barrier()
-    best, stop = 0.0, time.perf_counter() + seconds
-    while (start := time.perf_counter()) < stop or not best:
-        float(torch.mm(left, right, out=out)[0, 0])  # Reading a value waits for a GPU.
-        best = max(best, 2 * side**3 / (time.perf_counter() - start))
-    return best
+    ends = []
+    for _ in range(_ROUNDS + 1):
+        for _ in range(_PRODUCTS):
+            torch.mm(left, right, out=out)
+        float(out[0, 0])  # Reading a value waits for a GPU.
+        dist.barrier()
+        ends.append(time.perf_counter())
+    return dist.get_world_size() * _PRODUCTS * 2 * side**3 / min(after - before for before, after in pairwise(ends))
 
 
 def prepare_model(name: str, divisor: int, folder: str) -> dict[str, Any]:

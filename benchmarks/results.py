@@ -99,7 +99,7 @@ def markdown(contests: list[Contest], record: dict[str, Any]) -> str:
         table(["work", "entrant", "seconds", "tokens a second", "of the limit", "peak MiB", "first loss"], figures),
         *([f"{_EARLIER} Not from this run, but from {' and '.join(earlier)}."] if earlier else []),
         *(f"`{v['contest']}` is without: {'; '.join(v['absent'])}." for v in record["verdicts"] if v["absent"]),
-        *(record["faults"] or ["All losses agree."]),
+        *(record["faults"] or ["All losses agree." if ratios else "No contest has both sides."]),
     ]
     return "\n\n".join(parts) + "\n"
 

@@ -79,7 +79,7 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
     record = {**machine, **stamp, "settings": asdict(settings)}
     earlier = read_earlier(options.earlier, record) if options.earlier else {}
     found = {key: result for key, result in earlier.items() if key not in [entrant.key for entrant in running]}
-    limit = sum(on_ranks(settings.ranks, "machine.matmul_limit", 2.0))
+    limit = min(on_ranks(settings.ranks, "machine.matmul_limit"))
     record |= {"matmul_limit": limit, "results": found}
     options.output.mkdir(parents=True, exist_ok=True)
 

@@ -21,7 +21,7 @@ def judge(ranks: list[dict[str, list[float]]]) -> tuple[list[str], bool]:
     early, late = (statistics.quantiles(ranks[0]["seconds"][quarter], n=10)[0] for quarter in quarters)
     held = [[statistics.median(rank["bytes"][quarter]) for quarter in quarters] for rank in ranks]
     before, after = max(held, key=lambda pair: pair[1] - pair[0])
-    objects = max(rank["objects"][-1] - rank["objects"][0] for rank in ranks) / (steps - steps // 2)
+    objects = max(rank["objects"][-1] - rank["objects"][-2] for rank in ranks) / (steps - steps // 2)
     is_steady = late <= MOST_TIME * early and after - before <= MOST_BYTES and objects <= MOST_OBJECTS_A_STEP
     cells = [f"{early * 1e3:.1f}, {late * 1e3:.1f}", f"{before / 2**20:.1f}, {after / 2**20:.1f}", f"{objects:.2f}"]
     return [*cells, "steady" if is_steady else "GROWS"], is_steady
