@@ -154,6 +154,11 @@ def test_activations_of_a_long_row_follow_from_short_ones(family, changes, autoc
     assert predicted.kept + predicted.casts + into_the_head == pytest.approx(kept, rel=0.02)
 
 
+def test_rows_that_a_model_pads_are_measured_beyond_the_padding():
+    model = models.tiny_model("longformer", "MaskedLM", attention_window=32, max_position_embeddings=600)
+    assert survey(model, {}, 1, False, Job(512), on_cpu=True).parts["longformer.encoder.layer.0"].output == 512 * 24 * 4
+
+
 @pytest.mark.parametrize("lora", [False, True])
 def test_flops_are_those_that_torch_counts(lora):
     model = models.tiny_model(attn_implementation="eager")

@@ -23,6 +23,7 @@ from hf_parallel.planning.survey import Job, Survey, survey
 from hf_parallel.plans.resolve import Rule, resolve
 
 T = TypeVar("T")
+_HEAD_SETTINGS = ("num_attention_heads", "num_key_value_heads", "head_dim", "hidden_size")
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Planner:
             shares=self.shares(config),
             pace=rhythm,
             head=self._head(config),
-            heads=self.heads(config.tp_size),
+            heads=self.heads(config.tp_size) if config.cp_size > 1 else None,
             cuts_in_collator=cuts_in_collator,
             itemsize=self._itemsize,
             widening=self._widening,
@@ -127,17 +128,9 @@ class Planner:
 
     def heads(self, tp_size: int) -> HeadShare | None:
         """The attention heads of the tensor-parallel rank that has most, if the model's config counts them."""
-
-        def find() -> HeadShare | None:
-            config: Any = getattr(self._inner, "config", None)
-            text = config.get_text_config() if hasattr(config, "get_text_config") else None
-            if not isinstance(queries := getattr(text, "num_attention_heads", None), int):
-                return None
-            size = getattr(text, "head_dim", None) or getattr(text, "hidden_size", 0) // queries
-            heads = Heads(queries, getattr(text, "num_key_value_heads", None) or queries, size)
-            return max(heads.shares(tp_size if tp_size <= queries else 1), key=lambda share: share.width)
-
-        return self._once(("heads", tp_size), find)
+        if (heads := self._once(("heads",), lambda: _heads_of(self._inner))) is None:
+            return None
+        return max(heads.shares(tp_size if tp_size <= heads.queries else 1), key=lambda share: share.width)
 
     def _check(self, config: ParallelConfig) -> bool:
         """The refusals of `draw_blueprint`, with its rehearsals taken apart by axis. Returns `cuts_in_collator`."""
@@ -195,6 +188,16 @@ class Planner:
         if isinstance(known := self._known[key], ValueError):
             raise ValueError(*known.args) from known.__cause__
         return known
+
+
+def _heads_of(model: Any) -> Heads | None:
+    if not hasattr(getattr(model, "config", None), "get_text_config"):
+        return None
+    text = model.config.get_text_config()
+    # Not as attributes, which raise an error where layers differ.
+    settings = (vars(text).get(text.attribute_map.get(name, name)) for name in _HEAD_SETTINGS)
+    queries, keys, size, width = (value if isinstance(value, int) else 0 for value in settings)
+    return Heads(queries, min(keys or queries, queries), size or width // queries) if queries else None
 
 
 def _plan_of(config: ParallelConfig) -> str:

@@ -25,6 +25,7 @@ from hf_parallel.tensor.sequence import SequenceParallel
 
 BEFORE, AFTER = "before the blocks", "after the blocks"
 _STEPS = (2, 3, 4)  # the lengths of the short rows
+_QUADRATIC = ("forward", "to_inputs", "touched", "kept")  # the counts that attention adds to
 _STEP = 8  # tokens
 _CHUNK = 64  # tokens, in the recurrent layers whose config does not say
 
@@ -76,7 +77,12 @@ def survey(model: Any, rules: Mapping[str, Rule], tp_size: int, splits_tokens: b
         held = [sum(layout.shard_shape(rank).numel() for layout in walk.layouts.values()) for rank in range(tp_size)]
         if fullest := held.index(max(held)):
             walk = _Walk(model, rules, Wire(fullest, tp_size), splits_tokens)
-        first, second, third = (walk.run(steps * step, job, on_cpu) for steps in _STEPS)
+        while True:
+            first, second, third = (walk.run(steps * step, job, on_cpu) for steps in _STEPS)
+            grows = any(first[name]["output"] < second[name]["output"] < third[name]["output"] for name in third)
+            if grows or not walk.reads_text or 2 * step * _STEPS[-1] > job.seq_len:
+                break
+            step *= 2  # The model pads its rows, as Longformer does to its window.
     except Exception as error:  # The model's own code may raise anything.
         cause = f"{type(error).__name__}: {error}"
         raise ValueError(f"{type(model).__name__} cannot be run without its weights ({cause}).") from error
@@ -86,9 +92,10 @@ def survey(model: Any, rules: Mapping[str, Rule], tp_size: int, splits_tokens: b
 
 def _step(model: nn.Module, seq_len: int, tp_size: int) -> int:
     """Short rows must hide no padding: to tensor-parallel shards, or to the chunks of a recurrent layer."""
-    step = _STEP
-    if any(isinstance(module, nn.Conv1d) for module in model.modules()):
-        named = [size for config in _configs(model) for name, size in vars(config).items() if "chunk_size" in name]
+    step, settings = _STEP, [entry for config in _configs(model) for entry in vars(config).items()]
+    is_linear = any(name == "layer_types" and "linear_attention" in (kinds or ()) for name, kinds in settings)
+    if is_linear or any(isinstance(module, nn.Conv1d) for module in model.modules()):
+        named = [size for name, size in settings if name.endswith(("chunk_size", "block_size"))]
         step = max(size for size in (_CHUNK, *named) if isinstance(size, int))
     return tp_size * max(min(step, seq_len // _STEPS[-1]) // tp_size, 1)
 
@@ -96,14 +103,15 @@ def _step(model: nn.Module, seq_len: int, tp_size: int) -> int:
 def _extended(first: Counter[str], second: Counter[str], third: Counter[str], steps: float) -> Part:
     """The counts for a row of so many steps, on the parabola through those for `_STEPS`."""
     ahead = steps - _STEPS[-1]
-    squared = {name: max(third[name] - 2 * second[name] + first[name], 0) / 2 for name in third if name != "widest"}
+    squared = {name: max(third[name] - 2 * second[name] + first[name], 0) / 2 for name in _QUADRATIC}
     counts = {
         name: max(third[name] + ahead * (third[name] - second[name] + squared.get(name, 0) * (ahead + 1)), 0)
         for name in third
     }
-    attention, scores = (squared.get(name, 0) * steps**2 for name in ("forward", "kept"))
+    attention, scores = (squared[name] * steps**2 for name in ("forward", "kept"))
     # In a short row the scores are never the widest tensor.
-    return Part(**counts | {"widest": max(counts.get("widest", 0), scores / 2)}, attention=attention, scores=scores)
+    counts |= {"widest": max(counts.get("widest", 0), scores / 2), "casts": third["casts"]}
+    return Part(**counts, attention=attention, scores=scores)
 
 
 class _Walk:
@@ -113,6 +121,7 @@ class _Walk:
         self._model = twin = hollow_copy(without_adapters(model)).train()
         self._wire, axis, stacks = wire, Axis(wire), stacks_of(twin)
         self._windows = [(config, vars(config).get("sliding_window")) for config in _configs(twin)]
+        self.reads_text = bool(stacks) and "input_ids" in example_inputs(twin, 1, 1, 1)
         names = {module: name for name, module in twin.named_modules()}
         for module in names:
             vars(module).update({name: False for name in vars(module) if name.endswith("_checkpointing")})
