@@ -7,7 +7,7 @@ from torch import nn
 from hf_parallel import refusals
 from hf_parallel.config import ParallelConfig
 from hf_parallel.context.locality import has_stock_ends
-from hf_parallel.modules import has_router_loss, stacks_of, start_recording, without_adapters
+from hf_parallel.modules import has_router_loss, is_stock, stacks_of, start_recording, without_adapters
 from hf_parallel.pipeline.cutting import Cutting, Window, cut
 from hf_parallel.plans.registry import plan_for
 from hf_parallel.plans.resolve import Rule, resolve
@@ -19,7 +19,14 @@ class Blueprint:
     rules: dict[str, Rule]  # the tensor-parallel style of each module that has one
     blocks: nn.ModuleList | None  # between which tokens are split, under cp_size or sequence_parallel
     cuts_in_collator: bool  # whether the whole model, not just its blocks, is known to work on a shard of the sequence
+    reads_only_backwards: bool  # whether a token's output is known to depend on nothing but it and those before it
     cutting: Cutting | None  # None without a pipeline
+
+
+def _reads_only_backwards(model: nn.Module) -> bool:
+    inner, adapters = without_adapters(model), getattr(model, "peft_config", {}).values()
+    is_plain_lora = all(adapter.peft_type == "LORA" and not adapter.alora_invocation_tokens for adapter in adapters)
+    return refusals.is_causal_decoder(inner) and is_plain_lora and all(map(is_stock, inner.modules()))
 
 
 def draw_blueprint(model: nn.Module, config: ParallelConfig, world_size: int, window: Window) -> Blueprint:
@@ -40,4 +47,5 @@ def draw_blueprint(model: nn.Module, config: ParallelConfig, world_size: int, wi
         and has_stock_ends(inner, blocks)
         and not has_router_loss(inner)
     )
-    return Blueprint(sizes, rules, blocks, cuts_in_collator, cut(inner, config, window) if config.pp_size > 1 else None)
+    cutting = cut(inner, config, window) if config.pp_size > 1 else None
+    return Blueprint(sizes, rules, blocks, cuts_in_collator, _reads_only_backwards(model), cutting)

@@ -12,9 +12,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d, pipelining
 
-# Before, the half for the weights added up the gradients of an operation's different outputs.
-SPLITS_BACKWARD = torch.__version__ >= "2.13"
-
 
 def new_group(ranks: list[int], timeout: timedelta) -> Any:
     """A process group whose members are numbered in the order of `ranks`."""
@@ -57,15 +54,6 @@ class PipelineStage(pipelining.PipelineStage):
 
     def release(self, slot: Any) -> None:
         slot.buffer = None if hasattr(slot, "allocate_buffer") else torch.empty(0, device=self.device)
-
-    def recorded_pass(self, number: int) -> tuple[Any, list[Tensor]]:
-        """The autograd node that made a micro-batch's output, and its inputs."""
-        if hasattr(self, "_forward_chunk_states"):
-            state = self._forward_chunk_states[number]
-            (output,), inputs = state.stage_output_for_backward(), state.input_values
-        else:
-            (output,), inputs = self.fwd_cache[number]
-        return output.grad_fn if isinstance(output, Tensor) else output and output.node, inputs
 
     # torch 2.11 holds each tensor to the size of the declared example, marks only its own buffers for gradients,
     # and greets a neighbouring stage even on its own rank, which gloo cannot send to.

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers import AttentionInterface
 
+from hf_parallel.accumulating import only_accumulates
 from hf_parallel.modules import body_of, replace_own_forward, stacks_of
 from hf_parallel.parallelize import ParallelModel
 
@@ -34,7 +35,7 @@ def compile_blocks(model: ParallelModel, **options: Any) -> None:
 
 
 def _leave_out_ours(layer: nn.Module) -> None:
-    if "forward" in vars(layer) or type(layer).__module__.startswith("hf_parallel."):
+    if ("forward" in vars(layer) and not only_accumulates(layer)) or type(layer).__module__.startswith("hf_parallel."):
         layer.forward = torch.compiler.disable(layer.forward)
     for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
         for key, hook in hooks.items():

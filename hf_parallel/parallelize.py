@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hf_parallel import launch, refusals
+from hf_parallel.accumulating import Accumulator
 from hf_parallel.blueprint import Blueprint, draw_blueprint
 from hf_parallel.config import ParallelConfig
 from hf_parallel.context.blocks import ContextParallel
@@ -54,7 +55,7 @@ class ParallelModel:
         schedule = SCHEDULES[cutting.schedule if cutting else "gpipe"]
         self.module, self.config, self.cuts_in_collator = model, config, blueprint.cuts_in_collator
         self.has_router_loss = has_router_loss(inner)
-        self.is_running = False
+        self.is_running, self.reads_only_backwards = False, blueprint.reads_only_backwards
         self.forward_was_replaced = "forward" in vars(inner)
         self.matrix_parameters = (
             model.num_parameters(exclude_embeddings=True) if hasattr(model, "num_parameters") else 0
@@ -67,6 +68,9 @@ class ParallelModel:
         self.sequence = SequenceParallel(mesh.tp) if config.splits_tokens else None
         self.stages = Stages(inner, cutting, mesh.pp.rank, device) if cutting else None
         self.head = attach_head(inner, blueprint.rules, mesh.tp)
+        self.accumulator = Accumulator(model)
+        if self.head:
+            self.head.accumulator = self.accumulator
         sharding = apply_rules(inner, blueprint.rules, mesh.tp, self.sequence, blueprint.blocks)
         self._heads, self.context = sharding.heads, None
         if blueprint.blocks and config.cp_size > 1:
@@ -82,7 +86,7 @@ class ParallelModel:
         self.pipeline = None
         if self.stages:
             dtype = next(parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
-            self.pipeline = Pipeline(schedule, mesh.pp, device, dtype, model.parameters)
+            self.pipeline = Pipeline(schedule, mesh.pp, device, dtype, self.accumulator)
             self.stages.keep_only_mine(self.weights.shard_shapes())
             self.weights.all_modules = self.stages.all_modules
         sharding.forget_parameters()
@@ -111,6 +115,7 @@ class ParallelModel:
             # Ranks that compute the same share a stream. Styles and blocks part it where activations differ.
             stack.enter_context(seeded(mix(seed, mesh.data.rank, mesh.cp.rank * is_cut), mesh.device))
             stack.enter_context(temporarily(self, "is_running", True))
+            stack.enter_context(self.accumulator.forward_pass())
             stack.enter_context(temporarily(self.rope, "in_step", True))
             # A user's loss may look at logits on some ranks only, and those of a split head take all ranks to compute.
             if self.head and not (custom_loss and self.head.is_split):

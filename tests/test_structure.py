@@ -36,7 +36,7 @@ LAYERS = [
     {"refusals"},
     {"plans"},
     {"tensor", "context", "pipeline", "weights"},
-    {"heads", "rehearsal"},
+    {"accumulating", "heads", "rehearsal"},
     {"collectives", "devices", "layout"},
     {"mesh", "config", "launch", "modules", "seeds"},
     {"specs", "compat"},

@@ -1,6 +1,7 @@
 """Running micro-batches through the stages, on `torch.distributed.pipelining`."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import product
 from types import SimpleNamespace
@@ -12,8 +13,8 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 
 from hf_parallel import compat
+from hf_parallel.accumulating import Accumulator, Work
 from hf_parallel.mesh import Axis, exchange, wait
-from hf_parallel.pipeline.graph import can_split_backward
 
 # Given a stage, the number of a micro-batch and what the stage received, returns an activation or the final result.
 Forward = Callable[[int, int, Tensor | None], Any]
@@ -83,7 +84,7 @@ SCHEDULES = {
 
 
 class Pipeline:
-    """Activations pass between stages as `dtype`. `parameters` lists this rank's current parameters."""
+    """Activations pass between stages as `dtype`."""
 
     def __init__(
         self,
@@ -91,10 +92,10 @@ class Pipeline:
         axis: Axis,
         device: torch.device,
         dtype: torch.dtype,
-        parameters: Callable[[], Iterable[nn.Parameter]],
+        accumulator: Accumulator,
     ) -> None:
         self.ranks = schedule.ranks(axis.size)
-        self.axis, self.device, self.dtype, self.parameters = axis, device, dtype, parameters
+        self.axis, self.device, self.dtype, self.accumulator = axis, device, dtype, accumulator
         self._schedule = schedule
         self._built: dict[tuple[int, bool], tuple[Any, list[_Stage]]] = {}
 
@@ -165,15 +166,15 @@ class _StageModule(nn.Module):
     def forward(self, received: Tensor | None = None, *, number: Tensor) -> Tensor:
         output = self.run(self.stage, int(number), received)
         dtype = output.dtype if self.stage == len(self.pipeline.ranks) - 1 else self.pipeline.dtype
-        # Always a copy, as a split backward pass cannot take a view.
-        return output.to(dtype, memory_format=torch.contiguous_format, copy=True)
-
-    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
-        return iter(self.pipeline.parameters())
+        return output.to(dtype).contiguous()
 
 
 class _Stage(compat.PipelineStage):
-    """Lets each micro-batch have its own size: a buffer is made when it is needed, and let go when it was used."""
+    """Lets each micro-batch have its own size: a buffer is made when it is needed, and let go when it was used.
+
+    Where a schedule splits the backward pass, the first half runs all of it but for the products that give linear
+    layers their gradients. Torch's own split would walk the graph, keep all of it, and go over it twice.
+    """
 
     sizes: Sizes
 
@@ -189,8 +190,8 @@ class _Stage(compat.PipelineStage):
             output_args=example,
             group=pipeline.axis.group,
         )
-        self._pipeline, self._split_backward = pipeline, split_backward and compat.SPLITS_BACKWARD
-        self._unsplit: set[int] = set()  # micro-batches whose first half of the backward pass did it all
+        self._pipeline, self._split_backward = pipeline, split_backward
+        self._postponed: dict[int, list[Work]] = {}
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         if not self.is_first:
@@ -207,13 +208,12 @@ class _Stage(compat.PipelineStage):
     def backward_one_chunk(
         self, bwd_chunk_id: int, loss: Any = None, full_backward: bool = True, last_backward: bool = False
     ) -> None:
-        output, received = self.recorded_pass(bwd_chunk_id)
-        if not full_backward and not (
-            self._split_backward and (self.is_first or can_split_backward(output, received[0]))
-        ):
-            self._unsplit.add(bwd_chunk_id)
-            full_backward = True
-        super().backward_one_chunk(bwd_chunk_id, loss, full_backward, last_backward)
+        with ExitStack() as stack:
+            postpones = self._split_backward and not full_backward
+            work = stack.enter_context(self._pipeline.accumulator.postponing()) if postpones else []
+            super().backward_one_chunk(bwd_chunk_id, loss, True, last_backward)
+        if not full_backward:
+            self._postponed[bwd_chunk_id] = work
         if not self.is_first:
             gradient = self.bwd_cache[bwd_chunk_id][0]
             if gradient is None:
@@ -223,7 +223,6 @@ class _Stage(compat.PipelineStage):
             self.release(info)
 
     def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
-        if bwd_chunk_id in self._unsplit:
-            self._unsplit.remove(bwd_chunk_id)
-        else:
-            super().backward_weight_one_chunk(bwd_chunk_id, last_backward)
+        work = self._postponed.pop(bwd_chunk_id)
+        while work:  # Each lets go of its tensors as it is done.
+            work.pop()()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from hf_parallel.mesh import Axis
 _CHUNK_LOGITS = {"cpu": 2**24}
 _ACCELERATOR_CHUNK_LOGITS = 2**27
 _FEWEST_CHUNK_TOKENS = 128
+AddProduct = Callable[[Tensor, Tensor], Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Logits:
     spans: list[range]  # each rank's part of the vocabulary
     most_targets: int | None = None  # a bound on those that are not ignored
     steps: tuple[Callable[[Tensor], Tensor], ...] = ()
+    add_to_gradient: AddProduct | None = None  # of the weight
 
     @property
     def span(self) -> range:
@@ -53,13 +56,21 @@ class Logits:
         wanted = {
             name: x for name, x in sources.items() if x is not None and x.requires_grad and torch.is_grad_enabled()
         }
+        # With few tokens, the two factors of the weight's gradient are smaller than it. fp16 could not take the scale.
+        keeps_factors = "weight" in wanted and 0 < len(targets) <= hidden.shape[-1] and self.dtype != torch.float16
+        factors: list[Tensor] | None = None
+        if keeps_factors and self.add_to_gradient:
+            factors = []
+            del wanted["weight"]
         gradients = {name: torch.zeros_like(source, dtype=torch.float32) for name, source in wanted.items()}
         with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
             weight = self.weight.to(self.dtype)
             loss = hidden.new_zeros((), dtype=torch.float32)
             for chunk in self._chunks(len(targets)):
                 inputs = hidden[chunk].to(self.dtype)
-                chunk_loss, grad_logits = self._chunk_loss(inputs, weight, targets[chunk], bool(wanted))
+                chunk_loss, grad_logits = self._chunk_loss(
+                    inputs, weight, targets[chunk], bool(wanted) or keeps_factors
+                )
                 loss += chunk_loss
                 if "hidden" in wanted:
                     gradients["hidden"][chunk] = grad_logits @ weight
@@ -67,12 +78,13 @@ class Logits:
                     gradients["weight"].addmm_(grad_logits.T, inputs)
                 elif "weight" in wanted:
                     gradients["weight"] += grad_logits.T @ inputs
+                elif factors is not None:
+                    factors += [grad_logits, inputs]
                 if "bias" in wanted:
                     gradients["bias"] += grad_logits.sum(0, dtype=torch.float32)
-        # One node for each source: a split backward pass then runs each once.
         for name, source in wanted.items():
             loss = loss + _KnownGradient.apply(source, gradients[name])
-        return loss
+        return loss + _KnownFactors.apply(self.weight, self.add_to_gradient, *factors) if factors else loss
 
     def _labelled(self, targets: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
         """Counting them would wait for a GPU. There `most_targets` are taken, and the spare ones get the target -1."""
@@ -140,3 +152,21 @@ class _KnownGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
         return ctx.saved_tensors[0] * scale, None
+
+
+class _KnownFactors(torch.autograd.Function):
+    """The same for the weight, whose gradient is a sum of products: of the logits' gradient and the inputs, in turn."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, add_product: AddProduct, *factors: Tensor) -> Tensor:
+        ctx.save_for_backward(*factors)
+        ctx.add_product = add_product
+        return weight.new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        factors = ctx.saved_tensors
+        terms = [
+            ctx.add_product(left.T, right * scale) for left, right in zip(factors[::2], factors[1::2], strict=True)
+        ]
+        return None if terms[0] is None else reduce(torch.add, terms), None, *[None] * len(factors)

@@ -1,11 +1,14 @@
 """The embedding and the head, split by rows of the vocabulary."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hf_parallel.accumulating import Accumulator
 from hf_parallel.collectives import join, share, total
 from hf_parallel.layout import Cut, balanced
 from hf_parallel.mesh import Axis
@@ -70,6 +73,7 @@ class Head:
         self._spans = balanced(layer.out_features, axis.size)
         self.defers = False  # whether logits are computed only if someone looks at them
         self.most_targets: int | None = None  # that the loss will not ignore, if the host knows
+        self.accumulator: Accumulator | None = None
         self.is_split, self.calls = axis.size > 1, 0
         around_forward(layer, self._logits)
 
@@ -80,4 +84,6 @@ class Head:
         logits = Logits(
             share(hidden, self._axis), layer.weight, layer.bias, dtype, self._axis, self._spans, self.most_targets
         )
+        if self.accumulator and self.accumulator.takes(layer.weight):
+            logits = replace(logits, add_to_gradient=partial(self.accumulator.add_product, layer.weight))
         return DeferredLogits.of(logits) if self.defers else logits.compute()

@@ -38,7 +38,9 @@ def _longest_sequence(dataset: Any, args: Any, model: Any) -> int:
     if has_length(dataset) and not isinstance(dataset, torch.utils.data.IterableDataset):
         with torch.random.fork_rng(devices=[]):
             samples = [dataset[at] for at in range(0, len(dataset), max(len(dataset) // _SAMPLES_MEASURED, 1))]
-        columns = [sample.get(name) for sample in samples if isinstance(sample, Mapping) for name in _TOKEN_COLUMNS]
+        columns: list[Any] = [
+            sample.get(name) for sample in samples if isinstance(sample, Mapping) for name in _TOKEN_COLUMNS
+        ]
         lengths = [len(tokens) for tokens in columns if has_length(tokens)]
     settings = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
     limits = getattr(args, "max_length", None), getattr(settings, "max_position_embeddings", None)

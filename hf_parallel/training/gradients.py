@@ -1,8 +1,9 @@
 """Summing gradients over the ranks that computed parts of them, and their norm."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -11,9 +12,10 @@ from hf_parallel.mesh import Axis
 from hf_parallel.weights.sharded import ShardedWeights
 
 _BUCKET_BYTES = 2**24
+_SENT_ALONE = 2**20  # Copying a larger tensor into a bucket would cost more than a call of its own.
 
 
-def reduce_gradients(weights: ShardedWeights) -> None:
+def reduce_gradients(weights: ShardedWeights, *, over_copies: bool = True) -> None:
     """Leave on each rank the gradient of the global batch, for the values that it holds. FSDP has done its part."""
     mesh, layouts = weights.mesh, weights.layouts
     if mesh.world.size == 1:
@@ -27,7 +29,8 @@ def reduce_gradients(weights: ShardedWeights) -> None:
             mesh.among(holders), (gradient for name, gradient in gradients.items() if layouts[name].pp_ranks == holders)
         )
     _sum(mesh.shards, (gradient for gradient in gradients.values() if not isinstance(gradient, DTensor)))
-    _sum(mesh.copies, gradients.values())
+    if over_copies:
+        _sum(mesh.copies, gradients.values())
 
 
 def gradient_norm(weights: ShardedWeights) -> Tensor:
@@ -78,19 +81,32 @@ def _sum_shared_heads(weights: ShardedWeights, name: str, gradient: Tensor) -> N
 def _sum(axis: Axis, gradients: Iterable[Tensor]) -> None:
     if axis.size == 1:
         return
-    for bucket in _buckets([local(gradient) for gradient in gradients]):
-        if len(bucket) == 1 and bucket[0].is_contiguous():
-            axis.sum_(bucket[0])
-            continue
-        totals = axis.sum_(torch.cat([values.flatten() for values in bucket]))
-        for values, total in zip(bucket, totals.split([values.numel() for values in bucket]), strict=True):
-            values.copy_(total.view(values.shape))
+    for bucket in buckets([local(gradient) for gradient in gradients]):
+        start_sum(axis, bucket)()
 
 
-def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+def start_sum(axis: Axis, bucket: list[Tensor]) -> Callable[[], None]:
+    """Sum each tensor over the ranks, in place. The result is there once the returned function has been called."""
+    is_direct = len(bucket) == 1 and bucket[0].is_contiguous()
+    totals = axis.widened(bucket[0] if is_direct else torch.cat([values.flatten() for values in bucket]))
+    transfer = dist.all_reduce(totals, group=axis.group, async_op=True)
+
+    def finish() -> None:
+        transfer.wait()
+        if totals is not bucket[0]:
+            for values, total in zip(bucket, totals.flatten().split([v.numel() for v in bucket]), strict=True):
+                values.copy_(total.view(values.shape))
+
+    return finish
+
+
+def buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     bucket: list[Tensor] = []
     size = 0
     for tensor in tensors:
+        if tensor.nbytes >= _SENT_ALONE:
+            yield [tensor]
+            continue
         if bucket and (size + tensor.nbytes > _BUCKET_BYTES or tensor.dtype != bucket[0].dtype):
             yield bucket
             bucket, size = [], 0

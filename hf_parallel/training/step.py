@@ -19,7 +19,9 @@ from hf_parallel.seeds import mix
 from hf_parallel.training.data import Filler
 from hf_parallel.training.gradients import reduce_gradients
 from hf_parallel.training.guards import disagreement, watching_the_loss
+from hf_parallel.training.overlap import OverlappedSum
 from hf_parallel.training.probe import ClassWeights, ClassWeightWatcher, find_reduction
+from hf_parallel.training.regrouping import regrouped
 from hf_parallel.training.weighing import (
     Inputs,
     ItemCount,
@@ -83,19 +85,22 @@ class Stepper:
         self._tolerance = 1e-4 if full_precision else 1e-2
         self._is_foreign = custom_loss and reduction is None  # Nothing is known of what it does.
         self._reduction, self._reduction_is_known = reduction or Reduction(), not self._is_foreign
+        self._overlap = OverlappedSum(model.weights) if OverlappedSum.suits(model.weights) else None
         self._guessed = False  # whether a loss was weighted without knowing its reduction
 
     def train(self, batches: Sequence[Inputs], loss_of: LossFunction, seed: int, loss_scale: float = 1.0) -> Tensor:
         """Leave the gradient of the global batch, times `loss_scale`, on the parameters. Returns its loss."""
-        (pieces, _), rewind = self._cut(batches), self._bookmark()
-        loss = self._train(pieces, loss_of, seed, loss_scale)
+        groups = regrouped(self.model, batches) if self._shifts_labels and not self._custom_loss else None
+        (pieces, _), rewind = self._cut(groups or batches, keep_whole=groups is not None), self._bookmark()
+        with self.model.accumulator.training():
+            loss = self._train(pieces, loss_of, seed, loss_scale)
         if self._guessed and self._learn_reduction(pieces, len(batches), loss_of):
             self.model.module.zero_grad()
             rewind()
             return self.train(batches, loss_of, seed, loss_scale)
         if self.model.fsdp:
             self.model.fsdp.drop_unused_gradients()
-        reduce_gradients(self.model.weights)
+        reduce_gradients(self.model.weights, over_copies=self._overlap is None)
         return loss
 
     def evaluate(
@@ -125,7 +130,7 @@ class Stepper:
         return (loss if total.labels else loss * math.nan) if has_loss else None, real or [outputs[0]]
 
     def _cut(self, batches: Sequence[Inputs], *, keep_whole: bool = False) -> tuple[list[_Piece], Size]:
-        """This rank's micro-batches, as many as any other data rank has, and the size of the global batch."""
+        """This rank's micro-batches, and the size of the global batch."""
         chunks = 1 if keep_whole else self.model.config.chunks(len(batches), router_loss=self.model.has_router_loss)
         pieces: list[_Piece] = []
         with self._mesh.data.failing_together():
@@ -143,7 +148,8 @@ class Stepper:
         mine = len(pieces), len(real), sum((piece.size for piece in pieces), Size()), reach
         counts, reals, sizes, reaches = zip(*self._mesh.data.gather_objects(mine), strict=True)
         self.model.rope.last_position, total, self.microbatches = max(reaches), sum(sizes, Size()), sum(reals)
-        pieces += [replace(pieces[-1], size=Size())] * (max(counts) - len(pieces))
+        if self.model.fsdp or self._custom_loss:  # Then data ranks talk in each pass, so all must run as many.
+            pieces += [replace(pieces[-1], size=Size())] * (max(counts) - len(pieces))
         return [replace(piece, weight=self._reduction.weight(piece.size, total)) for piece in pieces], total
 
     def _check(self, batch: Inputs, *, is_cut: bool) -> None:
@@ -171,10 +177,16 @@ class Stepper:
 
         if model.pipeline is None or model.stages is None:
             for number in range(len(pieces)):
-                forward(0, number, None).backward()
+                loss = forward(0, number, None)
+                with (
+                    self._overlap.around_last_backward()
+                    if self._overlap and number == len(pieces) - 1
+                    else nullcontext()
+                ):
+                    loss.backward()
         else:
             model.stages.first_trained = min(self._mesh.pp.gather_objects(model.stages.first_trained_here()))
-            # Splitting the backward pass of a checkpointed block would recompute it for each of its weights.
+            # Putting off the weights' gradients would keep the activations that checkpointing is to save.
             recomputes = any(getattr(module, "gradient_checkpointing", False) for module in model.module.modules())
             with model.fsdp.one_reduction() if model.fsdp else nullcontext():
                 model.pipeline.train(forward, self._boundaries(pieces), split_backward=not recomputes)

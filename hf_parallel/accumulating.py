@@ -1,0 +1,159 @@
+"""Adding the gradient of a weight to the one that is there, inside the matrix product that computes it.
+
+Autograd would make each micro-batch's gradient as a new tensor, and add that. Since we compute these products
+ourselves, a zero-bubble schedule can also put them off until its rank would idle.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from hf_parallel.modules import around_forward, temporarily
+
+Work = Callable[[], None]
+
+
+class Accumulator:
+    """Outside `training()` every layer runs as it always did."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._is_training = False
+        self._is_ours = False  # whether a backward pass is the step's, and not one that a loss runs for its own ends
+        self._postponed: list[Work] | None = None
+        for layer in model.modules():
+            if type(layer) in (nn.Linear, Conv1D) and "forward" not in vars(layer):
+                around_forward(layer, partial(self._linear, layer))
+            elif type(layer) is nn.Embedding and "forward" not in vars(layer):
+                around_forward(layer, partial(self._embedding, layer))
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Around the passes of a step."""
+        with temporarily(self, "_is_training", True), temporarily(self, "_is_ours", True):
+            yield
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        with temporarily(self, "_is_ours", False):
+            yield
+
+    @contextmanager
+    def postponing(self) -> Iterator[list[Work]]:
+        """Gives the products that a backward pass in the body has left to do."""
+        work: list[Work] = []
+        with temporarily(self, "_postponed", work):
+            yield work
+
+    def takes(self, weight: Tensor) -> bool:
+        """A hook on a weight expects to see its gradient pass."""
+        return (
+            self._is_training
+            and torch.is_grad_enabled()
+            and type(weight) is nn.Parameter
+            and weight.requires_grad
+            and weight.dtype != torch.float64
+            and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
+        )
+
+    def add_product(self, weight: Tensor, left: Tensor, right: Tensor) -> Tensor | None:
+        """Add `left @ right` to the weight's gradient. Returns what a backward function must still give autograd."""
+        if not self._is_ours:
+            return (left @ right).to(weight.dtype)
+        if self._postponed is None:
+            _add_product(weight, left, right)
+        else:
+            self._postponed.append(partial(_add_product, weight, left.detach(), right.detach()))
+        return None
+
+    def add_rows(self, weight: Tensor, ids: Tensor, rows: Tensor) -> Tensor | None:
+        if not self._is_ours:
+            return torch.zeros_like(weight).index_add(0, ids, rows)
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
+        weight.grad.index_add_(0, ids, rows)
+        return None
+
+    def _linear(self, layer: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        if torch.compiler.is_compiling() or not (_is_plain(args, kwargs) and self.takes(layer.weight)):
+            return forward(*args, **kwargs)
+        (inputs,), bias, device = args, layer.bias, layer.weight.device.type
+        if torch.is_autocast_enabled(device):
+            dtype = torch.get_autocast_dtype(device)
+            inputs, bias = inputs.to(dtype), None if bias is None else bias.to(dtype)
+        elif inputs.dtype != layer.weight.dtype:
+            return forward(inputs)  # for its error
+        output = _Product.apply(inputs.reshape(-1, inputs.shape[-1]), layer.weight, bias, type(layer) is Conv1D, self)
+        return output.view(*inputs.shape[:-1], output.shape[-1])
+
+    def _embedding(self, layer: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        weight = layer.weight
+        # Rows are added one by one. That would round 16-bit sums too often, and on a GPU come in no fixed order.
+        is_exact = weight.dtype == torch.float32 and weight.is_cpu
+        is_usual = not (layer.max_norm or layer.scale_grad_by_freq or layer.sparse) and _is_plain(args, kwargs)
+        if torch.compiler.is_compiling() or not (is_exact and is_usual and self.takes(weight)):
+            return forward(*args, **kwargs)
+        return _Lookup.apply(args[0], weight, layer.padding_idx, self)
+
+
+def only_accumulates(layer: nn.Module) -> bool:
+    """Whether an `Accumulator` is all that stands around the layer's own `forward`."""
+    wrapper = getattr(getattr(layer.forward, "func", None), "func", None)
+    return isinstance(getattr(wrapper, "__self__", None), Accumulator)
+
+
+def _is_plain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return len(args) == 1 and not kwargs and type(args[0]) is Tensor and args[0].numel() > 0
+
+
+@torch.no_grad()
+def _add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
+    if weight.grad is None and weight.is_contiguous():
+        weight.grad = (left @ right).to(weight.dtype)
+    elif weight.grad is None:  # Optimizers want a gradient to be laid out like its weight.
+        weight.grad = torch.empty_like(weight).copy_(left @ right)
+    elif left.dtype == weight.grad.dtype:
+        weight.grad.addmm_(left, right)
+    else:
+        weight.grad.add_(left @ right)
+
+
+class _Product(torch.autograd.Function):
+    """Under mixed precision the weight is converted again for the backward pass, so no micro-batch keeps a copy."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, accumulator: Accumulator
+    ) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        ctx.parameter, ctx.transposed, ctx.accumulator = weight, transposed, accumulator
+        return functional.linear(inputs, (weight.T if transposed else weight).to(inputs.dtype), bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        wants_inputs, _, wants_bias, *_ = ctx.needs_input_grad
+        to_inputs = gradient @ (weight.T if ctx.transposed else weight).to(gradient.dtype) if wants_inputs else None
+        factors = (inputs.T, gradient) if ctx.transposed else (gradient.T, inputs)
+        to_weight = ctx.accumulator.add_product(ctx.parameter, *factors)
+        return to_inputs, to_weight, gradient.sum(0) if wants_bias else None, None, None
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, accumulator: Accumulator) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.parameter, ctx.padding, ctx.accumulator = weight, padding, accumulator
+        return functional.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        weight, ids, rows = ctx.parameter, ctx.saved_tensors[0].flatten(), gradient.reshape(-1, gradient.shape[-1])
+        if ctx.padding is not None:
+            rows = rows.masked_fill(ids[:, None] == ctx.padding, 0)
+        return None, ctx.accumulator.add_rows(weight, ids, rows), None, None
