@@ -1,5 +1,6 @@
 """A rank's part in steady.py: many steps on batches of changing shape, with time and memory noted after each."""
 
+import ctypes
 import gc
 import tempfile
 import time
@@ -18,16 +19,21 @@ ROWS, LENGTHS = 4, (24, 64)
 
 class Recorder(transformers.TrainerCallback):
     def __init__(self) -> None:
-        self.figures: dict[str, list[float]] = {"seconds": [], "bytes": [], "objects": []}
+        self.figures: dict[str, list[float]] = {"seconds": [], "bytes": [], "reserved": [], "objects": []}
         self._start = time.perf_counter()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if on_gpu := args.device.type == "cuda":
             torch.cuda.synchronize()
         self.figures["seconds"].append(time.perf_counter() - self._start)
-        self.figures["bytes"].append(torch.cuda.memory_allocated() if on_gpu else resident_bytes())
+        self.figures["bytes"].append(torch.cuda.memory_allocated() if on_gpu else _allocated_bytes())
+        self.figures["reserved"].append(torch.cuda.memory_reserved() if on_gpu else resident_bytes())
         # Objects show a leak too small to weigh. Listing them takes memory, so the first time is before that counts.
-        if state.global_step in (state.max_steps // 4, state.max_steps // 2, state.max_steps):
+        if state.global_step in (
+            state.max_steps // 4,
+            state.max_steps // 2,
+            state.max_steps - 3,
+        ):  # The loader is still open.
             gc.collect()
             self.figures["objects"].append(len(gc.get_objects()))
         self._start = time.perf_counter()
@@ -47,3 +53,15 @@ def train(layout: str, config_name: str, steps: int) -> dict[str, list[float]]:
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
     return recorder.figures
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def _allocated_bytes() -> int:
+    """What glibc has handed out and not got back: in its heaps, and mapped on its own."""
+    info = ctypes.CDLL(None).mallinfo2
+    info.restype = _MallocInfo
+    counts = info().counts
+    return counts[7] + counts[4]

@@ -10,7 +10,8 @@ from results import table
 
 LAYOUTS = ["pp=2", "cp=2", "tp=2", "dp_shard=2", "dp_replicate=2"]
 # How much the last quarter of a run may exceed the second. In the first, caches and the allocator fill.
-MOST_TIME, MOST_BYTES, MOST_OBJECTS_A_STEP = 1.15, 2 * 2**20, 0.5
+MOST_TIME, MOST_BYTES, MOST_OBJECTS_A_STEP = 1.15, 2**20, 0.5
+MOST_RESERVED = 1.03  # A heap's high-water mark creeps up for long, although what is in it does not.
 
 
 def judge(ranks: list[dict[str, list[float]]]) -> tuple[list[str], bool]:
@@ -19,11 +20,17 @@ def judge(ranks: list[dict[str, list[float]]]) -> tuple[list[str], bool]:
     quarters = slice(steps // 4, steps // 2), slice(steps - steps // 4, steps)
     # Other work on the machine only ever slows a step, so the fast ones are compared.
     early, late = (statistics.quantiles(ranks[0]["seconds"][quarter], n=10)[0] for quarter in quarters)
-    held = [[statistics.median(rank["bytes"][quarter]) for quarter in quarters] for rank in ranks]
-    before, after = max(held, key=lambda pair: pair[1] - pair[0])
+
+    def most_grown(field: str) -> list[float]:
+        held = [[statistics.median(rank[field][quarter]) for quarter in quarters] for rank in ranks]
+        return max(held, key=lambda pair: pair[1] - pair[0])
+
+    used, reserved = most_grown("bytes"), most_grown("reserved")
     objects = max(rank["objects"][-1] - rank["objects"][-2] for rank in ranks) / (steps - steps // 2)
-    is_steady = late <= MOST_TIME * early and after - before <= MOST_BYTES and objects <= MOST_OBJECTS_A_STEP
-    cells = [f"{early * 1e3:.1f}, {late * 1e3:.1f}", f"{before / 2**20:.1f}, {after / 2**20:.1f}", f"{objects:.2f}"]
+    memory_is_steady = used[1] - used[0] <= MOST_BYTES and reserved[1] <= MOST_RESERVED * reserved[0]
+    is_steady = late <= MOST_TIME * early and memory_is_steady and objects <= MOST_OBJECTS_A_STEP
+    sizes = [f"{before / 2**20:.1f}, {after / 2**20:.1f}" for before, after in (used, reserved)]
+    cells = [f"{early * 1e3:.1f}, {late * 1e3:.1f}", *sizes, f"{objects:.2f}"]
     return [*cells, "steady" if is_steady else "GROWS"], is_steady
 
 
@@ -36,7 +43,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.steps < 8:
         parser.error("--steps must be at least 8.")
-    print(table(["layout", "ms for a step: early, late", "MiB: early, late", "new objects a step", ""], []))
+    print(table(["layout", "ms for a step: early, late", "MiB in use", "MiB reserved", "new objects a step", ""], []))
     verdicts = []
     for layout in options.layouts:
         try:

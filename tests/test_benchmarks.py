@@ -63,9 +63,9 @@ def test_an_entrant_that_computes_something_else_is_named(change):
     assert contest.entrants[-1].key in fault
 
 
-@pytest.mark.parametrize("growing", [None, "seconds", "bytes", "objects"])
+@pytest.mark.parametrize("growing", [None, "seconds", "bytes", "reserved", "objects"])
 def test_the_check_for_growth_sees_each_kind(growing):
-    figures = {"seconds": [1.0] * 200, "bytes": [2**28] * 200, "objects": [10**5] * 2}
+    figures = {"seconds": [1.0] * 200, "bytes": [2**28] * 200, "reserved": [2**29] * 200, "objects": [10**5] * 2}
     if growing:
         figures[growing] = [value * (1 + step / 200) for step, value in enumerate(figures[growing])]
     assert steady.judge([figures])[1] == (growing is None)
