@@ -1,6 +1,7 @@
 """Checks that neither step time nor memory grows over 200 steps, on each axis. See docs/performance.md."""
 
 import argparse
+import os
 import statistics
 import sys
 from pathlib import Path
@@ -43,6 +44,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.steps < 8:
         parser.error("--steps must be at least 8.")
+    # Torch keeps a record of its latest collectives. That is bounded, but takes hundreds of steps to fill.
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
     print(table(["layout", "ms for a step: early, late", "MiB in use", "MiB reserved", "new objects a step", ""], []))
     verdicts = []
     for layout in options.layouts:
