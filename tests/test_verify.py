@@ -372,9 +372,10 @@ def test_what_counts_as_tested():
         assert not untested.is_tested(llama, tp)
 
 
-def test_the_page_of_models_has_none_that_is_wrong():
+def test_the_page_of_models_meets_its_targets_and_has_none_that_is_wrong():
     tp, cp, pp = zip(*sweep_models.read_rows(ROOT / "docs" / "models.md").values(), strict=True)
     assert {cell.partition(":")[0] for cell in (*tp, *cp, *pp)} == {"verified", "refused", "no twin"}
+    assert all(cells.count("verified") >= least for cells, least in ((tp, 100), (cp, 90), (pp, 130)))
 
 
 @pytest.mark.sweep
