@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 LAYOUT ?= pp=2
 ENVS ?= .venvs
 
-.PHONY: train test sweep lint benchmark test-install test-versions test-oldest test-newest
+.PHONY: train test sweep lint benchmark models two-hosts test-install test-versions test-oldest test-newest
 
 train: $(VENV)/.installed
 	$(BIN)/accelerate launch --config_file configs/accelerate/one_node.yaml recipes/llama.py --parallel_config $(LAYOUT) $(FLAGS)
@@ -22,9 +22,17 @@ lint: $(VENV)/.installed
 
 benchmark: $(VENV)/.installed
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/steady.py
+	$(BIN)/python benchmarks/planner.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/context.py
 	$(BIN)/python benchmarks/pipeline.py
+
+models: $(VENV)/.installed
+	$(BIN)/python tools/sweep_models.py
+
+two-hosts: $(VENV)/.installed
+	PATH=$(abspath $(BIN)):$$PATH tools/two_hosts.sh
 
 test-install:
 	PYTHON=$(PYTHON) tests/packaging/check_install.sh

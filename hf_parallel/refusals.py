@@ -137,9 +137,13 @@ def check_optimizer(
             "The optimizer holds parameters that are not the model's, and they would get no proper gradient. Make them "
             "part of the model, and give the optimizer to the Trainer as `optimizers`, or build it after the Trainer."
         )
-    names = {kind.__name__ for kind in type(optimizer).__mro__}
+    check_optimizer_class(type(optimizer), config)
+
+
+def check_optimizer_class(kind: Any, config: ParallelConfig) -> None:
+    names = {base.__name__ for base in getattr(kind, "__mro__", ())}
     if config.tp_size * config.dp_shard_size > 1 and not names & _ELEMENTWISE_OPTIMIZERS:
         raise ValueError(
-            f"{type(optimizer).__name__} may look at whole matrices, and a rank holds only shards. Use an optimizer "
+            f"{getattr(kind, '__name__', kind)} may look at whole matrices, and a rank holds only shards. Use an optimizer "
             "like AdamW or SGD; or pp_size, cp_size and dp_replicate_size, which keep each parameter whole."
         )

@@ -1,6 +1,7 @@
 """The MODEL argument that both commands take."""
 
 import argparse
+import sys
 from typing import Any
 
 
@@ -13,7 +14,7 @@ def read_config(arguments: argparse.Namespace) -> Any:
     from transformers import AutoConfig
 
     try:
-        return AutoConfig.from_pretrained(arguments.model, trust_remote_code=arguments.trust_remote_code)
+        config = AutoConfig.from_pretrained(arguments.model, trust_remote_code=arguments.trust_remote_code)
     except Exception as error:  # The Hub and the config classes raise many kinds.
         if "trust_remote_code" in str(error):
             raise ValueError(
@@ -21,3 +22,13 @@ def read_config(arguments: argparse.Namespace) -> Any:
             ) from None
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"Cannot read the config of the model {arguments.model!r}: {cause}") from None
+    has_own_code = any(name.startswith("AutoModel") for name in getattr(config, "auto_map", {}))
+    if has_own_code and not arguments.trust_remote_code:
+        _note(f"This is about Transformers' {config.model_type}. For the model's own code, add --trust-remote-code.")
+    if getattr(config, "quantization_config", None):
+        _note("This is about the model once it is dequantized. Quantized, it takes only cp_size and dp_replicate_size.")
+    return config
+
+
+def _note(text: str) -> None:
+    print(f"Note: {text}", file=sys.stderr)

@@ -24,6 +24,7 @@ class Window:
 
     microbatches: int
     recomputes: bool = False
+    cuts_batches: bool = True  # False if each micro-batch is a whole batch
 
 
 @dataclass(frozen=True)

@@ -37,9 +37,10 @@ def blank_model(config: Any, dtype: torch.dtype, *, lora_rank: int | None = None
 
 def _class_of(config: Any, trusted: bool) -> Any:
     names = [*(f"AutoModelFor{task}" for task in _TASKS), "AutoModel"]
-    own_code = [name for name in names if name in getattr(config, "auto_map", {})]
-    if own_code and trusted:
-        return getattr(transformers, own_code[0])
+    own_code = {name: path for name, path in getattr(config, "auto_map", {}).items() if name.startswith("AutoModel")}
+    named = [name for name, path in own_code.items() if str(path).rpartition(".")[2] in (config.architectures or ())]
+    if trusted and (own := [*named, *(name for name in names if name in own_code)]):
+        return getattr(transformers, own[0])
     for name in config.architectures or ():
         if isinstance(config, getattr(getattr(transformers, name, None), "config_class", None) or ()):
             return getattr(transformers, name)

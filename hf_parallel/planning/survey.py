@@ -124,7 +124,9 @@ class _Walk:
         self.reads_text = bool(stacks) and "input_ids" in example_inputs(twin, 1, 1, 1)
         names = {module: name for name, module in twin.named_modules()}
         for module in names:
-            vars(module).update({name: False for name in vars(module) if name.endswith("_checkpointing")})
+            vars(module).update(
+                {name: False for name in vars(module) if name.endswith(("_checkpointing", "layerdrop"))}
+            )
         for block in dict.fromkeys(block for stack in stacks for block in stack):
             around_forward(block, partial(self._run_block, names[block], _kind_of(block, names, rules)))
         if any(adapter.is_prompt_learning for adapter in getattr(model, "peft_config", {}).values()):
@@ -142,7 +144,7 @@ class _Walk:
 
     def run(self, length: int, job: Job, on_cpu: bool) -> dict[str, Counter[str]]:
         for config, window in self._windows:
-            _set_present(config, use_cache=False, output_router_logits=False)
+            _set_present(config, use_cache=False, output_router_logits=False, layerdrop=0)
             if window and window < job.seq_len:  # It needs a mask only if it cuts.
                 _set_present(config, sliding_window=min(window, 2))
         self._meter = self._wire.meter = meter = Meter(self._model)

@@ -5,43 +5,62 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+import datasets
 import torch
 from transformers.trainer_utils import has_length
 
-from hf_parallel import launch
+from hf_parallel import launch, refusals
+from hf_parallel.config import ParallelConfig
 from hf_parallel.planning.auto import choose_layout
 from hf_parallel.plugin import ParallelPlugin
+from hf_parallel.trainer import fields, trl
 
 _SAMPLES_MEASURED = 512
 _TOKEN_COLUMNS = ("input_ids", "labels", "chosen_ids", "rejected_ids")
 
 
 def choose(trainer: Any, model: Any) -> ParallelPlugin:
-    args = trainer.args
-    config = choose_layout(
-        model,
-        ranks=launch.world_size(),
-        ranks_per_node=int(os.environ.get("LOCAL_WORLD_SIZE", launch.world_size())),
-        device=args.device,
-        seq_len=_longest_sequence(trainer._parallel_notes.given.get("train_dataset"), args, model),
-        per_device_batch=args.per_device_train_batch_size,
-        accumulation=args.gradient_accumulation_steps,
-        autocast=torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None,
-        checkpointing=bool(args.activation_checkpointing or getattr(model, "is_activation_checkpointing", False)),
-    )
+    args, given = trainer.args, trainer._parallel_notes.given
+    length = _longest_sequence(given.get("train_dataset"), args, model)
+    optimizer, optimizer_class = (given.get(name) or [None] for name in ("optimizers", "optimizer_cls_and_kwargs"))
+
+    def check(layout: ParallelConfig) -> None:
+        fields.check(args, layout)
+        trl.check(trainer, layout)
+        if kind := optimizer_class[0] or (optimizer[0] and type(optimizer[0])):
+            refusals.check_optimizer_class(kind, layout)
+
+    try:
+        config = choose_layout(
+            model,
+            ranks=launch.world_size(),
+            ranks_per_node=int(os.environ.get("LOCAL_WORLD_SIZE", launch.world_size())),
+            device=args.device,
+            seq_len=length,
+            per_device_batch=args.per_device_train_batch_size,
+            accumulation=args.gradient_accumulation_steps,
+            autocast=torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None,
+            checkpointing=bool(args.activation_checkpointing or getattr(model, "is_activation_checkpointing", False)),
+            check=check,
+        )
+    except ValueError as refusal:
+        raise ValueError(
+            f"`auto` finds no layout for rows of {length} tokens. {refusal} For another length, run `hf-parallel plan`; "
+            "data parallelism, as dp_replicate=N or dp_shard=N, takes any model."
+        ) from None
     return ParallelPlugin(**asdict(config))
 
 
 def _longest_sequence(dataset: Any, args: Any, model: Any) -> int:
-    """Of samples from all over the data. A stream is not touched, as it may not start again."""
-    lengths = []
-    if has_length(dataset) and not isinstance(dataset, torch.utils.data.IterableDataset):
-        with torch.random.fork_rng(devices=[]):
+    """Of samples from all over the data. A stream that is not from `datasets` is not read, as it may not start again."""
+    samples: list[Any] = []
+    with torch.random.fork_rng(devices=[]):
+        if isinstance(dataset, datasets.IterableDataset):
+            samples = list(dataset.take(_SAMPLES_MEASURED))
+        elif has_length(dataset) and not isinstance(dataset, torch.utils.data.IterableDataset):
             samples = [dataset[at] for at in range(0, len(dataset), max(len(dataset) // _SAMPLES_MEASURED, 1))]
-        columns: list[Any] = [
-            sample.get(name) for sample in samples if isinstance(sample, Mapping) for name in _TOKEN_COLUMNS
-        ]
-        lengths = [len(tokens) for tokens in columns if has_length(tokens)]
+    columns: list[Any] = [each.get(name) for each in samples if isinstance(each, Mapping) for name in _TOKEN_COLUMNS]
+    lengths = [len(tokens) for tokens in columns if has_length(tokens)]
     settings = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
     limits = getattr(args, "max_length", None), getattr(settings, "max_position_embeddings", None)
     return max(lengths, default=0) or next(filter(None, limits), 1)

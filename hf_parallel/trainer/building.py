@@ -9,6 +9,7 @@ from torch import nn
 from hf_parallel.loop.accelerator import DataParallelAccelerator
 from hf_parallel.modules import has_router_loss
 from hf_parallel.pipeline.cutting import Window
+from hf_parallel.planning.wording import spec_of
 from hf_parallel.preparing import check_unsharded_or_same, prepare_model, prepared
 from hf_parallel.trainer import automatic, fields, trl
 from hf_parallel.trainer.arguments import join_ranks
@@ -64,15 +65,25 @@ def _move_model_to_device(trainer: Any, stock: Stock, model: nn.Module, device: 
 
 
 def _transform(trainer: Any, model: nn.Module) -> None:
-    if isinstance(trainer.parallel_plugin, Automatic):
-        earlier = prepared(model)
-        trainer.parallel_plugin = earlier.config if earlier else automatic.choose(trainer, model)
+    if not isinstance(trainer.parallel_plugin, Automatic):
+        return _prepare(trainer, model)
+    earlier = prepared(model)
+    trainer.parallel_plugin = earlier.config if earlier else automatic.choose(trainer, model)
+    try:
+        _prepare(trainer, model)
+    except ValueError as refusal:
+        raise ValueError(
+            f"`auto` chose {spec_of(trainer.parallel_plugin)}; give a layout yourself. {refusal}"
+        ) from None
+
+
+def _prepare(trainer: Any, model: nn.Module) -> None:
     args, plugin = trainer.args, trl.suitable(trainer, model, trainer.parallel_plugin)
     optimizer = trainer._parallel_notes.given.get("optimizers", (None, None))[0]
     with trl.showing_router_loss(trainer, model):
         batches = args.gradient_accumulation_steps
         chunks = min(plugin.chunks(batches, router_loss=has_router_loss(model)), args.per_device_train_batch_size)
         recomputes = args.activation_checkpointing or getattr(model, "is_activation_checkpointing", False)
-        window, timeout = Window(batches * chunks, recomputes), timedelta(seconds=args.ddp_timeout)
+        window, timeout = Window(batches * chunks, recomputes, chunks > 1), timedelta(seconds=args.ddp_timeout)
         trainer._parallel = prepare_model(model, plugin, args.device, timeout, window, optimizer)
     trainer.accelerator.parallel = trainer._parallel

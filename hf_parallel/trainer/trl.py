@@ -6,6 +6,7 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
+from hf_parallel.config import ParallelConfig
 from hf_parallel.modules import embedding_of, temporarily, without_adapters
 from hf_parallel.plugin import ParallelPlugin
 from hf_parallel.trainer.overrides import is_overridden
@@ -20,7 +21,7 @@ _DPO_MEANS_OVER_PAIRS = {
 }
 
 
-def check(trainer: Any, plugin: ParallelPlugin) -> None:
+def check(trainer: Any, plugin: ParallelConfig) -> None:
     if (kind := _kind(trainer)) is None:
         return
     name, args = kind.__name__, trainer.args

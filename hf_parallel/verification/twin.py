@@ -147,6 +147,8 @@ def _drafts(original: Original, layout: ParallelConfig) -> Iterator[Twin]:
     ranks = layout.tp_size * (layout.cp_size if layout.cp_method == "ulysses" else 1)
     named = [int(found[0]) for pattern in layout.plan or () if (found := _NUMBER.search(pattern))]
     least, tried = max(4, 2 * layout.pp_size), []
+    if not original.kind.__module__.startswith("transformers.models."):  # Its blocks may act on their numbers.
+        least = max(least, depth_of(settings))
     for count, head_size in ((least, 8), (3 * least, 8), (least, 32), (depth_of(settings), 8)):
         if (blocks := blocks_to_keep(settings, count, named), head_size) not in tried:
             tried.append((blocks, head_size))

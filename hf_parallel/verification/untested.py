@@ -46,10 +46,13 @@ def check_if_untested(
         return
     inner, ranks = without_adapters(model), world()
     settings = settings_of(inner.config) if isinstance(inner, PreTrainedModel) else None
-    case = type(inner), repr((settings, getattr(model, "peft_config", None), plan_for(inner), layout, ranks.size))
+    case = (
+        type(inner),
+        repr((settings, getattr(model, "peft_config", None), plan_for(inner), layout, window, ranks.size)),
+    )
     if all(ranks.gather_objects(case in _passed)):
         return
-    layout = settled(model, layout, ranks.size, window)
+    layout = settled(model, layout if window.cuts_batches else replace(layout, num_microbatches=1), ranks.size, window)
     try:
         warning = _check(Original.of(model), layout, device, timeout)
     except NoTwin as cause:

@@ -57,7 +57,8 @@ class Pending(Tensor):
 
 def realise(tensor: Tensor) -> Tensor:
     if isinstance(tensor, Pending):
-        values = vars(tensor).pop("read")(whole(tensor.shape))
+        values = tensor.read(whole(tensor.shape))
+        del tensor.read
         vars(tensor).pop("seed", None)
         tensor.__class__ = nn.Parameter if vars(tensor).pop("_is_param", False) else Tensor  # type: ignore[assignment]
         tensor.data = values.contiguous()
