@@ -32,7 +32,7 @@ models: $(VENV)/.installed
 	$(BIN)/python tools/sweep_models.py
 
 two-hosts: $(VENV)/.installed
-	PATH=$(abspath $(BIN)):$$PATH tools/two_hosts.sh
+	$(BIN)/python tools/two_hosts.py
 
 test-install:
 	PYTHON=$(PYTHON) tests/packaging/check_install.sh

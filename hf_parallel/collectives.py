@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hf_parallel import compat
 from hf_parallel.mesh import Axis
+from hf_parallel.modules import refuse_second_order
 
 Operation = Callable[[Tensor], Tensor]
 
@@ -69,6 +70,7 @@ class _Paired(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        refuse_second_order()
         return ctx.operation(gradient), None, None
 
 

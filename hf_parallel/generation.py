@@ -17,6 +17,16 @@ def allow_direct_calls(model: ParallelModel) -> None:
         around_forward(inner, partial(_forward, model))
     if model.config.shards_weights and hasattr(inner, "generate"):
         inner.generate = update_wrapper(partial(_generate, model, inner.generate), inner.generate)
+    if model.config.tp_size > 1 and hasattr(model.module, "merge_and_unload"):
+        tuner = model.module.base_model
+        tuner.merge_and_unload = tuner.unload = _refuse_to_unload
+
+
+def _refuse_to_unload(*args: object, **kwargs: object) -> None:
+    raise ValueError(
+        "Under tp_size the sums between ranks are attached to the adapters' layers, and would go with them. "
+        "Save the adapter, and merge it in one process."
+    )
 
 
 def _forward(model: ParallelModel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -33,6 +43,9 @@ def _forward(model: ParallelModel, forward: Callable[..., Any], /, *args: Any, *
 def _generate(model: ParallelModel, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("cache_implementation") == "paged":
         raise ValueError("Continuous batching needs a whole model. Remove cache_implementation='paged'.")
+    settings = kwargs.get("generation_config") or (args[1:2] or [getattr(model.module, "generation_config", None)])[0]
+    if kwargs.get("max_time") or getattr(settings, "max_time", None):
+        raise ValueError("With max_time, ranks would stop at different tokens. Use max_new_tokens.")
     _check_same_inputs(model, "generate", (args, kwargs))
     mesh = model.mesh
     # Ranks that compute one sequence must sample the same tokens.

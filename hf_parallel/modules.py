@@ -50,6 +50,15 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def refuse_second_order() -> None:
+    """For a backward function that autograd cannot follow in its turn."""
+    if torch.is_grad_enabled():
+        raise ValueError(
+            "create_graph=True cannot pass through split layers, ring attention or the chunked loss. Use "
+            "dp_replicate_size, and compute the loss from `outputs.logits.clone()`."
+        )
+
+
 def around_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     """Make `module.forward(...)` call `wrapper(forward, ...)`, and keep the signature that the Trainer inspects.
 

@@ -60,6 +60,11 @@ def check_model(model: Any, config: ParallelConfig, world_size: int) -> None:
     adapters = getattr(model, "peft_config", {}).values()
     if config.cp_size > 1 and any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
         raise ValueError("Activated LoRA counts tokens from the end, which cp_size has cut. Use tp_size or pp_size.")
+    kinds = {adapter.peft_type for adapter in adapters}
+    if "ADALORA" in kinds and (world_size > 1 or (config.num_microbatches or 1) > 1):
+        raise ValueError("AdaLoRA adds a penalty to each micro-batch's loss, and ranks all adapters at once. Use LoRA.")
+    if "PREFIX_TUNING" in kinds and config.tp_size > 1:
+        raise ValueError("Prefix tuning makes keys for all heads, and a rank has only some. Use dp_replicate_size.")
     learns_prompts = any(adapter.is_prompt_learning for adapter in adapters)
     if learns_prompts and (axes or config.dp_shard_size > 1):
         raise ValueError(
@@ -144,6 +149,6 @@ def check_optimizer_class(kind: Any, config: ParallelConfig) -> None:
     names = {base.__name__ for base in getattr(kind, "__mro__", ())}
     if config.tp_size * config.dp_shard_size > 1 and not names & _ELEMENTWISE_OPTIMIZERS:
         raise ValueError(
-            f"{getattr(kind, '__name__', kind)} may look at whole matrices, and a rank holds only shards. Use an optimizer "
-            "like AdamW or SGD; or pp_size, cp_size and dp_replicate_size, which keep each parameter whole."
+            f"{getattr(kind, '__name__', kind)} may look at whole matrices, and a rank holds only shards. "
+            "Use one like AdamW or SGD; or pp_size, cp_size and dp_replicate_size, which keep each parameter whole."
         )

@@ -77,7 +77,7 @@ def rehearse(
             if hasattr(module, "is_concatenated"):  # Stacked experts treat each token alone, and are large.
                 module.forward = lambda hidden, *args, **kwargs: hidden * 0.5
             elif type(module).__name__ == "ParamWrapper":  # PEFT would swap the layer's class, and rewrite its weight.
-                module.forward = module.base_layer.__call__
+                module.forward = module.get_submodule("base_layer").__call__
         for block in blocks:
             block.forward = partial(_watched, watcher, block, block.forward)
         with suppress(EndOfRehearsal), torch.no_grad(), seeded(0, torch.device("cpu")), weights:

@@ -49,7 +49,7 @@ def _with_a_plugin(layout, folder, own_loss=False, resume=False, **config):
         accelerator.load_state(folder / "state")
         train = accelerator.skip_first_batches(train, 2)
     for step, window in enumerate(loop.windows(train)):
-        loss = loop.backward(window, (lambda batch: _own_loss(model, batch)) if own_loss else None)
+        loss = loop.backward(list(map(dict, window)), (lambda batch: _own_loss(model, batch)) if own_loss else None)
         figures += [loss.item(), accelerator.clip_grad_norm_(model.parameters(), 2.0).item()]
         optimizer.step(), scheduler.step(), optimizer.zero_grad()
         if step == 0 and not resume:
@@ -57,7 +57,7 @@ def _with_a_plugin(layout, folder, own_loss=False, resume=False, **config):
     model.eval()
     logits = []
     for batch in held_out:
-        loss, mine = loop.evaluate(batch, with_logits=True)
+        loss, mine = loop.evaluate(dict(batch), with_logits=True)
         figures.append(loss.item())
         logits.append(accelerator.gather_for_metrics(mine))
     accelerator.save_model(model, folder)
@@ -93,6 +93,17 @@ def test_dropout_goes_on_as_it_would_have(pool, tmp_path):
     assert resumed == whole[2:]
 
 
+def test_gathering_gives_each_sample_once_whatever_computed_it(pool):
+    def gathered():
+        accelerator = Accelerator()
+        plugin_for("dp_replicate=2").prepare(accelerator, models.tiny_model())
+        loader = accelerator.prepare(DataLoader([{"id": number} for number in range(5)], 2))
+        passes = [[accelerator.gather_for_metrics(batch["id"]) for batch in loader] for _ in range(2)]
+        return [torch.cat(each).tolist() for each in passes]
+
+    assert pool.run(2, gathered) == [[[0, 1, 2, 3, 4]] * 2] * 2
+
+
 def _batch():
     return models.collate(TRAIN[:2])
 
@@ -103,7 +114,6 @@ def _batch():
         (lambda loop, accelerator, model: accelerator.backward(model(**_batch()).loss), "loop.backward"),
         (lambda loop, accelerator, model: accelerator.accumulate(model), "all batches of a window"),
         (lambda loop, accelerator, model: loop.backward(_batch()), "a list of batches"),
-        (lambda loop, accelerator, model: [loop.backward([_batch()]) for _ in "12"], "zero_grad"),
         (lambda loop, accelerator, model: next(loop.windows(DataLoader(TRAIN))), "accelerator.prepare"),
         (lambda loop, accelerator, model: accelerator.get_state_dict(model), "only shards"),
         (lambda loop, accelerator, model: plugin_for("tp=2").prepare(accelerator, model), "prepared something"),

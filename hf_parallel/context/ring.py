@@ -12,6 +12,7 @@ from hf_parallel.context.bundles import Bundle, bundles_of
 from hf_parallel.context.kernels import CudaVarlen, Kernel, Unfused, fused_kernel, has_flash
 from hf_parallel.context.tiles import Staircase
 from hf_parallel.mesh import Axis, exchange, wait
+from hf_parallel.modules import refuse_second_order
 from hf_parallel.seeds import mix
 
 # An index into [rows, heads, tokens]. With tensors in it, what it selects is a copy, as [tokens, heads].
@@ -91,6 +92,7 @@ class _RingAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
         query, key, value, sinks, out, lse = ctx.saved_tensors
         ring: Ring = ctx.ring
         grad_query = torch.zeros_like(query, dtype=torch.float32)

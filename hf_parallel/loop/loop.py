@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,47 +17,17 @@ from transformers.trainer_pt_utils import nested_concat
 from hf_parallel import launch
 from hf_parallel.config import ParallelConfig
 from hf_parallel.context.collator import SequenceCollator
-from hf_parallel.loop import states
-from hf_parallel.loop.accelerator import DataParallelAccelerator
+from hf_parallel.loop.loop_accelerator import LoopAccelerator
 from hf_parallel.modules import has_router_loss, without_adapters
 from hf_parallel.pipeline.cutting import Window
 from hf_parallel.preparing import prepare_model
 from hf_parallel.seeds import draw, mix
-from hf_parallel.training.data import Filler, agree_on_batches, counted, is_dealt_out, samples_if_short
+from hf_parallel.training.data import Filler, agree_on_batches, counted, is_dealt_out, marked_like
 from hf_parallel.training.step import Stepper
 from hf_parallel.training.weighing import Reduction, has_own_loss, shifts_labels, watched_count
 
 Inputs = Mapping[str, Any]
 LossFunction = Callable[[dict[str, Any]], Tensor]
-
-
-class _LoopAccelerator(DataParallelAccelerator):
-    def prepare_scheduler(self, scheduler: Any) -> Any:
-        """One step for each of the optimizer's, as in one process. Accelerate would take one for each rank."""
-        prepared = super().prepare_scheduler(scheduler)
-        prepared.split_batches = True
-        return prepared
-
-    def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        raise ValueError("Under a parallel plugin, `loop.backward(batches)` runs the forward and backward passes.")
-
-    def accumulate(self, *models: Any) -> Any:
-        raise ValueError("Under a parallel plugin, give all batches of a window to `loop.backward` at once.")
-
-    def save_model(self, model: Any, save_directory: str | Path, **options: Any) -> None:
-        """Like `save_pretrained`, which every rank would run on its own where weights are whole."""
-        if self.weights.is_spread:
-            return model.save_pretrained(save_directory, **options)
-        with self.weights.mesh.world.following_the_first(f"saved {save_directory}"):
-            if self.is_main_process:
-                model.save_pretrained(save_directory, **options)
-
-    def save_state(self, output_dir: str | Path) -> Path:
-        states.save_state(self, Path(output_dir))
-        return Path(output_dir)
-
-    def load_state(self, input_dir: str | Path) -> None:
-        states.load_state(self, Path(input_dir))
 
 
 class Loop:
@@ -71,9 +40,9 @@ class Loop:
         window = Window(batches * chunks, getattr(model, "is_activation_checkpointing", False))
         timeout = (accelerator.init_handler or InitProcessGroupKwargs()).timeout or default_pg_timeout
         self._model = parallel = prepare_model(model, config, accelerator.device, timeout, window, optimizer)
-        accelerator.__class__, accelerator.parallel = _LoopAccelerator, parallel
+        accelerator.__class__, accelerator.parallel = LoopAccelerator, parallel
         accelerator.batches_per_step = batches
-        self._accelerator: _LoopAccelerator = accelerator
+        self._accelerator: LoopAccelerator = accelerator
         accelerator.prepare_model(model)
 
         self._shifts_labels = shifts_labels(model)
@@ -81,6 +50,7 @@ class Loop:
         parameters = inspect.signature(type(without_adapters(model)).forward).parameters.values()
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
         self._takes_count = getattr(without_adapters(model), "accepts_loss_kwargs", takes_any)
+        self._window: list[Any] = []  # the last that `windows` gave
         self._steppers: dict[object, Stepper] = {}
         self._seeds = _Seeds(parallel.mesh.world.broadcast_object(draw()))
         accelerator.register_for_checkpointing(self._seeds)
@@ -91,24 +61,23 @@ class Loop:
             raise ValueError("This loader does not know which ranks share a batch. Give it to accelerator.prepare.")
         batches = iter(loader)
         while window := list(islice(batches, self._batches_per_window)):
+            self._window = list(window)
             yield window
+        self._window = []
 
     def backward(self, batches: Sequence[Inputs], loss_function: LossFunction | None = None) -> Tensor:
-        """Leave the gradient of the whole window, over all ranks, on the parameters. Returns its loss.
+        """Add the gradient of the whole window, over all ranks, to those of the parameters. Returns its loss.
 
         `loss_function` takes a batch, calls the model once, and returns a mean or a sum. By default it is the model's.
         """
         if isinstance(batches, Mapping) or not batches:
             raise ValueError("backward takes a list of batches: one window, such as `loop.windows(loader)` gives.")
         model, accelerator, cp = self._model, self._accelerator, self._model.mesh.cp
-        if any(model.mesh.world.gather_objects(any(p.grad is not None for p in model.module.parameters()))):
-            # They were reduced already, and would be again.
-            raise ValueError("The last window's gradients are still there. Call optimizer.zero_grad() after each step.")
-        batches = self._agreed(batches)
+        batches = self._agreed(batches, self._window)
         count = self._count(batches)
         if cp.size > 1 and model.cuts_in_collator and not (loss_function or self._own_loss) and count is not None:
             cut = SequenceCollator(dict, cp.rank, cp.size)
-            batches = [Filler(cut(batch)) if isinstance(batch, Filler) else cut(batch) for batch in batches]
+            batches = [marked_like(batch, cut(batch)) for batch in batches]
 
         def loss_of(piece: dict[str, Any], share: float) -> Tensor:
             with accelerator.for_piece(piece):
@@ -117,11 +86,8 @@ class Loop:
         return self._stepper(loss_function).train(batches, loss_of, self._seeds.next(), accelerator.loss_scale)
 
     def evaluate(self, batch: Inputs, *, with_logits: bool = False) -> tuple[Tensor | None, Tensor | None]:
-        """The model's loss on this batch and those of the other data ranks, and this batch's logits if asked for.
-
-        Until the next call, `accelerator.gather_for_metrics` knows which of this rank's rows are samples.
-        """
-        (batch,) = self._agreed([batch])
+        """The model's loss on this batch and those of the other data ranks, and this batch's logits if asked for."""
+        (batch,) = self._agreed([batch], [])
         count = self._count([batch])
 
         def predict(piece: dict[str, Any], share: float) -> tuple[Tensor | None, Any]:
@@ -129,10 +95,14 @@ class Loop:
             return outputs.get("loss"), outputs["logits"].detach() if with_logits else None
 
         loss, parts = self._stepper(None).evaluate(batch, predict)
-        self._accelerator.real_rows = samples_if_short(batch, self._accelerator.gradient_state.active_dataloader)
         return loss, reduce(nested_concat, parts) if with_logits else None
 
-    def _agreed(self, batches: Sequence[Inputs]) -> list[Any]:
+    def _agreed(self, batches: Sequence[Inputs], loaded: list[Any]) -> list[Any]:
+        """The script may have copied what was `loaded`, or what a loader has just given."""
+        if len(loaded) == len(batches):
+            batches = list(map(marked_like, loaded, batches))
+        elif self._accelerator.real_rows == 0:
+            batches = [*batches[:-1], Filler(batches[-1])]
         return agree_on_batches(send_to_device(list(batches), self._model.mesh.device), self._model.mesh)
 
     def _count(self, batches: Sequence[Inputs]) -> Tensor | None:

@@ -128,8 +128,8 @@ class _Shell(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = [source for source in ctx.sources if source.requires_grad]
-        found = iter(torch.autograd.grad(ctx.real(), wanted, gradient, retain_graph=True))
+        with_graph, wanted = torch.is_grad_enabled(), [source for source in ctx.sources if source.requires_grad]
+        found = iter(torch.autograd.grad(ctx.real(), wanted, gradient, retain_graph=True, create_graph=with_graph))
         return None, None, None, *(next(found) if source.requires_grad else None for source in ctx.sources)
 
 

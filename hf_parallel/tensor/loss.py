@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from hf_parallel.collectives import join
 from hf_parallel.mesh import Axis
+from hf_parallel.modules import refuse_second_order
 
 # The most logits in one chunk. A GPU needs large chunks to stay busy; on a CPU they only cost memory.
 _CHUNK_LOGITS = {"cpu": 2**24}
@@ -151,6 +152,7 @@ class _KnownGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
+        refuse_second_order()
         return ctx.saved_tensors[0] * scale, None
 
 
@@ -165,6 +167,7 @@ class _KnownFactors(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
         factors = ctx.saved_tensors
         terms = [
             ctx.add_product(left.T, right * scale) for left, right in zip(factors[::2], factors[1::2], strict=True)

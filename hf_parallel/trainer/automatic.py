@@ -45,14 +45,14 @@ def choose(trainer: Any, model: Any) -> ParallelPlugin:
         )
     except ValueError as refusal:
         raise ValueError(
-            f"`auto` finds no layout for rows of {length} tokens. {refusal} For another length, run `hf-parallel plan`; "
-            "data parallelism, as dp_replicate=N or dp_shard=N, takes any model."
+            f"`auto` finds no layout for rows of {length} tokens. {refusal} For another length, run "
+            "`hf-parallel plan`. Data parallelism, as dp_replicate=N or dp_shard=N, takes any model."
         ) from None
     return ParallelPlugin(**asdict(config))
 
 
 def _longest_sequence(dataset: Any, args: Any, model: Any) -> int:
-    """Of samples from all over the data. A stream that is not from `datasets` is not read, as it may not start again."""
+    """Of samples from all over the data. A stream not from `datasets` is left alone, as it may not start again."""
     samples: list[Any] = []
     with torch.random.fork_rng(devices=[]):
         if isinstance(dataset, datasets.IterableDataset):

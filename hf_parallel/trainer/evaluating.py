@@ -15,7 +15,7 @@ from hf_parallel.trainer import trl
 from hf_parallel.trainer.loaders import check_loader
 from hf_parallel.trainer.overrides import Stock, is_overridden, override
 from hf_parallel.trainer.steps import as_in_one_process, stepper_of
-from hf_parallel.training.data import agree_on_batches, counted, samples_if_short
+from hf_parallel.training.data import agree_on_batches, counted, marked_like, samples_if_short
 from hf_parallel.training.weighing import rows_of, watched_count
 
 
@@ -56,7 +56,7 @@ def _predict(
     **kwargs: Any,
 ) -> tuple[Tensor | None, Any, Any]:
     notes, device = trainer._parallel_notes, trainer.args.device
-    (batch,) = agree_on_batches([trainer._prepare_inputs(inputs)], trainer._parallel.mesh)
+    (batch,) = agree_on_batches([marked_like(inputs, trainer._prepare_inputs(inputs))], trainer._parallel.mesh)
     count = trainer._get_num_items_in_batch([batch], device)
 
     def predict(piece: dict[str, Any], share: float) -> tuple[Tensor | None, Any]:

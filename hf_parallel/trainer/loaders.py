@@ -1,6 +1,7 @@
 """The Trainer's data: loaders for a data-parallel rank, and counts that take a shared batch once."""
 
 from collections.abc import Iterator
+from copy import copy
 from typing import Any
 
 import torch
@@ -64,9 +65,11 @@ def set_initial_training_values(trainer: Any, stock: Stock, args: Any, dataloade
 def get_batch_samples(
     trainer: Any, stock: Stock, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
 ) -> Any:
-    trainer._parallel_notes.window, trainer._parallel_notes.window_was_run = [], False
     batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
-    return stock(iter(agree_on_batches(batches, trainer._parallel.mesh)), num_batches, device)
+    notes, batches = trainer._parallel_notes, agree_on_batches(batches, trainer._parallel.mesh)
+    # Copies, as a subclass may take entries out of a batch.
+    notes.loaded, notes.place, notes.collected, notes.window_was_run = list(map(copy, batches)), 0, [], False
+    return stock(iter(batches), num_batches, device)
 
 
 @override
@@ -81,7 +84,9 @@ def _get_num_items_in_batch(
 
 @override
 def _track_num_input_tokens(trainer: Any, stock: Stock, inputs: Any) -> None:
+    """The Trainer calls this once after each batch."""
     stock(counted(inputs))
+    trainer._parallel_notes.place += 1
 
 
 @override

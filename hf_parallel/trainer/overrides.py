@@ -27,7 +27,9 @@ class Notes:
 
     given: Mapping[str, Any]  # to `Trainer.__init__`
     stepper: Stepper | None = None
-    window: list[Any] = field(default_factory=list)  # the batches of the accumulation window so far
+    loaded: list[Any] = field(default_factory=list)  # the batches of the accumulation window, as the loader gave them
+    place: int = 0  # among those, of the one that is being trained on
+    collected: list[Any] = field(default_factory=list)  # by `training_step`, and not run yet
     window_was_run: bool = False
     # While a micro-batch is evaluated, the items of its global batch.
     predicting: tuple[Tensor | None] | None = None

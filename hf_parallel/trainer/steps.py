@@ -13,17 +13,23 @@ from hf_parallel.modules import temporarily
 from hf_parallel.seeds import mix
 from hf_parallel.trainer import trl
 from hf_parallel.trainer.loaders import has_custom_loss
-from hf_parallel.trainer.overrides import Stock, override
+from hf_parallel.trainer.overrides import Stock, is_overridden, override
+from hf_parallel.training.data import marked_like
 from hf_parallel.training.step import Stepper
 from hf_parallel.training.weighing import shifts_labels, watched_count
 
 
 @override
 def training_step(trainer: Any, stock: Stock, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-    """Collect the batches of a window, and run them together at the last, so that one schedule covers them all."""
+    """Collect the batches of a window, and run them together at the last, so that one schedule covers them all.
+
+    A subclass's own step may count on each batch running when it is given, and then it does.
+    """
     args, notes = trainer.args, trainer._parallel_notes
-    notes.window.append(trainer._prepare_inputs(inputs))
-    if not trainer.accelerator.sync_gradients:
+    loaded = notes.loaded[notes.place] if notes.place < len(notes.loaded) else inputs
+    notes.collected.append(marked_like(loaded, trainer._prepare_inputs(inputs)))
+    at_once = is_overridden(trainer, "training_step", but_for=trl.classes(trainer))
+    if not (at_once or trainer.accelerator.sync_gradients):
         return torch.zeros((), device=args.device)
     model.train()
     if callable(train := getattr(trainer.optimizer, "train", None)):
@@ -35,9 +41,11 @@ def training_step(trainer: Any, stock: Stock, model: nn.Module, inputs: Any, num
         with as_in_one_process(trainer, piece), trainer.compute_loss_context_manager():
             return trainer.compute_loss(model, piece, num_items_in_batch=watched_count(num_items_in_batch, share))
 
-    seed = mix(args.seed, trainer.state.global_step)
-    loss = stepper_of(trainer).train(notes.window, loss_of, seed, trainer.accelerator.loss_scale)
-    notes.window, notes.window_was_run = [], True
+    batches, notes.collected = notes.collected, []
+    seed = mix(args.seed, trainer.state.global_step, *[notes.place] * (at_once and notes.place > 0))
+    window = notes.loaded if at_once and len(notes.loaded) > 1 else ()
+    loss = stepper_of(trainer).train(batches, loss_of, seed, trainer.accelerator.loss_scale, window)
+    notes.window_was_run = True
     trl.share_records(trainer)
     return loss
 

@@ -34,12 +34,17 @@ def check(trainer: Any, plugin: ParallelConfig) -> None:
         for method in ("compute_loss", "_compute_loss")
     )
     other_losses = sorted({*args.loss_type} - _DPO_MEANS_OVER_PAIRS) if name == "DPOTrainer" else []
+    has_loss_function = trainer._parallel_notes.given.get("compute_loss_func") is not None
     refused = {
         "activation_offloading": (args.activation_offloading, "It expects one pass at a time. Remove it."),
         "precompute_ref_log_probs": (getattr(args, "precompute_ref_log_probs", False), "Remove it."),
         "sync_ref_model": (getattr(args, "sync_ref_model", False), "It would copy a rank's shards. Remove it."),
         f"loss_type {other_losses}": (other_losses, "It is not a mean over pairs. Use another, such as 'sigmoid'."),
         "a loss of a subclass's own": (own_loss, "It is not known to be a mean over pairs."),
+        "label smoothing or compute_loss_func under pp_size": (
+            name == "SFTTrainer" and plugin.pp_size > 1 and (args.label_smoothing_factor or has_loss_function),
+            "It then runs the model twice. Use tp_size, cp_size or dp_shard_size.",
+        ),
         "adapters under pp_size": (
             name == "DPOTrainer" and plugin.pp_size > 1 and hasattr(trainer.model, "peft_config"),
             "The model runs twice, once as its own reference. Use tp_size, cp_size or dp_shard_size.",
@@ -100,5 +105,9 @@ def _records(trainer: Any) -> dict[str, Any]:
     return {name: getattr(trainer, name) for name in _RECORDS if hasattr(trainer, name)} if _kind(trainer) else {}
 
 
+def classes(trainer: Any) -> tuple[type, ...]:
+    return tuple(kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl."))
+
+
 def _kind(trainer: Any) -> type | None:
-    return next((kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")), None)
+    return next(iter(classes(trainer)), None)

@@ -30,6 +30,11 @@ class Filler(dict[str, Any]):
     """A batch that holds no sample of its own. The mark is its type, which survives pinning and moving."""
 
 
+def marked_like(original: object, batch: Any) -> Any:
+    """A script that copies a batch, as to move it to a device, makes a plain dict of a filler."""
+    return Filler(batch) if isinstance(original, Filler) else batch
+
+
 def counted(batch: Mapping[str, Any]) -> Mapping[str, Any]:
     """The batch as it counts towards tokens and labels: with whole sequences, and without rows if it is a filler."""
     whole = batch.get(WHOLE, batch)

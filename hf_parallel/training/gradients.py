@@ -1,6 +1,7 @@
 """Summing gradients over the ranks that computed parts of them, and their norm."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -31,6 +32,19 @@ def reduce_gradients(weights: ShardedWeights, *, over_copies: bool = True) -> No
     _sum(mesh.shards, (gradient for gradient in gradients.values() if not isinstance(gradient, DTensor)))
     if over_copies:
         _sum(mesh.copies, gradients.values())
+
+
+@contextmanager
+def set_aside(weights: ShardedWeights) -> Iterator[None]:
+    """Gradients that are there were reduced already. They are added to the body's at its end."""
+    earlier = {parameter: parameter.grad for parameter in weights.parameters().values() if parameter.grad is not None}
+    for parameter in earlier:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in earlier.items():
+            parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
 
 
 def gradient_norm(weights: ShardedWeights) -> Tensor:

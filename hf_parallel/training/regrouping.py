@@ -37,13 +37,16 @@ def regrouped(model: ParallelModel, batches: Sequence[Inputs]) -> list[Inputs] |
     mesh, config = model.mesh, model.config
     if not model.reads_only_backwards or model.has_router_loss or model.rope.needed or config.num_microbatches:
         return None
-    wholes = [counted(batch) for batch in batches]
+    wholes = [dict(counted(batch)) for batch in batches]
+    wholes = to_host(wholes) if all(map(_is_usual, wholes)) else []
     # NEFTune's noise depends on the length, and a hook may keep anything.
     is_watched = any(has_users_hook(part) or hasattr(part, "neftune_noise_alpha") for part in model.module.modules())
-    if not all(mesh.world.gather_objects(all(map(_is_usual, wholes)) and not is_watched)):
+    if not all(
+        mesh.world.gather_objects(bool(wholes) and not (is_watched or any(map(_predicts_from_padding, wholes))))
+    ):
         return None
     pieces = len(batches) * config.chunks(len(batches), router_loss=False)
-    groups = _Regrouping(mesh, model.module.config.hidden_size, pieces).of(to_host([dict(each) for each in wholes]))
+    groups = _Regrouping(mesh, model.module.config.hidden_size, pieces).of(wholes)
     if groups is None:
         return None
     if any(WHOLE in batch for batch in batches):
@@ -132,6 +135,12 @@ def _is_usual(batch: Inputs) -> bool:
         isinstance(value, Tensor) and value.ndim == 2 and value.shape == tokens.shape and not value.is_floating_point()
         for value in batch.values()
     )
+
+
+def _predicts_from_padding(batch: Inputs) -> bool:
+    """A padding token that sees no key may attend to the whole row, and then the row's length matters."""
+    mask = batch.get("attention_mask")
+    return mask is not None and bool(((mask[:, :-1] == 0) & (batch["labels"][:, 1:] != IGNORED_LABEL)).any())
 
 
 def _rows(batch: Inputs) -> list[Tensor]:

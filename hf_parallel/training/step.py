@@ -16,8 +16,8 @@ from hf_parallel.modules import evaluating, map_tensors
 from hf_parallel.parallelize import ParallelModel
 from hf_parallel.pipeline.microbatch import media_follow_rows, scatter_inputs
 from hf_parallel.seeds import mix
-from hf_parallel.training.data import Filler
-from hf_parallel.training.gradients import reduce_gradients
+from hf_parallel.training.data import Filler, counted
+from hf_parallel.training.gradients import reduce_gradients, set_aside
 from hf_parallel.training.guards import disagreement, watching_the_loss
 from hf_parallel.training.overlap import OverlappedSum
 from hf_parallel.training.probe import ClassWeights, ClassWeightWatcher, find_reduction
@@ -88,16 +88,32 @@ class Stepper:
         self._overlap = OverlappedSum(model.weights) if OverlappedSum.suits(model.weights) else None
         self._guessed = False  # whether a loss was weighted without knowing its reduction
 
-    def train(self, batches: Sequence[Inputs], loss_of: LossFunction, seed: int, loss_scale: float = 1.0) -> Tensor:
-        """Leave the gradient of the global batch, times `loss_scale`, on the parameters. Returns its loss."""
+    def train(
+        self,
+        batches: Sequence[Inputs],
+        loss_of: LossFunction,
+        seed: int,
+        loss_scale: float = 1.0,
+        window: Sequence[Inputs] = (),
+    ) -> Tensor:
+        """Add the gradient of the global batch, times `loss_scale`, to the parameters'. Returns its loss.
+
+        If `batches` are only a part of the step's `window`, both are their share of the whole.
+        """
+        with set_aside(self.model.weights):
+            return self._train_anew(batches, loss_of, seed, loss_scale, window)
+
+    def _train_anew(
+        self, batches: Sequence[Inputs], loss_of: LossFunction, seed: int, loss_scale: float, window: Sequence[Inputs]
+    ) -> Tensor:
         groups = regrouped(self.model, batches) if self._shifts_labels and not self._custom_loss else None
-        (pieces, _), rewind = self._cut(groups or batches, keep_whole=groups is not None), self._bookmark()
+        (pieces, _), rewind = self._cut(groups or batches, window, keep_whole=groups is not None), self._bookmark()
         with self.model.accumulator.training():
             loss = self._train(pieces, loss_of, seed, loss_scale)
         if self._guessed and self._learn_reduction(pieces, len(batches), loss_of):
             self.model.module.zero_grad()
             rewind()
-            return self.train(batches, loss_of, seed, loss_scale)
+            return self._train_anew(batches, loss_of, seed, loss_scale, window)
         if self.model.fsdp:
             self.model.fsdp.drop_unused_gradients()
         reduce_gradients(self.model.weights, over_copies=self._overlap is None)
@@ -129,7 +145,9 @@ class Stepper:
         # A filler still has to show the shapes.
         return (loss if total.labels else loss * math.nan) if has_loss else None, real or [outputs[0]]
 
-    def _cut(self, batches: Sequence[Inputs], *, keep_whole: bool = False) -> tuple[list[_Piece], Size]:
+    def _cut(
+        self, batches: Sequence[Inputs], window: Sequence[Inputs] = (), *, keep_whole: bool = False
+    ) -> tuple[list[_Piece], Size]:
         """This rank's micro-batches, and the size of the global batch."""
         chunks = 1 if keep_whole else self.model.config.chunks(len(batches), router_loss=self.model.has_router_loss)
         pieces: list[_Piece] = []
@@ -137,15 +155,16 @@ class Stepper:
             for batch, copy in zip(batches, to_host([dict(batch) for batch in batches], only=_is_read), strict=True):
                 self._check(copy, is_cut=len(batches) * chunks * self._mesh.data.size > 1)
                 can_cut = media_follow_rows(copy, getattr(self.model.module, "config", None))
-                parts = (scatter_inputs(each, rows_of(batch), chunks if can_cut else 1) for each in (batch, copy))
-                for inputs, on_host in zip(*parts, strict=True):
+                both = (scatter_inputs(each, rows_of(batch), chunks if can_cut else 1) for each in (batch, copy))
+                for inputs, on_host in zip(*both, strict=True):
                     inputs.pop(WHOLE, None)
                     size = self._reduction.size(on_host.get(WHOLE, on_host), shifts_labels=self._shifts_labels)
                     pieces.append(_Piece(inputs, on_host, Size() if isinstance(batch, Filler) else size))
 
         real = [piece for piece in pieces if piece.size.rows]
         reach = max((_last_position(piece.whole) for piece in real), default=0) if self.model.rope.needed else 0
-        mine = len(pieces), len(real), sum((piece.size for piece in pieces), Size()), reach
+        parts = [self._reduction.size(counted(batch), shifts_labels=self._shifts_labels) for batch in window]
+        mine = len(pieces), len(real), sum(parts or (piece.size for piece in pieces), Size()), reach
         counts, reals, sizes, reaches = zip(*self._mesh.data.gather_objects(mine), strict=True)
         self.model.rope.last_position, total, self.microbatches = max(reaches), sum(sizes, Size()), sum(reals)
         if self.model.fsdp or self._custom_loss:  # Then data ranks talk in each pass, so all must run as many.
