@@ -17,6 +17,7 @@ from transformers.trainer_pt_utils import nested_concat
 from hf_parallel import launch
 from hf_parallel.config import ParallelConfig
 from hf_parallel.context.collator import SequenceCollator
+from hf_parallel.devices import to_host
 from hf_parallel.loop.loop_accelerator import LoopAccelerator
 from hf_parallel.modules import has_router_loss, without_adapters
 from hf_parallel.pipeline.cutting import Window
@@ -108,7 +109,8 @@ class Loop:
     def _count(self, batches: Sequence[Inputs]) -> Tensor | None:
         if not (self._takes_count and "labels" in batches[0]):
             return None
-        mine = sum(Reduction().size(counted(batch), shifts_labels=self._shifts_labels).labels for batch in batches)
+        wholes = to_host([dict(counted(batch)) for batch in batches])
+        mine = sum(Reduction().size(whole, shifts_labels=self._shifts_labels).labels for whole in wholes)
         return self._model.mesh.data.sum_(torch.tensor(mine, device=self._model.mesh.device))
 
     def _outputs(self, piece: dict[str, Any], count: Tensor | None, share: float) -> Any:

@@ -4,22 +4,18 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_parallel.context.collator import WHOLE, obstacle, tokens_of
-from hf_parallel.devices import to_host
 from hf_parallel.modules import evaluating, map_tensors
 from hf_parallel.parallelize import ParallelModel
-from hf_parallel.pipeline.microbatch import media_follow_rows, scatter_inputs
 from hf_parallel.seeds import mix
-from hf_parallel.training.data import Filler, counted
 from hf_parallel.training.gradients import reduce_gradients, set_aside
 from hf_parallel.training.guards import disagreement, watching_the_loss
 from hf_parallel.training.overlap import OverlappedSum
+from hf_parallel.training.pieces import Piece, cut_into_pieces
 from hf_parallel.training.probe import ClassWeights, ClassWeightWatcher, find_reduction
 from hf_parallel.training.regrouping import regrouped
 from hf_parallel.training.weighing import (
@@ -28,9 +24,7 @@ from hf_parallel.training.weighing import (
     PartlyCounted,
     Reduction,
     Size,
-    has_half_an_answer,
     most_targets,
-    rows_of,
     with_one_label,
 )
 
@@ -40,30 +34,6 @@ LossFunction = Callable[[dict[str, Any], float], Tensor]
 Predictor = Callable[[dict[str, Any], float], tuple[Tensor | None, Any]]  # the loss if there is one, and the rest
 # Notes what a loss function has recorded so far, such as metrics, and returns a function that goes back there.
 Bookmark = Callable[[], Callable[[], None]]
-
-
-@dataclass(frozen=True)
-class _Piece:
-    """A micro-batch. One of size zero runs like any other, and counts for nothing."""
-
-    inputs: dict[str, Any]
-    on_host: dict[str, Any]  # the same, to be read without waiting for a GPU
-    size: Size
-    weight: float = 1.0  # of its loss, in that of the global batch
-
-    @property
-    def is_cut(self) -> bool:
-        """Whether the collator has cut its sequences."""
-        return WHOLE in self.on_host
-
-    @property
-    def whole(self) -> dict[str, Any]:
-        """On the host, and with whole sequences."""
-        return self.on_host.get(WHOLE, self.on_host)
-
-    def for_the_loss(self, inputs: Inputs | None = None) -> dict[str, Any]:
-        """A copy, as a loss may change what it is given."""
-        return (dict if self.size.rows else Filler)(inputs or self.inputs)
 
 
 class Stepper:
@@ -128,7 +98,7 @@ class Stepper:
         """
         (pieces, total), rewind = self._cut([batch], keep_whole=in_lockstep), self._bookmark()
 
-        def predict_and_weigh(piece: _Piece) -> tuple[Tensor | None, Any]:
+        def predict_and_weigh(piece: Piece) -> tuple[Tensor | None, Any]:
             loss, output = predict(piece.for_the_loss(), self._share_of_count(piece))
             return None if loss is None else self._weighted(loss, piece)[1], output
 
@@ -146,44 +116,23 @@ class Stepper:
         return (loss if total.labels else loss * math.nan) if has_loss else None, real or [outputs[0]]
 
     def _cut(
-        self, batches: Sequence[Inputs], window: Sequence[Inputs] = (), *, keep_whole: bool = False
-    ) -> tuple[list[_Piece], Size]:
-        """This rank's micro-batches, and the size of the global batch."""
-        chunks = 1 if keep_whole else self.model.config.chunks(len(batches), router_loss=self.model.has_router_loss)
-        pieces: list[_Piece] = []
-        with self._mesh.data.failing_together():
-            for batch, copy in zip(batches, to_host([dict(batch) for batch in batches], only=_is_read), strict=True):
-                self._check(copy, is_cut=len(batches) * chunks * self._mesh.data.size > 1)
-                can_cut = media_follow_rows(copy, getattr(self.model.module, "config", None))
-                both = (scatter_inputs(each, rows_of(batch), chunks if can_cut else 1) for each in (batch, copy))
-                for inputs, on_host in zip(*both, strict=True):
-                    inputs.pop(WHOLE, None)
-                    size = self._reduction.size(on_host.get(WHOLE, on_host), shifts_labels=self._shifts_labels)
-                    pieces.append(_Piece(inputs, on_host, Size() if isinstance(batch, Filler) else size))
+        self, batches: Sequence[Inputs], window: Sequence[Inputs] = (), *, keep_whole: bool
+    ) -> tuple[list[Piece], Size]:
+        pieces, total, self.microbatches = cut_into_pieces(
+            self.model,
+            batches,
+            self._reduction,
+            shifts_labels=self._shifts_labels,
+            keep_whole=keep_whole,
+            as_many_on_all=self.model.fsdp is not None or self._custom_loss,  # Then data ranks talk in each pass.
+            window=window,
+        )
+        return pieces, total
 
-        real = [piece for piece in pieces if piece.size.rows]
-        reach = max((_last_position(piece.whole) for piece in real), default=0) if self.model.rope.needed else 0
-        parts = [self._reduction.size(counted(batch), shifts_labels=self._shifts_labels) for batch in window]
-        mine = len(pieces), len(real), sum(parts or (piece.size for piece in pieces), Size()), reach
-        counts, reals, sizes, reaches = zip(*self._mesh.data.gather_objects(mine), strict=True)
-        self.model.rope.last_position, total, self.microbatches = max(reaches), sum(sizes, Size()), sum(reals)
-        if self.model.fsdp or self._custom_loss:  # Then data ranks talk in each pass, so all must run as many.
-            pieces += [replace(pieces[-1], size=Size())] * (max(counts) - len(pieces))
-        return [replace(piece, weight=self._reduction.weight(piece.size, total)) for piece in pieces], total
-
-    def _check(self, batch: Inputs, *, is_cut: bool) -> None:
-        if self.model.context and (reason := obstacle(batch.get(WHOLE, batch))):
-            raise ValueError(f"cp_size cannot cut this batch: {reason}. Or use tp_size or dp_shard_size.")
-        if is_cut and has_half_an_answer(batch):
-            raise ValueError(
-                "An answer starts inside its input and ends beyond it, so the two halves of the loss cannot be "
-                "weighted together. Put both positions inside or both outside, or use tp_size alone."
-            )
-
-    def _train(self, pieces: list[_Piece], loss_of: LossFunction, seed: int, loss_scale: float) -> Tensor:
+    def _train(self, pieces: list[Piece], loss_of: LossFunction, seed: int, loss_scale: float) -> Tensor:
         model, losses = self.model, []
 
-        def objective(piece: _Piece) -> Tensor:
+        def objective(piece: Piece) -> Tensor:
             unlabelled = self._custom_loss and not piece.size.labels
             inputs = piece.for_the_loss(with_one_label(piece.inputs) if unlabelled else None)
             loss = loss_of(inputs, self._share_of_count(piece))
@@ -211,7 +160,7 @@ class Stepper:
                 model.pipeline.train(forward, self._boundaries(pieces), split_backward=not recomputes)
         return self._sum_over_ranks(losses)
 
-    def _infer(self, pieces: list[_Piece], function: Callable[[_Piece], Any], *, in_lockstep: bool) -> list[Any]:
+    def _infer(self, pieces: list[Piece], function: Callable[[Piece], Any], *, in_lockstep: bool) -> list[Any]:
         model = self.model
         if in_lockstep:
             with torch.no_grad():
@@ -231,7 +180,7 @@ class Stepper:
         return map_tensors(lambda tensor: tensor.to(model.mesh.device), results)
 
     def _run(
-        self, function: Callable[[_Piece], Any], piece: _Piece, stage: int, received: Tensor | None, seed: int
+        self, function: Callable[[Piece], Any], piece: Piece, stage: int, received: Tensor | None, seed: int
     ) -> Any:
         def whole_model() -> Any:
             with watching_the_loss(self.model) if self._is_foreign else nullcontext():
@@ -248,16 +197,16 @@ class Stepper:
             received=received,
         )
 
-    def _boundaries(self, pieces: list[_Piece]) -> list[list[int]]:
+    def _boundaries(self, pieces: list[Piece]) -> list[list[int]]:
         """For each micro-batch, the number of values that each stage receives."""
         assert self.model.stages is not None
         shapes = [self.model.shapes(piece.whole, is_cut=piece.is_cut) for piece in pieces]
         return [[each.packed_size(places.start) for places in self.model.stages.cutting.stages] for each in shapes]
 
-    def _share_of_count(self, piece: _Piece) -> float:
+    def _share_of_count(self, piece: Piece) -> float:
         return (piece.weight or 1.0) if self._reduction.shares_count else 1.0
 
-    def _weighted(self, loss: Tensor, piece: _Piece) -> tuple[Tensor, Tensor]:
+    def _weighted(self, loss: Tensor, piece: Piece) -> tuple[Tensor, Tensor]:
         """The piece's term of the global loss: to differentiate, and to report."""
         is_counted = isinstance(loss, ItemCount) and not self._reduction.shares_count
         # A router loss is added for each micro-batch, as in the stock Trainer.
@@ -287,18 +236,18 @@ class Stepper:
         return report[0].clone()
 
     def _learn_reduction(
-        self, pieces: list[_Piece], batches: int, loss_of: Callable[..., Any], in_lockstep: bool = False
+        self, pieces: list[Piece], batches: int, loss_of: Callable[..., Any], in_lockstep: bool = False
     ) -> bool:
         """Find out how the user's loss reduces. Returns whether the guess was wrong."""
         mesh, self._guessed, rewind = self._mesh, False, self._bookmark()
 
-        def watched(piece: _Piece) -> tuple[float, ClassWeights]:
+        def watched(piece: Piece) -> tuple[float, ClassWeights]:
             with ClassWeightWatcher() as watcher:
                 return float(loss_of(dict(piece.inputs), piece.weight)), watcher.weights
 
         def trial(inputs: Inputs, share: float) -> tuple[float, ClassWeights]:
             (result,) = self._infer(
-                [_Piece(dict(inputs), dict(inputs), Size(), share)], watched, in_lockstep=in_lockstep
+                [Piece(dict(inputs), dict(inputs), Size(), share)], watched, in_lockstep=in_lockstep
             )
             return mesh.world.broadcast_object(result)
 
@@ -321,13 +270,3 @@ class Stepper:
             logger.warning("%s Each micro-batch is weighted by its labels.", cause)
         self._reduction, self._reduction_is_known = found or Reduction(), True
         return self._reduction != Reduction()
-
-
-def _is_read(tensor: Tensor) -> bool:
-    """Tokens, labels, masks and positions are; images and embeddings only have a shape."""
-    return tensor.ndim <= (2 if tensor.is_floating_point() else 3)
-
-
-def _last_position(inputs: Inputs) -> int:
-    positions = inputs.get("position_ids")
-    return tokens_of(inputs).shape[1] - 1 if positions is None else int(positions.max())

@@ -40,6 +40,9 @@ def save(entries: Entries, folder: Path, world: Axis) -> None:
             process_group=world.group,
             no_dist=world.size == 1,
         )
+    with world.failing_together():
+        if world.rank == 0:
+            Reader(folder)  # It finds now, and not when the run resumes, that a rank wrote to another disk.
 
 
 class Reader(dcp.FileSystemReader):
