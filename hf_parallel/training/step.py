@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_parallel.heap import keep_freed_memory
 from hf_parallel.modules import evaluating, map_tensors
 from hf_parallel.parallelize import ParallelModel
 from hf_parallel.seeds import mix
@@ -70,6 +71,8 @@ class Stepper:
 
         If `batches` are only a part of the step's `window`, both are their share of the whole.
         """
+        if self._mesh.device.type == "cpu":
+            keep_freed_memory()
         with set_aside(self.model.weights):
             return self._train_anew(batches, loss_of, seed, loss_scale, window)
 
