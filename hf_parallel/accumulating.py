@@ -27,7 +27,7 @@ class Accumulator:
         self._is_ours = False  # whether a backward pass is the step's, and not one that a loss runs for its own ends
         self._postponed: list[Work] | None = None
         for layer in model.modules():
-            if type(layer) in (nn.Linear, Conv1D) and "forward" not in vars(layer):
+            if is_product(layer) and "forward" not in vars(layer):
                 around_forward(layer, partial(self._linear, layer))
             elif type(layer) is nn.Embedding and "forward" not in vars(layer):
                 around_forward(layer, partial(self._embedding, layer))
@@ -50,14 +50,14 @@ class Accumulator:
         with temporarily(self, "_postponed", work):
             yield work
 
-    def takes(self, weight: Tensor) -> bool:
+    def takes(self, weight: Tensor, *, frozen_too: bool = False) -> bool:
         """A hook on a weight expects to see its gradient pass."""
         return (
             self._is_training
             and torch.is_grad_enabled()
             and type(weight) is nn.Parameter
-            and weight.requires_grad
-            and weight.dtype != torch.float64
+            and (weight.requires_grad or frozen_too)
+            and weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
             and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
         )
 
@@ -80,10 +80,13 @@ class Accumulator:
         return None
 
     def _linear(self, layer: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-        if torch.compiler.is_compiling() or not (_is_plain(args, kwargs) and self.takes(layer.weight)):
+        if torch.compiler.is_compiling() or not _is_plain(args, kwargs):
             return forward(*args, **kwargs)
         (inputs,), bias, device = args, layer.bias, layer.weight.device.type
-        if torch.is_autocast_enabled(device):
+        is_mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        if not self.takes(layer.weight, frozen_too=is_mixed):
+            return forward(inputs)
+        if is_mixed:
             dtype = torch.get_autocast_dtype(device)
             inputs, bias = inputs.to(dtype), None if bias is None else bias.to(dtype)
         elif inputs.dtype != layer.weight.dtype:
@@ -99,6 +102,11 @@ class Accumulator:
         if torch.compiler.is_compiling() or not (is_exact and is_usual and self.takes(weight)):
             return forward(*args, **kwargs)
         return _Lookup.apply(args[0], weight, layer.padding_idx, self)
+
+
+def is_product(layer: nn.Module) -> bool:
+    """Whether it is a layer whose matrix product an `Accumulator` takes over."""
+    return type(layer) in (nn.Linear, Conv1D)
 
 
 def only_accumulates(layer: nn.Module) -> bool:
@@ -130,17 +138,19 @@ class _Product(torch.autograd.Function):
     def forward(
         ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, accumulator: Accumulator
     ) -> Tensor:
-        ctx.save_for_backward(inputs, weight)
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
         ctx.parameter, ctx.transposed, ctx.accumulator = weight, transposed, accumulator
         return functional.linear(inputs, (weight.T if transposed else weight).to(inputs.dtype), bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
-        wants_inputs, _, wants_bias, *_ = ctx.needs_input_grad
+        wants_inputs, wants_weight, wants_bias, *_ = ctx.needs_input_grad
         to_inputs = gradient @ (weight.T if ctx.transposed else weight).to(gradient.dtype) if wants_inputs else None
-        factors = (inputs.T, gradient) if ctx.transposed else (gradient.T, inputs)
-        to_weight = ctx.accumulator.add_product(ctx.parameter, *factors)
+        to_weight = None
+        if wants_weight:
+            factors = (inputs.T, gradient) if ctx.transposed else (gradient.T, inputs)
+            to_weight = ctx.accumulator.add_product(ctx.parameter, *factors)
         return to_inputs, to_weight, gradient.sum(0) if wants_bias else None, None, None
 
 

@@ -34,7 +34,7 @@ class _Load(NamedTuple):
 
     activations: float  # for each micro-batch in flight
     copies: float  # of weights, likewise
-    halfway: float  # more for each one between the halves of its backward pass
+    halfway: float  # in place of the activations, for each one between the halves of its backward pass
     sent: float  # until the step ends
     working: float  # while it computes
 
@@ -53,7 +53,7 @@ def memory_of(setting: Setting, rank: int) -> Memory:
     for moment in moments:
         activations, copies, made = sent, buffers, 0.0
         for stage, (batches, halfway, has_gradients) in moment.items():
-            activations += batches * loads[stage].activations + halfway * loads[stage].halfway
+            activations += (batches - halfway) * loads[stage].activations + halfway * loads[stage].halfway
             copies += batches * loads[stage].copies
             made += has_gradients * gradients / len(moment)
         candidates.append((made, activations, copies))
@@ -71,7 +71,7 @@ def _gathered(setting: Setting, share: Share) -> float:
 
 
 def _in_transit(setting: Setting, share: Share) -> float:
-    """A gradient before it is added to the others, or the blocks that FSDP is gathering and reducing."""
+    """The largest gradient or copy of a weight, or the blocks that FSDP is gathering and reducing."""
     if setting.shards == 1 or setting.config.pp_size > 1:
         return share.largest
     blocks = _GATHERED_BLOCKS * share.block.all + _UNREDUCED_BLOCKS * setting.widening * share.block.trained
@@ -99,7 +99,7 @@ def _load(setting: Setting, number: int, share: Share) -> _Load:
         tokens = round(end_rows * setting.job.seq_len)
         # The loss finds its gradients at once, in fp32.
         activations += 4 * tokens * head.features
-        copies += 4 * head.rows * head.features * head.trained
+        copies += 4 * head.rows * min(tokens, head.features) * head.trained
         logits = _chunk(head, tokens, setting.cluster.device.is_cpu) * head.rows
         cast = head.rows * head.features * setting.itemsize * (setting.itemsize != head.dtype.itemsize)
         working = max(working, _BYTES_PER_LOGIT * logits + cast)

@@ -89,7 +89,6 @@ class Meter(TorchDispatchMode):
         read = [tensor.nbytes for tensor in given if storage_of(tensor) not in self._fixed]
         self.counts["touched"] += 0 if name in _PRODUCTS else sum(read) + sum(made)
         self.counts["widest"] = max([self.counts["widest"], *made])
-        self.counts["joints"] += sum(made) if any(tensor.requires_grad for tensor in fixed) else 0
         return result
 
     def _product(self, left: Tensor, right: Tensor) -> Tensor:

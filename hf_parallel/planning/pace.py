@@ -53,10 +53,11 @@ def _fullest_moments(order: Sequence[Action], splits: bool) -> list[dict[int, He
         if kind == "F":
             state[stage] = Held(batches + 1, halfway, has_gradients)
         elif kind == "I" and splits:
-            state[stage] = Held(batches, halfway + (stage > 0), has_gradients)
+            seen.add(tuple(state.values()))
+            state[stage] = Held(batches, halfway + 1, has_gradients)
         elif kind != "W" or splits:
             seen.add(tuple(state.values()))
-            state[stage] = Held(batches - 1, halfway - (kind == "W" and stage > 0), True)
+            state[stage] = Held(batches - 1, halfway - (kind == "W"), True)
     seen.add(tuple(state.values()))
     fullest: list[tuple[Held, ...]] = []
     for moment in sorted(seen, reverse=True):
@@ -66,4 +67,10 @@ def _fullest_moments(order: Sequence[Action], splits: bool) -> list[dict[int, He
 
 
 def _covers(first: Sequence[Held], second: Sequence[Held]) -> bool:
-    return all(a >= b for one, other in zip(first, second, strict=True) for a, b in zip(one, other, strict=True))
+    """One that is halfway may hold more than a whole one, or less."""
+    return all(
+        one.batches - one.halfway >= other.batches - other.halfway
+        and one.halfway >= other.halfway
+        and one.has_gradients >= other.has_gradients
+        for one, other in zip(first, second, strict=True)
+    )

@@ -8,7 +8,7 @@ from hf_parallel.planning.stages import Share, Stage
 
 # How often the memory of a trained parameter is read or written:
 _UPDATE_PASSES = 10  # by the norm, clipping and AdamW
-_ACCUMULATION_PASSES = 3  # to add a micro-batch's gradient
+_ACCUMULATION_PASSES = 1  # beyond the product's own, to add a micro-batch's gradient
 _COPY_PASSES = 2  # and that of any parameter, to copy it into FSDP's buffer or out
 _LOGIT_PASSES = 8  # and that of a logit, by the loss
 _BACKWARD = 2  # the operations of a backward pass and the bytes that they touch, over those of the forward pass
@@ -93,7 +93,7 @@ def _computing(setting: Setting, number: int) -> float:
     ):
         rows = _rows(setting) * fraction
         flops += rows * (forwards * part.forward + part.to_inputs + part.to_weights)
-        touched += (forwards + _BACKWARD) * (rows * part.touched + part.casts)
+        touched += (forwards + _BACKWARD) * (rows * part.touched + part.casts + part.recasts)
         operations += (forwards + _BACKWARD) * part.operations
     if head := setting.head_of(number):
         tokens = _rows(setting) * setting.in_ends * setting.job.seq_len
@@ -168,4 +168,7 @@ def _data(setting: Setting, share: Share) -> tuple[_Transfer, _Transfer]:
     else:  # For each micro-batch, blocks are gathered twice.
         sent = part * (2 * share.whole.all - share.ends.all + gradients)
         during = _transfer(setting, setting.count * sent, setting.count * 3 * hops, rate)
+    if config.pp_size == config.cp_size == shards == 1:  # Replicas sum beside the last backward pass.
+        backward = _computing(setting, 0) * _BACKWARD / (1 + _BACKWARD)
+        last[0] = _Transfer(last[0].sent, _together(setting, backward, last[0].seconds) - backward)
     return during, _Transfer(*map(sum, zip(*last, strict=True)))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from hf_parallel.accumulating import is_product
 from hf_parallel.layout import Layout
 from hf_parallel.mesh import Axis
 from hf_parallel.modules import around_forward, embedding_of, on_output, stacks_of, tensors_in, without_adapters
@@ -50,10 +51,11 @@ class Part(NamedTuple):
     sent: float = 0  # to tensor-parallel ranks in the forward pass
     kept: float = 0  # for the backward pass
     scores: float = 0  # the part of `kept` that grows with the square of the length
-    joints: float = 0  # outputs of trained layers, whose gradients a split backward pass keeps between its halves
+    joints: float = 0  # inputs and outputs of trained linear layers: what a split backward pass keeps halfway
     widest: float = 0
     output: float = 0
     casts: float = 0  # copies of weights, kept for the backward pass
+    recasts: float = 0  # those of linear layers, which are made again instead
     operations: float = 0
     hops: float = 0
 
@@ -110,7 +112,7 @@ def _extended(first: Counter[str], second: Counter[str], third: Counter[str], st
     }
     attention, scores = (squared[name] * steps**2 for name in ("forward", "kept"))
     # In a short row the scores are never the widest tensor.
-    counts |= {"widest": max(counts.get("widest", 0), scores / 2), "casts": third["casts"]}
+    counts |= {"widest": max(counts.get("widest", 0), scores / 2), "casts": third["casts"], "recasts": third["recasts"]}
     return Part(**counts, attention=attention, scores=scores)
 
 
@@ -120,6 +122,7 @@ class _Walk:
     def __init__(self, model: Any, rules: Mapping[str, Rule], wire: Wire, splits_tokens: bool) -> None:
         self._model = twin = hollow_copy(without_adapters(model)).train()
         self._wire, axis, stacks = wire, Axis(wire), stacks_of(twin)
+        self._last_inputs: torch.Tensor | None = None  # of a linear layer, which the next may share
         self._windows = [(config, vars(config).get("sliding_window")) for config in _configs(twin)]
         self.reads_text = bool(stacks) and "input_ids" in example_inputs(twin, 1, 1, 1)
         names = {module: name for name, module in twin.named_modules()}
@@ -133,6 +136,8 @@ class _Walk:
             on_output(twin.get_input_embeddings(), lambda embedded: embedded.requires_grad_())
 
         head = attach_head(twin, rules, axis)
+        for layer in filter(is_product, twin.modules()):
+            around_forward(layer, partial(self._run_product, layer))
         sequence = SequenceParallel(axis) if splits_tokens else None
         cuts = apply_rules(twin, rules, axis, sequence, stacks[0] if sequence else None).cuts
         self.layouts, self.head = {}, None
@@ -157,6 +162,15 @@ class _Walk:
             # The stock loss holds them in fp32, and their log-softmax.
             self._counts[AFTER].update(kept=2 * 4 * logits.numel())
         return self._counts
+
+    def _run_product(self, layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        counts, (inputs, *_) = self._meter.counts, tensors_in((args, kwargs))
+        before, output = counts["casts"], forward(*args, **kwargs)
+        counts["casts"], counts["recasts"] = before, counts["recasts"] + counts["casts"] - before
+        if layer.weight.requires_grad and type(output) is torch.Tensor:
+            counts["joints"] += output.nbytes + inputs.nbytes * (inputs is not self._last_inputs)
+        self._last_inputs = inputs
+        return output
 
     def _run_block(self, name: str, kind: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         meter, (hidden, *others) = self._meter, tensors_in((args, kwargs))
