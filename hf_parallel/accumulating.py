@@ -71,6 +71,13 @@ class Accumulator:
             self._postponed.append(partial(_add_product, weight, left.detach(), right.detach()))
         return None
 
+    def add(self, weight: Tensor, gradient: Tensor) -> Tensor | None:
+        """The same for a gradient that is computed already, and that the caller gives away."""
+        if not self._is_ours or not weight.is_contiguous():
+            return gradient
+        weight.grad = gradient.to(weight.dtype) if weight.grad is None else weight.grad.add_(gradient)
+        return None
+
     def add_rows(self, weight: Tensor, ids: Tensor, rows: Tensor) -> Tensor | None:
         if not self._is_ours:
             return torch.zeros_like(weight).index_add(0, ids, rows)
@@ -86,12 +93,16 @@ class Accumulator:
         is_mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         if not self.takes(layer.weight, frozen_too=is_mixed):
             return forward(inputs)
+        maker: Any = inputs.grad_fn if is_kept_as_factors(inputs) else None
+        if maker is not None and maker._raw_saved_self.unpack_hook is not None:
+            maker = None  # Under checkpointing, a saved tensor may be read only once.
         if is_mixed:
             dtype = torch.get_autocast_dtype(device)
             inputs, bias = inputs.to(dtype), None if bias is None else bias.to(dtype)
         elif inputs.dtype != layer.weight.dtype:
             return forward(inputs)  # for its error
-        output = _Product.apply(inputs.reshape(-1, inputs.shape[-1]), layer.weight, bias, type(layer) is Conv1D, self)
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        output = _Product.apply(rows, layer.weight, bias, type(layer) is Conv1D, maker, self)
         return output.view(*inputs.shape[:-1], output.shape[-1])
 
     def _embedding(self, layer: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
@@ -107,6 +118,13 @@ class Accumulator:
 def is_product(layer: nn.Module) -> bool:
     """Whether it is a layer whose matrix product an `Accumulator` takes over."""
     return type(layer) in (nn.Linear, Conv1D)
+
+
+def is_kept_as_factors(tensor: Tensor) -> bool:
+    """Whether it is `a * b`, of which autograd keeps both anyway: the output of an RMS norm, or of a gate."""
+    maker = tensor.grad_fn
+    is_a_product = maker is not None and maker.name() == "MulBackward0" and tensor._version == 0
+    return is_a_product and all(source is not None for source, _ in maker.next_functions)  # type: ignore[union-attr]
 
 
 def only_accumulates(layer: nn.Module) -> bool:
@@ -132,14 +150,20 @@ def _add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class _Product(torch.autograd.Function):
-    """Under mixed precision the weight is converted again for the backward pass, so no micro-batch keeps a copy."""
+    """Keeps no 16-bit copy of the weight, and no inputs that their `maker` can give again for one multiplication."""
 
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, accumulator: Accumulator
+        ctx: Any,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        transposed: bool,
+        maker: Any,
+        accumulator: Accumulator,
     ) -> Tensor:
-        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
-        ctx.parameter, ctx.transposed, ctx.accumulator = weight, transposed, accumulator
+        ctx.save_for_backward(inputs if weight.requires_grad and maker is None else None, weight)
+        ctx.parameter, ctx.transposed, ctx.maker, ctx.accumulator = weight, transposed, maker, accumulator
         return functional.linear(inputs, (weight.T if transposed else weight).to(inputs.dtype), bias)
 
     @staticmethod
@@ -149,9 +173,11 @@ class _Product(torch.autograd.Function):
         to_inputs = gradient @ (weight.T if ctx.transposed else weight).to(gradient.dtype) if wants_inputs else None
         to_weight = None
         if wants_weight:
+            if inputs is None:
+                inputs = (ctx.maker._saved_self * ctx.maker._saved_other).to(gradient.dtype).reshape(len(gradient), -1)
             factors = (inputs.T, gradient) if ctx.transposed else (gradient.T, inputs)
             to_weight = ctx.accumulator.add_product(ctx.parameter, *factors)
-        return to_inputs, to_weight, gradient.sum(0) if wants_bias else None, None, None
+        return to_inputs, to_weight, gradient.sum(0) if wants_bias else None, None, None, None
 
 
 class _Lookup(torch.autograd.Function):

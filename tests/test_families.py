@@ -3,6 +3,7 @@
 import pytest
 
 from hf_parallel.plans.families import FAMILIES
+from hf_parallel.plans.resolve import resolve
 from tests.support import models
 from tests.support.parity import Case, assert_parity, largest_share, refusal
 
@@ -25,6 +26,11 @@ def assert_sharded(pool, case, layout):
     ranks = assert_parity(pool, case, layout)
     assert largest_share(ranks, case) < 0.68
     assert sum(rank["parameters"] for rank in ranks) / max(rank["parameters"] for rank in ranks) > 1.6
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "bart", "opt"])
+def test_attention_leaves_the_feed_forward_pair_of_its_block_split(family):
+    assert not [name for name, rule in resolve(models.tiny_model(family), {}, 2).items() if rule.reason]
 
 
 def test_every_plan_is_tested():

@@ -151,7 +151,9 @@ def test_activations_of_a_long_row_follow_from_short_ones(family, changes, autoc
     own = {parameter.data_ptr() for parameter in model.parameters()}
     kept = sum(tensor.untyped_storage().nbytes() for address, tensor in saved.items() if address not in own)
     into_the_head = length * 24 * (autocast or torch.float32).itemsize  # The chunked loss is estimated apart.
-    assert predicted.kept + predicted.casts + predicted.recasts + into_the_head == pytest.approx(kept, rel=0.02)
+    assert predicted.kept + predicted.remade + predicted.casts + predicted.recasts + into_the_head == pytest.approx(
+        kept, rel=0.02
+    )
 
 
 def test_rows_that_a_model_pads_are_measured_beyond_the_padding():

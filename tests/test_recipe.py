@@ -166,3 +166,19 @@ def test_smollm2_logs_the_same_losses_in_every_layout(tmp_path):
     for layout in ("pp=2", "tp=2", "cp=2"):
         losses, held_out, _ = run_recipe(tmp_path / "two", "--max_steps", 5, "--parallel_config", layout)
         assert_close([*losses, *held_out], [*expected, before, after], layout)
+
+
+def _steps_of_the_loop(folder, *flags, ranks):
+    code, output = launch("recipes/accelerate_loop.py", "--output_dir", folder, "--block_size", 32, *flags, ranks=ranks)
+    assert code == 0, output
+    return [[*map(float, found)] for found in re.findall(r"Step \d+: loss ([\d.]+), gradient norm ([\d.]+)", output)]
+
+
+@pytest.mark.sweep
+def test_the_hand_written_loop_resumes_and_logs_the_losses_of_one_process(tiny_llama, tmp_path):
+    flags = ["--model_name_or_path", tiny_llama, "--learning_rate", 0.01, "--max_steps", 5, "--save_steps", 3]
+    expected = _steps_of_the_loop(tmp_path / "one", *flags, ranks=1)
+    assert len(expected) == 5
+    assert_close(_steps_of_the_loop(tmp_path / "two", *flags, "--parallel_config", "pp=2", ranks=2), expected, "steps")
+    resumed = _steps_of_the_loop(tmp_path / "two", *flags, "--parallel_config", "tp=2", "--resume", ranks=2)
+    assert_close(resumed, expected[3:], "resumed steps")

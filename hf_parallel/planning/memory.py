@@ -89,7 +89,7 @@ def _load(setting: Setting, number: int, share: Share) -> _Load:
     working = _WIDEST_GRADIENTS * rows * largest.widest + _in_transit(setting, share)
     if setting.job.recomputes:
         activations += rows * blocks.output
-        one_block = rows * (largest.kept - no_scores * largest.scores) + largest.casts
+        one_block = rows * (largest.kept + largest.remade - no_scores * largest.scores) + largest.casts
         # Autocast caches its copies of trained weights until the forward pass ends.
         working = max(working + one_block, blocks.casts * share.whole.trained / max(share.whole.all, 1))
     else:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from hf_parallel.accumulating import is_product
+from hf_parallel.accumulating import is_kept_as_factors, is_product
 from hf_parallel.layout import Layout
 from hf_parallel.mesh import Axis
 from hf_parallel.modules import around_forward, embedding_of, on_output, stacks_of, tensors_in, without_adapters
@@ -50,6 +50,7 @@ class Part(NamedTuple):
     touched: float = 0  # by the operations of the forward pass that are not products
     sent: float = 0  # to tensor-parallel ranks in the forward pass
     kept: float = 0  # for the backward pass
+    remade: float = 0  # inputs of linear layers, which are not kept but under checkpointing
     scores: float = 0  # the part of `kept` that grows with the square of the length
     joints: float = 0  # inputs and outputs of trained linear layers: what a split backward pass keeps halfway
     widest: float = 0
@@ -165,8 +166,9 @@ class _Walk:
 
     def _run_product(self, layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         counts, (inputs, *_) = self._meter.counts, tensors_in((args, kwargs))
-        before, output = counts["casts"], forward(*args, **kwargs)
-        counts["casts"], counts["recasts"] = before, counts["recasts"] + counts["casts"] - before
+        before, output = counts.copy(), forward(*args, **kwargs)
+        for kept, spared in [("casts", "recasts"), *[("kept", "remade")] * is_kept_as_factors(inputs)]:
+            counts[kept], counts[spared] = before[kept], counts[spared] + counts[kept] - before[kept]
         if layer.weight.requires_grad and type(output) is torch.Tensor:
             counts["joints"] += output.nbytes + inputs.nbytes * (inputs is not self._last_inputs)
         self._last_inputs = inputs

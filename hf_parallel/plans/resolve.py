@@ -206,14 +206,15 @@ class _Resolver:
     def _clear(self, name: str, style: Style) -> None:
         """Make room for `style`. A region claims only its own layers; any other style, all below it."""
         for claimed in members(name, style) if isinstance(style, Region) else [name]:
-            self._clear_regions_around(claimed)
+            self._clear_regions_around(claimed, *[name] * isinstance(style, Region))
             for inner in [inner for inner in self.rules if is_within(inner, claimed)]:
                 del self.rules[inner]
 
-    def _clear_regions_around(self, name: str) -> None:
+    def _clear_regions_around(self, name: str, *coming: str) -> None:
+        """`coming` names a module that is about to get a rule."""
         for owner, region in list(self._regions_around(name)):
             # Attention below a block does not disturb the feed-forward region that the block itself holds.
-            elsewhere = any(is_within(name, other) and not is_within(owner, other) for other in self.rules)
+            elsewhere = any(is_within(name, other) and not is_within(owner, other) for other in (*self.rules, *coming))
             if not elsewhere or name in members(owner, region):
                 self._dissolve(owner, region, f"{generic(name)} has a style of its own")
 

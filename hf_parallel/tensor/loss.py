@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hf_parallel.accumulating import Accumulator
 from hf_parallel.collectives import join
 from hf_parallel.mesh import Axis
 from hf_parallel.modules import refuse_second_order
@@ -17,7 +18,7 @@ from hf_parallel.modules import refuse_second_order
 _CHUNK_LOGITS = {"cpu": 2**24}
 _ACCELERATOR_CHUNK_LOGITS = 2**27
 _FEWEST_CHUNK_TOKENS = 128
-AddProduct = Callable[[Tensor, Tensor], Tensor | None]
+Accumulation = tuple[Accumulator, Tensor]  # what adds to the gradient of the head's weight, and that parameter
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Logits:
     spans: list[range]  # each rank's part of the vocabulary
     most_targets: int | None = None  # a bound on those that are not ignored
     steps: tuple[Callable[[Tensor], Tensor], ...] = ()
-    add_to_gradient: AddProduct | None = None  # of the weight
+    accumulation: Accumulation | None = None
 
     @property
     def span(self) -> range:
@@ -60,7 +61,7 @@ class Logits:
         # With few tokens, the two factors of the weight's gradient are smaller than it. fp16 could not take the scale.
         keeps_factors = "weight" in wanted and 0 < len(targets) <= hidden.shape[-1] and self.dtype != torch.float16
         factors: list[Tensor] | None = None
-        if keeps_factors and self.add_to_gradient:
+        if keeps_factors and self.accumulation:
             factors = []
             del wanted["weight"]
         gradients = {name: torch.zeros_like(source, dtype=torch.float32) for name, source in wanted.items()}
@@ -84,8 +85,8 @@ class Logits:
                 if "bias" in wanted:
                     gradients["bias"] += grad_logits.sum(0, dtype=torch.float32)
         for name, source in wanted.items():
-            loss = loss + _KnownGradient.apply(source, gradients[name])
-        return loss + _KnownFactors.apply(self.weight, self.add_to_gradient, *factors) if factors else loss
+            loss = loss + _KnownGradient.apply(source, gradients[name], self.accumulation if name == "weight" else None)
+        return loss + _KnownFactors.apply(self.weight, self.accumulation, *factors) if factors else loss
 
     def _labelled(self, targets: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
         """Counting them would wait for a GPU. There `most_targets` are taken, and the spare ones get the target -1."""
@@ -146,23 +147,30 @@ class _KnownGradient(torch.autograd.Function):
     """Adds nothing to a loss but its gradient with respect to `source`."""
 
     @staticmethod
-    def forward(ctx: Any, source: Tensor, gradient: Tensor) -> Tensor:
+    def forward(ctx: Any, source: Tensor, gradient: Tensor, accumulation: Accumulation | None) -> Tensor:
         ctx.save_for_backward(gradient)
+        ctx.accumulation = accumulation
         return gradient.new_zeros(())
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, None, None]:
         refuse_second_order()
-        return ctx.saved_tensors[0] * scale, None
+        (gradient,) = ctx.saved_tensors
+        is_needed_again = torch._C._autograd._get_current_graph_task_keep_graph()
+        gradient = gradient * scale if is_needed_again else gradient.mul_(scale)
+        if ctx.accumulation:
+            accumulator, weight = ctx.accumulation
+            gradient = accumulator.add(weight, gradient)
+        return gradient, None, None
 
 
 class _KnownFactors(torch.autograd.Function):
     """The same for the weight, whose gradient is a sum of products: of the logits' gradient and the inputs, in turn."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, add_product: AddProduct, *factors: Tensor) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, accumulation: Accumulation, *factors: Tensor) -> Tensor:
         ctx.save_for_backward(*factors)
-        ctx.add_product = add_product
+        ctx.accumulator, ctx.parameter = accumulation
         return weight.new_zeros((), dtype=torch.float32)
 
     @staticmethod
@@ -170,6 +178,7 @@ class _KnownFactors(torch.autograd.Function):
         refuse_second_order()
         factors = ctx.saved_tensors
         terms = [
-            ctx.add_product(left.T, right * scale) for left, right in zip(factors[::2], factors[1::2], strict=True)
+            ctx.accumulator.add_product(ctx.parameter, left.T, right * scale)
+            for left, right in zip(factors[::2], factors[1::2], strict=True)
         ]
         return None if terms[0] is None else reduce(torch.add, terms), None, *[None] * len(factors)

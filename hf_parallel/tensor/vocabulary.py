@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -85,5 +84,5 @@ class Head:
             share(hidden, self._axis), layer.weight, layer.bias, dtype, self._axis, self._spans, self.most_targets
         )
         if self.accumulator and self.accumulator.takes(layer.weight):
-            logits = replace(logits, add_to_gradient=partial(self.accumulator.add_product, layer.weight))
+            logits = replace(logits, accumulation=(self.accumulator, layer.weight))
         return DeferredLogits.of(logits) if self.defers else logits.compute()
