@@ -43,8 +43,9 @@ class _InOrder(transformers.Trainer):
         return sampler
 
 
-def train(entrant: Entrant, settings: Settings, model: str) -> dict[str, Any]:
+def train(entrant: Entrant, settings: Settings, model: str, onednn: bool = True) -> dict[str, Any]:
     transformers.logging.set_verbosity_error()
+    torch.backends.mkldnn.enabled = onednn or not entrant.is_ours  # type: ignore[assignment]
     clock, data = Clock(), _samples(entrant, settings, AutoConfig.from_pretrained(model).vocab_size)
     run = _in_a_plain_loop if entrant.kind == "stock TP" else _in_the_trainer
     losses, norms = run(entrant, settings, model, data, clock)

@@ -2,6 +2,7 @@
 
 import platform
 import time
+from collections.abc import Callable
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
@@ -10,7 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from ranks import cores
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
+
+from hf_parallel.heap import keep_freed_memory
+from hf_parallel.products import times
 
 _ROUNDS, _PRODUCTS = 6, 4
 
@@ -26,15 +31,22 @@ def describe() -> dict[str, Any]:
     }
 
 
+@torch.no_grad()
 def matmul_limit() -> float:
-    """FLOP/s of all ranks on large square matrices, in their best round. A round ends when the last rank is done."""
+    """FLOP/s of all ranks on large square matrices, by torch's usual library or by the one that we would choose."""
+    return max(_best_rate(torch.mm), _best_rate(times))
+
+
+def _best_rate(multiply: Callable[[Tensor, Tensor], Tensor]) -> float:
+    """A round ends when the last rank is done."""
     device, dtype, side = ("cuda", torch.bfloat16, 8192) if torch.cuda.is_available() else ("cpu", torch.float32, 1536)
-    left, right, out = torch.randn(3, side, side, device=device, dtype=dtype)
+    left, right = torch.randn(2, side, side, device=device, dtype=dtype)
+    keep_freed_memory()
     ends = []
     for _ in range(_ROUNDS + 1):
         for _ in range(_PRODUCTS):
-            torch.mm(left, right, out=out)
-        float(out[0, 0])  # Reading a value waits for a GPU.
+            product = multiply(left, right)
+        float(product[0, 0])  # Reading a value waits for a GPU.
         dist.barrier()
         ends.append(time.perf_counter())
     return dist.get_world_size() * _PRODUCTS * 2 * side**3 / min(after - before for before, after in pairwise(ends))

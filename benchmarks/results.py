@@ -94,7 +94,9 @@ def markdown(contests: list[Contest], record: dict[str, Any]) -> str:
     earlier = sorted({f"{r['date']} at commit {r['commit']}" for r in results.values() if r.get("is_earlier")})
     parts = [
         f"{record['settings']['model']} on {record['hardware']}, at commit {record['commit']}. "
-        f"The matmul limit of {record['settings']['ranks']} ranks is {record['matmul_limit'] / 1e9:,.0f} GFLOP/s.",
+        f"The matmul limit of {record['settings']['ranks']} ranks is {record['matmul_limit'] / 1e9:,.0f} GFLOP/s."
+        + " Ours ran without oneDNN."
+        * record["without_onednn"],
         table(["contest", "entrant", "speed", "target", "fastest peer", "memory", "target", "leanest peer"], ratios),
         table(["work", "entrant", "seconds", "tokens a second", "of the limit", "peak MiB", "first loss"], figures),
         *([f"{_EARLIER} Not from this run, but from {' and '.join(earlier)}."] if earlier else []),

@@ -28,6 +28,7 @@ def parse() -> argparse.Namespace:
     add("--steps", type=int, help="that are timed; by default 2 on a CPU and 20 on GPUs")
     add("--rows-times", type=int, default=1, metavar="N", help="multiply the rows of batches, to fill a GPU")
     add("--length-times", type=float, default=1.0, metavar="X", help="multiply the lengths of rows")
+    add("--without-onednn", action="store_true", help="keep our CPU products on the library that the peers use")
     add("--output", type=Path, default=Path("outputs/speed"), help="the folder for speed.json, speed.md and speed.png")
     options = parser.parse_args()
     if (
@@ -75,7 +76,7 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
     device, steps = ("cuda", options.steps or 20) if machine["gpus"] else ("cpu", options.steps or 2)
     settings = Settings(options.model, options.ranks, device, steps, options.rows_times, options.length_times)
     chosen, running = choose(options, settings)
-    stamp = {"commit": commit(), "date": time.strftime("%Y-%m-%d %H:%M")}
+    stamp = {"commit": commit(), "date": time.strftime("%Y-%m-%d %H:%M"), "without_onednn": options.without_onednn}
     record = {**machine, **stamp, "settings": asdict(settings)}
     earlier = read_earlier(options.earlier, record) if options.earlier else {}
     found = {key: result for key, result in earlier.items() if key not in [entrant.key for entrant in running]}
@@ -92,7 +93,7 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
         model = model_for(settings.ranks if entrant.work.even_heads else 1)
         processes = 1 if entrant.kind == "one process" else settings.ranks
         try:
-            ranks = on_ranks(processes, "entrants.train", entrant, settings, model["path"])
+            ranks = on_ranks(processes, "entrants.train", entrant, settings, model["path"], not options.without_onednn)
             found[entrant.key] = result = results.summarise(entrant, settings, ranks, model, limit) | stamp
             news = f"{result['step_seconds']:.3g} s, {result['peak_bytes'] / 2**20:,.0f} MiB"
         except RankFailure as failure:

@@ -15,6 +15,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from hf_parallel.modules import around_forward, temporarily
+from hf_parallel.products import add_outer_products, outer_products, prefers_onednn, times
 
 Work = Callable[[], None]
 
@@ -62,9 +63,9 @@ class Accumulator:
         )
 
     def add_product(self, weight: Tensor, left: Tensor, right: Tensor) -> Tensor | None:
-        """Add `left @ right` to the weight's gradient. Returns what a backward function must still give autograd."""
+        """Add `left.T @ right` to the weight's gradient. Returns what a backward function must still give autograd."""
         if not self._is_ours:
-            return (left @ right).to(weight.dtype)
+            return outer_products(left, right).to(weight.dtype)
         if self._postponed is None:
             _add_product(weight, left, right)
         else:
@@ -91,7 +92,7 @@ class Accumulator:
             return forward(*args, **kwargs)
         (inputs,), bias, device = args, layer.bias, layer.weight.device.type
         is_mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        if not self.takes(layer.weight, frozen_too=is_mixed):
+        if not self.takes(layer.weight, frozen_too=is_mixed or prefers_onednn(layer.weight)):
             return forward(inputs)
         maker: Any = inputs.grad_fn if is_kept_as_factors(inputs) else None
         if maker is not None and maker._raw_saved_self.unpack_hook is not None:
@@ -140,13 +141,11 @@ def _is_plain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 @torch.no_grad()
 def _add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
     if weight.grad is None and weight.is_contiguous():
-        weight.grad = (left @ right).to(weight.dtype)
+        weight.grad = outer_products(left, right).to(weight.dtype)
     elif weight.grad is None:  # Optimizers want a gradient to be laid out like its weight.
-        weight.grad = torch.empty_like(weight).copy_(left @ right)
-    elif left.dtype == weight.grad.dtype:
-        weight.grad.addmm_(left, right)
+        weight.grad = torch.empty_like(weight).copy_(outer_products(left, right))
     else:
-        weight.grad.add_(left @ right)
+        add_outer_products(weight.grad, left, right)
 
 
 class _Product(torch.autograd.Function):
@@ -164,18 +163,19 @@ class _Product(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(inputs if weight.requires_grad and maker is None else None, weight)
         ctx.parameter, ctx.transposed, ctx.maker, ctx.accumulator = weight, transposed, maker, accumulator
-        return functional.linear(inputs, (weight.T if transposed else weight).to(inputs.dtype), bias)
+        return times(inputs, (weight if transposed else weight.T).to(inputs.dtype), bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
         wants_inputs, wants_weight, wants_bias, *_ = ctx.needs_input_grad
-        to_inputs = gradient @ (weight.T if ctx.transposed else weight).to(gradient.dtype) if wants_inputs else None
-        to_weight = None
+        to_inputs = to_weight = None
+        if wants_inputs:
+            to_inputs = times(gradient, (weight.T if ctx.transposed else weight).to(gradient.dtype))
         if wants_weight:
             if inputs is None:
                 inputs = (ctx.maker._saved_self * ctx.maker._saved_other).to(gradient.dtype).reshape(len(gradient), -1)
-            factors = (inputs.T, gradient) if ctx.transposed else (gradient.T, inputs)
+            factors = (inputs, gradient) if ctx.transposed else (gradient, inputs)
             to_weight = ctx.accumulator.add_product(ctx.parameter, *factors)
         return to_inputs, to_weight, gradient.sum(0) if wants_bias else None, None, None, None
 

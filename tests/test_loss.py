@@ -114,10 +114,11 @@ def _logit_rows(family, layout, folder):
     rows = [{**row, "labels": [-100] * 51 + row["input_ids"][51:]} for row in models.samples([251] * 4)]
     case = Case(family, config={"vocab_size": 4000}, batch=4, train_data=rows, eval_data=rows)
     trainer = case.trainer(folder, plugin_for(layout))
-    with LogitRows() as training:
-        trainer.train()
-    with LogitRows() as evaluation:
-        trainer.evaluate()
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # So all processors make the same calls.
+        with LogitRows() as training:
+            trainer.train()
+        with LogitRows() as evaluation:
+            trainer.evaluate()
     return training.rows, evaluation.rows
 
 

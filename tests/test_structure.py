@@ -39,7 +39,7 @@ LAYERS = [
     {"accumulating", "heads", "rehearsal"},
     {"collectives", "devices", "layout"},
     {"mesh", "config", "launch", "modules", "seeds"},
-    {"specs", "compat", "heap"},
+    {"specs", "compat", "heap", "products"},
 ]
 
 

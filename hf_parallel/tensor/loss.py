@@ -13,6 +13,7 @@ from hf_parallel.accumulating import Accumulator
 from hf_parallel.collectives import join
 from hf_parallel.mesh import Axis
 from hf_parallel.modules import refuse_second_order
+from hf_parallel.products import add_outer_products, spare_tokens, times
 
 # The most logits in one chunk. A GPU needs large chunks to stay busy; on a CPU they only cost memory.
 _CHUNK_LOGITS = {"cpu": 2**24}
@@ -75,11 +76,9 @@ class Logits:
                 )
                 loss += chunk_loss
                 if "hidden" in wanted:
-                    gradients["hidden"][chunk] = grad_logits @ weight
-                if "weight" in wanted and self.dtype == torch.float32:
-                    gradients["weight"].addmm_(grad_logits.T, inputs)
-                elif "weight" in wanted:
-                    gradients["weight"] += grad_logits.T @ inputs
+                    gradients["hidden"][chunk] = times(grad_logits, weight)
+                if "weight" in wanted:
+                    add_outer_products(gradients["weight"], grad_logits, inputs)
                 elif factors is not None:
                     factors += [grad_logits, inputs]
                 if "bias" in wanted:
@@ -89,13 +88,15 @@ class Logits:
         return loss + _KnownFactors.apply(self.weight, self.accumulation, *factors) if factors else loss
 
     def _labelled(self, targets: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
-        """Counting them would wait for a GPU. There `most_targets` are taken, and the spare ones get the target -1."""
+        """Counting them would wait for a GPU, so there `most_targets` are taken. Spare tokens get the target -1."""
         labelled, vocabulary = targets != ignore_index, f"the vocabulary of {self.shape[-1]} tokens"
         outside = labelled & ((targets < 0) | (targets >= self.shape[-1]))
         if targets.is_cpu:
             if outside.any():
                 raise IndexError(f"Target {int(targets[outside][0])} is outside {vocabulary}.")
-            return self.hidden[labelled], targets[labelled]
+            hidden, targets = self.hidden[labelled], targets[labelled]
+            spare = self._spare(len(targets))
+            return functional.pad(hidden, (0, 0, 0, spare)), functional.pad(targets, (0, spare), value=-1)
         taken = labelled.argsort(descending=True, stable=True)[: self.most_targets]
         torch._assert_async(~outside.any(), f"A target is outside {vocabulary}.")
         torch._assert_async(
@@ -104,16 +105,21 @@ class Logits:
         counts = labelled[taken]
         return self.hidden.index_select(0, taken).where(counts[:, None], 0), targets[taken].where(counts, -1)
 
+    def _spare(self, tokens: int) -> int:
+        """Tokens are cheaper to pad than their logits. But shards must agree, and may lie on unlike processors."""
+        return spare_tokens(tokens, self.weight) if self.axis.size == 1 else 0
+
     def _chunks(self, tokens: int) -> Iterator[slice]:
         # Every rank must cut alike, so the widest shard decides.
         most = _CHUNK_LOGITS.get(self.hidden.device.type, _ACCELERATOR_CHUNK_LOGITS) // len(self.spans[0])
         size = max(_FEWEST_CHUNK_TOKENS, min(most, -(-tokens // 4)))
+        size += self._spare(size)
         return (slice(start, start + size) for start in range(0, tokens, size))
 
     def _chunk_loss(
         self, inputs: Tensor, weight: Tensor, targets: Tensor, with_gradient: bool
     ) -> tuple[Tensor, Tensor]:
-        raw = functional.linear(inputs, weight, None if self.bias is None else self.bias.to(self.dtype))
+        raw = times(inputs, weight.T, None if self.bias is None else self.bias.to(self.dtype))
         with torch.set_grad_enabled(with_gradient):
             finished = self._finish(raw.requires_grad_(with_gradient))
         logits = finished.detach().float()
@@ -122,8 +128,10 @@ class Logits:
         columns = ((targets - self.span.start) * mine)[:, None]
         # Each shard's own softmax is one process's kernel, and rounds as that does. Its largest logit and its sum stay
         # apart: as one number near 100, where GPT-2's logits lie, they would lose digits.
-        logs, largest = logits.log_softmax(-1), logits.amax(-1)
-        parts = torch.stack([largest, -logs.amax(-1), logits.gather(1, columns)[:, 0].where(mine, 0)])
+        largest, target_logit = logits.amax(-1), logits.gather(1, columns)[:, 0].where(mine, 0)
+        is_kept = finished.grad_fn is not None and logits.dtype == finished.dtype  # as a tanh keeps its output
+        logs = torch.log_softmax(logits, -1, out=None if is_kept else logits)
+        parts = torch.stack([largest, -logs.amax(-1), target_logit])
         all_largest, log_sums, target_logits = self.axis.stack(parts).unbind(1)
         top = all_largest.amax(0)
         masses = all_largest - top + log_sums
@@ -178,7 +186,7 @@ class _KnownFactors(torch.autograd.Function):
         refuse_second_order()
         factors = ctx.saved_tensors
         terms = [
-            ctx.accumulator.add_product(ctx.parameter, left.T, right * scale)
+            ctx.accumulator.add_product(ctx.parameter, left, right * scale)
             for left, right in zip(factors[::2], factors[1::2], strict=True)
         ]
         return None if terms[0] is None else reduce(torch.add, terms), None, *[None] * len(factors)

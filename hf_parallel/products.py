@@ -1,0 +1,91 @@
+"""Matrix products over tokens, by the faster of torch's two CPU libraries.
+
+Torch gives fp32 products to MKL, which leaves AVX-512 unused on AMD's processors. There oneDNN is twice as fast. The
+choice goes by the processor and not by a timing, so that a run repeats to the bit.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# oneDNN keeps half a megabyte for each shape that it has seen, so tokens come to it in a few sizes only.
+_MOST_TOKENS, _TOKEN_MULTIPLE = 256, 32
+_SMALLEST_MATRIX = 2**16  # Below it, the call costs more than it saves.
+_ROWS_AT_A_TIME = 2048  # of a sum, so that each term is still in the cache when it is added
+
+
+def times(tokens: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`tokens @ matrix + bias`."""
+    if not _suits_onednn(tokens, matrix):
+        return functional.linear(tokens, matrix.T, bias)
+    if len(tokens) <= _MOST_TOKENS and len(tokens) % _TOKEN_MULTIPLE == 0:
+        return _onednn(tokens, matrix, bias)
+    result = tokens.new_empty(len(tokens), matrix.shape[1])
+    for part, tile in zip(result.split(_MOST_TOKENS), _tiles(tokens), strict=True):
+        part.copy_(_onednn(tile, matrix, bias)[: len(part)])
+    return result
+
+
+def add_outer_products(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left.T @ right`, where both have a row for each token."""
+    if left.dtype != total.dtype:
+        total.add_(left.T @ right)
+    elif not _suits_onednn(left, total):
+        total.addmm_(left.T, right)
+    else:
+        for left_tile, right_tile in zip(_tiles(left), _tiles(right.contiguous()), strict=True):
+            for rows, factor in zip(total.split(_ROWS_AT_A_TIME), left_tile.T.split(_ROWS_AT_A_TIME), strict=True):
+                rows.add_(_onednn(factor, right_tile))
+
+
+def outer_products(left: Tensor, right: Tensor) -> Tensor:
+    """`left.T @ right`."""
+    if not (left.is_cpu and _suits_onednn(left, total := left.new_empty(left.shape[1], right.shape[1]))):
+        return left.T @ right
+    add_outer_products(total.zero_(), left, right)
+    return total
+
+
+def spare_tokens(count: int, matrix: Tensor) -> int:
+    """How many must be added to `count` tokens for their product with `matrix` to need no padded copy."""
+    return -count % _TOKEN_MULTIPLE if count >= _TOKEN_MULTIPLE and prefers_onednn(matrix) else 0
+
+
+def prefers_onednn(matrix: Tensor) -> bool:
+    """The operator is very slow on a matrix with gaps."""
+    return (
+        matrix.is_cpu
+        and matrix.dtype == torch.float32
+        and matrix.numel() >= _SMALLEST_MATRIX
+        and (matrix.is_contiguous() or matrix.T.is_contiguous())
+        and bool(torch.backends.mkldnn.enabled)
+        and _is_mkl_slow()
+    )
+
+
+@cache
+def _is_mkl_slow() -> bool:
+    processors = Path("/proc/cpuinfo")
+    is_amd = processors.exists() and "AuthenticAMD" in processors.read_text()
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return is_amd and has_both and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _suits_onednn(tokens: Tensor, matrix: Tensor) -> bool:
+    """The operator has no derivative."""
+    return prefers_onednn(matrix) and len(tokens) >= _TOKEN_MULTIPLE and not torch.is_grad_enabled()
+
+
+def _tiles(tokens: Tensor) -> Iterator[Tensor]:
+    for tile in tokens.split(_MOST_TOKENS):
+        spare = -len(tile) % _TOKEN_MULTIPLE
+        yield functional.pad(tile, (0, 0, 0, spare)) if spare else tile
+
+
+def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
