@@ -15,7 +15,6 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_parallel.heap import keep_freed_memory
-from hf_parallel.products import times
 
 _ROUNDS, _PRODUCTS = 6, 4
 
@@ -33,8 +32,13 @@ def describe() -> dict[str, Any]:
 
 @torch.no_grad()
 def matmul_limit() -> float:
-    """FLOP/s of all ranks on large square matrices, by torch's usual library or by the one that we would choose."""
-    return max(_best_rate(torch.mm), _best_rate(times))
+    """FLOP/s of all ranks on large square matrices, on a CPU by the faster of torch's two libraries."""
+    has_onednn = not torch.cuda.is_available() and torch.backends.mkldnn.is_available()
+    return max(map(_best_rate, [torch.mm, _by_onednn] if has_onednn else [torch.mm]))
+
+
+def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
 
 
 def _best_rate(multiply: Callable[[Tensor, Tensor], Tensor]) -> float:
