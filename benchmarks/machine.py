@@ -34,7 +34,7 @@ def describe() -> dict[str, Any]:
 def matmul_limit() -> float:
     """FLOP/s of all ranks on large square matrices, on a CPU by the faster of torch's two libraries."""
     has_onednn = not torch.cuda.is_available() and torch.backends.mkldnn.is_available()
-    return max(map(_best_rate, [torch.mm, _by_onednn] if has_onednn else [torch.mm]))
+    return max(_best_rate(torch.mm), _best_rate(_by_onednn) if has_onednn else 0)
 
 
 def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
