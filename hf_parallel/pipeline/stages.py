@@ -5,7 +5,7 @@ received, and NaN for those that nothing here should need. The pass ends after t
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -29,6 +29,7 @@ from hf_parallel.pipeline.cutting import Cutting
 from hf_parallel.pipeline.flow import Result
 from hf_parallel.pipeline.graph import derives_from
 from hf_parallel.pipeline.relay import Relay
+from hf_parallel.pipeline.slots import Slots, holding
 from hf_parallel.seeds import draw, seeded
 
 _INSTEAD = "Use dp_shard_size or tp_size."
@@ -55,18 +56,6 @@ class _EndOfStage(Exception):
     pass
 
 
-class _Slot(nn.Module):
-    """Takes a block's place in its list. Models read attributes of their blocks, and get those of the real one."""
-
-    def __init__(self, block: nn.Module, forward: Callable[..., Any], *, holds: bool) -> None:
-        super().__init__()
-        self.forward = forward
-        (self._modules if holds else vars(self))["block"] = block
-
-    def __getattr__(self, name: str) -> Any:
-        return self._modules["block"] if name == "block" else getattr(self.block, name)
-
-
 class Stages:
     """Drops the parameters of other ranks, and runs the stages of this one."""
 
@@ -84,8 +73,8 @@ class Stages:
         self._lost = torch.zeros((), dtype=torch.bool, device=device)
         self._absent = Absent(model, device)
         self._tower_outputs: dict[nn.Module, Any] = {}
-        self._original = {block.stack: dict(block.stack._modules) for block in self._blocks}
-        self._slots = [self._lists(places) for places in cutting.stages]
+        self._slots = Slots(self._blocks, self._call)
+        self._lists = [self._slots.lists(places) for places in cutting.stages]
 
     def holders(self) -> dict[Tensor, tuple[int, ...]]:
         """The pipeline ranks that need each parameter, and each buffer of a block."""
@@ -109,15 +98,14 @@ class Stages:
                 if parameter in unseen:
                     owner.register_forward_pre_hook(self._check_not_needed)
         self._outside_blocks = [(holders[parameter][0], places) for parameter, places in outside.items()]
-        for stack, slots in self._lists(self._my_places()).items():
-            stack._modules.update({key: slot for key, slot in slots.items() if not slot._modules})
+        self._slots.drop_all_but(self._my_places())
         for block in self.cutting.flow.idle:
             around_forward(block, partial(self._run_tower_block, block))
 
     @contextmanager
     def all_modules(self) -> Iterator[None]:
         """In the body the model has every module and parameter, those of other ranks on the meta device."""
-        with self._absent.as_parameters(), self._holding(self._original):
+        with self._absent.as_parameters(), holding(self._slots.original):
             yield
 
     def run(
@@ -134,7 +122,7 @@ class Stages:
         try:
             with (
                 temporarily(self, "_pass", running),
-                self._holding(self._slots[stage]),
+                holding(self._lists[stage]),
                 self._absent.with_dtypes(),
                 torch.set_grad_enabled(torch.is_grad_enabled() and not is_frozen),
             ):
@@ -166,7 +154,7 @@ class Stages:
                 for owner, name in places:
                     if name in vars(owner):
                         stack.enter_context(temporarily(owner, name, weight))
-            stack.enter_context(self._holding(self._lists(self._my_places())))
+            stack.enter_context(holding(self._slots.lists(self._my_places())))
             stack.enter_context(self._absent.with_dtypes())
             stack.enter_context(temporarily(self, "_relay", relay))
             stack.enter_context(torch.no_grad())
@@ -191,23 +179,6 @@ class Stages:
     def _my_places(self) -> list[int]:
         stages = zip(self.cutting.stages, self.cutting.ranks, strict=True)
         return [place for places, rank in stages if rank == self._rank for place in places]
-
-    def _lists(self, held: Sequence[int]) -> dict[nn.ModuleList, dict[str, Any]]:
-        slots = {
-            block.module: _Slot(block.module, partial(self._call, place), holds=place in held)
-            for place, block in enumerate(self._blocks)
-        }
-        return {
-            stack: {key: slots[block] for key, block in blocks.items() if block in slots}
-            for stack, blocks in self._original.items()
-        }
-
-    @contextmanager
-    def _holding(self, lists: Mapping[nn.ModuleList, Mapping[str, Any]]) -> Iterator[None]:
-        with ExitStack() as swaps:
-            for stack, blocks in lists.items():
-                swaps.enter_context(temporarily(stack, "_modules", {**stack._modules, **blocks}))
-            yield
 
     def _call(self, place: int, /, *args: Any, **kwargs: Any) -> Any:
         running, block = self._pass, self._blocks[place]
