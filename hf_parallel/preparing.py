@@ -11,6 +11,7 @@ from hf_parallel.config import ParallelConfig
 from hf_parallel.generation import allow_direct_calls
 from hf_parallel.parallelize import ParallelModel
 from hf_parallel.pipeline.cutting import Window
+from hf_parallel.training.clipping import refuse_clipping_by_shares
 from hf_parallel.verification.untested import check_if_untested
 from hf_parallel.weights.export import save_pretrained_collectively
 
@@ -45,6 +46,7 @@ def prepare_model(
         parallel = ParallelModel(model, config, device, timeout, window, optimizer)
         save_pretrained_collectively(parallel.weights)
         allow_direct_calls(parallel)
+        refuse_clipping_by_shares(parallel.weights)
         setattr(model, _PREPARED, parallel)
     if parallel.module is not model:
         raise ValueError(

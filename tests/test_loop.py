@@ -4,6 +4,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from torch.nn.functional import cross_entropy
+from torch.nn.utils import clip_grad_norm_
 from torch.utils.data import DataLoader
 
 from tests.support import models
@@ -126,3 +127,25 @@ def test_what_would_go_wrong_silently_is_refused(pool, misuse, message):
         misuse(plugin_for("tp=2").prepare(accelerator, model), accelerator, model)
 
     assert message in pool.refusal(2, run)
+
+
+def _clipped_by_torch(layout, choose):
+    accelerator, model = Accelerator(), models.tiny_model()
+    loop = plugin_for(layout).prepare(accelerator, model)
+    loop.backward([_batch()])
+    whole = accelerator.clip_grad_norm_(model.parameters(), float("inf"))
+    norm = clip_grad_norm_(choose(model), 1e-3)
+    return float(whole), float(getattr(norm, "full_tensor", norm.clone)())
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "pp=2"])
+def test_torchs_own_clipping_is_refused_where_it_would_see_a_share(pool, layout):
+    assert "accelerator.clip_grad_norm_" in pool.refusal(2, _clipped_by_torch, layout, torch.nn.Module.parameters)
+    for whole, of_one in pool.run(2, _clipped_by_torch, layout, lambda model: min(model.parameters(), key=torch.numel)):
+        assert 0 < of_one < whole
+
+
+@pytest.mark.parametrize("layout", ["cp=2", "dp_shard=2"])
+def test_and_is_right_elsewhere(pool, layout):
+    for whole, by_torch in pool.run(2, _clipped_by_torch, layout, torch.nn.Module.parameters):
+        assert by_torch == pytest.approx(whole, rel=1e-4)
