@@ -138,3 +138,11 @@ def test_the_pretence_sees_waits_and_mixed_devices():
         assert (gpu.waits.total(), gpu.mixed.total()) == (1, 0)
         merge_sequence([on_host[:2], values[:2]])
         assert gpu.mixed.total() == 1
+
+
+def test_the_pretence_goes_on_in_a_backward_pass():
+    weight, seen = torch.ones(3, requires_grad=True), []
+    weight.register_hook(lambda gradient: seen.append(weight.is_cpu))
+    with pretend_gpu():
+        weight.sum().backward()
+    assert seen == [False]

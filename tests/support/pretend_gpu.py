@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 import hf_parallel
-from hf_parallel.modules import function_name, tensors_in
+from hf_parallel.modules import function_name, temporarily, tensors_in
 from hf_parallel.tensor.deferred import DeferredLogits
 
 _PACKAGE, _TORCH = (str(Path(module.__file__).parent) for module in (hf_parallel, torch))
@@ -52,8 +52,8 @@ class PretendGpu(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, function_name(func)
         if name in ("backward", "grad") and "__get__" not in repr(func):
-            with self:  # A mode is off while it handles a call, and this one runs our backward functions.
-                return redispatch_function(func, types, args, kwargs)
+            with temporarily(torch.autograd, "_engine_run_backward", self._run_backward):
+                return func(*args, **kwargs)
         if func is torch.nn.functional.cross_entropy and isinstance(args[0], DeferredLogits):
             with self:
                 return DeferredLogits.__torch_function__(func, types, args, kwargs)
@@ -79,6 +79,10 @@ class PretendGpu(TorchFunctionMode):
             for tensor in tensors_in(result):
                 vars(tensor)["_on_host"] = True
         return result
+
+    def _run_backward(self, *args, **kwargs):
+        with self:  # A mode is off while it handles a call, and this one runs our backward functions.
+            return torch.autograd.graph._engine_run_backward(*args, **kwargs)
 
     def _target(self, name, args, kwargs):
         """Whether the call asks for the device, or None if it names none."""
