@@ -92,11 +92,10 @@ class Accumulator:
             return forward(*args, **kwargs)
         (inputs,), bias, device = args, layer.bias, layer.weight.device.type
         is_mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        if not self.takes(layer.weight, frozen_too=is_mixed or prefers_onednn(layer.weight)):
+        frozen_too = is_mixed or (type(layer.weight) is nn.Parameter and prefers_onednn(layer.weight))
+        if not self.takes(layer.weight, frozen_too=frozen_too):
             return forward(inputs)
-        maker: Any = inputs.grad_fn if is_kept_as_factors(inputs) else None
-        if maker is not None and maker._raw_saved_self.unpack_hook is not None:
-            maker = None  # Under checkpointing, a saved tensor may be read only once.
+        maker = inputs.grad_fn if is_kept_as_factors(inputs) and _can_be_read_early(inputs.grad_fn) else None
         if is_mixed:
             dtype = torch.get_autocast_dtype(device)
             inputs, bias = inputs.to(dtype), None if bias is None else bias.to(dtype)
@@ -132,6 +131,13 @@ def only_accumulates(layer: nn.Module) -> bool:
     """Whether an `Accumulator` is all that stands around the layer's own `forward`."""
     wrapper = getattr(getattr(layer.forward, "func", None), "func", None)
     return isinstance(getattr(wrapper, "__self__", None), Accumulator)
+
+
+def _can_be_read_early(maker: Any) -> bool:
+    """Under checkpointing a saved tensor may be read only once, and FSDP frees a block's weights until its turn."""
+    if maker._raw_saved_self.unpack_hook is not None:
+        return False
+    return all(factor.untyped_storage().nbytes() for factor in (maker._saved_self, maker._saved_other))
 
 
 def _is_plain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -5,6 +5,7 @@ import tempfile
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from hf_parallel.accumulating import Accumulator
 from hf_parallel.training import gradients, overlap
@@ -131,3 +132,16 @@ def test_but_not_if_a_weight_is_reached_twice(pool):
     args = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": True}}
     case = Case(prepare=_sharing_an_mlp, args=args)
     assert not any(map(any, pool.run(2, _sums_started_in_backward, case, "dp_replicate=2")))
+
+
+def _with_rms_norms(model):
+    for module in list(model.modules()):
+        if isinstance(getattr(module, "LayerNorm", None), torch.nn.LayerNorm):
+            module.LayerNorm = LlamaRMSNorm(model.config.hidden_size)
+    return model
+
+
+@pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2,dp_shard=2"])
+def test_a_product_with_a_weight_that_fsdp_has_freed_is_kept(pool, layout):
+    """The last block ends in a norm, and the head's first layer reads its output."""
+    assert_parity(pool, Case("bert", prepare=_with_rms_norms), layout)
