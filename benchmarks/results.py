@@ -36,7 +36,8 @@ def disagreements(contests: list[Contest], results: Results, settings: Settings)
     for entrant in sorted(entrants_in(contests, results), key=lambda entrant: entrant.option == "group_by_length"):
         first = firsts.setdefault(entrant.work, entrant)
         mine, theirs = results[entrant.key], results[first.key]
-        steps = settings.warm_up if entrant.option == "group_by_length" != first.option else None
+        has_other_batches = entrant.option == "group_by_length" and first.option != "group_by_length"
+        steps = settings.warm_up if has_other_batches else None
         pairs = zip(mine["losses"][:steps], theirs["losses"][:steps], strict=True)
         if not all(math.isclose(*pair, rel_tol=tolerance) for pair in pairs):
             yield f"`{entrant.key}` has the losses {mine['losses']}, but `{first.key}` has {theirs['losses']}."
@@ -94,9 +95,7 @@ def markdown(contests: list[Contest], record: dict[str, Any]) -> str:
     earlier = sorted({f"{r['date']} at commit {r['commit']}" for r in results.values() if r.get("is_earlier")})
     parts = [
         f"{record['settings']['model']} on {record['hardware']}, at commit {record['commit']}. "
-        f"The matmul limit of {record['settings']['ranks']} ranks is {record['matmul_limit'] / 1e9:,.0f} GFLOP/s."
-        + " Ours ran without oneDNN."
-        * record["without_onednn"],
+        f"The matmul limit of {record['settings']['ranks']} ranks is {record['matmul_limit'] / 1e9:,.0f} GFLOP/s.",
         table(["contest", "entrant", "speed", "target", "fastest peer", "memory", "target", "leanest peer"], ratios),
         table(["work", "entrant", "seconds", "tokens a second", "of the limit", "peak MiB", "first loss"], figures),
         *([f"{_EARLIER} Not from this run, but from {' and '.join(earlier)}."] if earlier else []),
@@ -130,7 +129,9 @@ def plot(contests: list[Contest], results: Results, path: Path) -> None:
 
 
 def _marked(entrant: Entrant, results: Results) -> str:
-    return f"{entrant.name} {_EARLIER}" if results[entrant.key].get("is_earlier") else entrant.name
+    result = results[entrant.key]
+    name = entrant.name + ", without oneDNN" * (entrant.is_ours and result.get("without_onednn", False))
+    return f"{name} {_EARLIER}" if result.get("is_earlier") else name
 
 
 def _ratio(ratio: float, target: float | None, peer: str, *, at_least: bool) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -34,10 +35,14 @@ def parse() -> argparse.Namespace:
     if (
         options.ranks < 2
         or options.rows_times < 1
-        or options.length_times <= 0
+        or not 0 < options.length_times < math.inf
         or (options.steps is not None and options.steps < 1)
     ):
         parser.error("--ranks must be at least 2, and --steps, --rows-times and --length-times positive.")
+    try:
+        options.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"--output must be a folder: {error}")
     return options
 
 
@@ -82,7 +87,6 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
     found = {key: result for key, result in earlier.items() if key not in [entrant.key for entrant in running]}
     limit = min(on_ranks(settings.ranks, "machine.matmul_limit"))
     record |= {"matmul_limit": limit, "results": found}
-    options.output.mkdir(parents=True, exist_ok=True)
 
     @cache
     def model_for(divisor: int) -> Any:

@@ -42,8 +42,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--config", default=str(Path(__file__).with_name("tiny_llama.json")), help="of the model")
     options = parser.parse_args()
-    if options.steps < 8:
-        parser.error("--steps must be at least 8.")
+    if options.steps < 8 or options.ranks < 2:
+        parser.error("--steps must be at least 8, and --ranks at least 2.")
     # Torch keeps a record of its latest collectives. That is bounded, but takes hundreds of steps to fill.
     os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
     print(table(["layout", "ms for a step: early, late", "MiB in use", "MiB reserved", "new objects a step", ""], []))

@@ -44,9 +44,10 @@ def add_outer_products(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 def outer_products(left: Tensor, right: Tensor) -> Tensor:
     """`left.T @ right`."""
-    if not (left.is_cpu and _suits_onednn(left, total := left.new_empty(left.shape[1], right.shape[1]))):
+    if not _is_onednn_faster(left):
         return left.T @ right
-    add_outer_products(total.zero_(), left, right)
+    total = left.new_zeros(left.shape[1], right.shape[1])
+    add_outer_products(total, left, right)
     return total
 
 
@@ -56,15 +57,12 @@ def spare_tokens(count: int, matrix: Tensor) -> int:
 
 
 def prefers_onednn(matrix: Tensor) -> bool:
-    """The operator is very slow on a matrix with gaps."""
-    return (
-        matrix.is_cpu
-        and matrix.dtype == torch.float32
-        and matrix.numel() >= _SMALLEST_MATRIX
-        and (matrix.is_contiguous() or matrix.T.is_contiguous())
-        and bool(torch.backends.mkldnn.enabled)
-        and _is_mkl_slow()
-    )
+    is_dense = matrix.is_contiguous() or matrix.T.is_contiguous()  # Else its operator is very slow.
+    return _is_onednn_faster(matrix) and matrix.numel() >= _SMALLEST_MATRIX and is_dense
+
+
+def _is_onednn_faster(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype == torch.float32 and bool(torch.backends.mkldnn.enabled) and _is_mkl_slow()
 
 
 @cache
@@ -76,8 +74,8 @@ def _is_mkl_slow() -> bool:
 
 
 def _suits_onednn(tokens: Tensor, matrix: Tensor) -> bool:
-    """The operator has no derivative."""
-    return prefers_onednn(matrix) and len(tokens) >= _TOKEN_MULTIPLE and not torch.is_grad_enabled()
+    needs_derivative = torch.is_grad_enabled()  # which its operator lacks
+    return prefers_onednn(matrix) and len(tokens) >= _TOKEN_MULTIPLE and not needs_derivative
 
 
 def _tiles(tokens: Tensor) -> Iterator[Tensor]:

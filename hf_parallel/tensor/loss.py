@@ -60,10 +60,10 @@ class Logits:
             name: x for name, x in sources.items() if x is not None and x.requires_grad and torch.is_grad_enabled()
         }
         # With few tokens, the two factors of the weight's gradient are smaller than it. fp16 could not take the scale.
-        keeps_factors = "weight" in wanted and 0 < len(targets) <= hidden.shape[-1] and self.dtype != torch.float16
-        factors: list[Tensor] | None = None
-        if keeps_factors and self.accumulation:
-            factors = []
+        has_few_tokens = 0 < len(targets) <= hidden.shape[-1] and self.dtype != torch.float16
+        keeps_factors = "weight" in wanted and has_few_tokens and self.accumulation is not None
+        with_gradient, factors = bool(wanted), []
+        if keeps_factors:
             del wanted["weight"]
         gradients = {name: torch.zeros_like(source, dtype=torch.float32) for name, source in wanted.items()}
         with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
@@ -71,15 +71,13 @@ class Logits:
             loss = hidden.new_zeros((), dtype=torch.float32)
             for chunk in self._chunks(len(targets)):
                 inputs = hidden[chunk].to(self.dtype)
-                chunk_loss, grad_logits = self._chunk_loss(
-                    inputs, weight, targets[chunk], bool(wanted) or keeps_factors
-                )
+                chunk_loss, grad_logits = self._chunk_loss(inputs, weight, targets[chunk], with_gradient)
                 loss += chunk_loss
                 if "hidden" in wanted:
                     gradients["hidden"][chunk] = times(grad_logits, weight)
                 if "weight" in wanted:
                     add_outer_products(gradients["weight"], grad_logits, inputs)
-                elif factors is not None:
+                elif keeps_factors:
                     factors += [grad_logits, inputs]
                 if "bias" in wanted:
                     gradients["bias"] += grad_logits.sum(0, dtype=torch.float32)
