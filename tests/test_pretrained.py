@@ -1,5 +1,7 @@
 """Real checkpoints equal one process under tensor parallelism."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from torch.nn.functional import cross_entropy
 from hf_parallel import ParallelPlugin
 from hf_parallel.layout import index, whole
 from tests.support import models
+from tests.support.libraries import two_ranks_multiplying
 from tests.support.parity import Case, assert_close, assert_parity, largest_share, reference, run_case
 from tests.test_dropout import with_dropout
 
@@ -26,10 +29,31 @@ def pretrained(family, dtype=torch.float32, **fields):
 
 
 @pytest.mark.pretrained
-@pytest.mark.parametrize("family", ["bert", "t5"])
-def test_equals_one_process(pool, family):
-    case = pretrained(family)
+def test_bert_equals_one_process(pool):
+    case = pretrained("bert")
     assert largest_share(assert_parity(pool, case, "tp=2"), case) < 0.52
+
+
+@pytest.mark.pretrained
+def test_t5_equals_one_process_on_the_same_library(pool):
+    """In the second step one ReLU's input is within rounding of zero, and oneDNN can put it on the other side."""
+    case = pretrained("t5")
+    with two_ranks_multiplying(pool, with_onednn=False):
+        assert largest_share(assert_parity(pool, case, "tp=2"), case) < 0.52
+
+
+@pytest.mark.pretrained
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="This torch has no oneDNN.")
+def test_t5_with_rounded_relus_equals_one_process_on_another_library(pool):
+    def load_rounded(tiny):
+        model = pretrained("t5").prepare(tiny)
+        for module in list(model.modules()):
+            if isinstance(getattr(module, "act", None), torch.nn.ReLU):
+                module.act = torch.nn.Softplus(beta=5)
+        return model
+
+    with two_ranks_multiplying(pool, with_onednn=True):
+        assert_parity(pool, replace(pretrained("t5"), prepare=load_rounded), "tp=2")
 
 
 @pytest.mark.pretrained

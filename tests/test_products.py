@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_parallel import products
 from tests.support import models
+from tests.support.libraries import two_ranks_multiplying
 from tests.support.parity import Case, assert_parity
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="This torch has no oneDNN.")
@@ -70,22 +71,7 @@ def test_what_onednn_cannot_do_stays_with_torch(monkeypatch):
     assert not shapes.seen
 
 
-_ON_RANKS = pytest.MonkeyPatch()
-
-
-def _choose_onednn_for_any_matrix():
-    _ON_RANKS.setattr(products, "_is_mkl_slow", lambda: True)
-    _ON_RANKS.setattr(products, "_SMALLEST_MATRIX", 1)
-
-
-def _choose_as_usual():
-    _ON_RANKS.undo()
-
-
 @pytest.mark.parametrize(("family", "layout"), [("llama", "pp=2"), ("gpt2", "tp=2"), ("qwen2", "dp_shard=2")])
 def test_training_equals_one_process(pool, family, layout):
-    pool.run(2, _choose_onednn_for_any_matrix)
-    try:
+    with two_ranks_multiplying(pool, with_onednn=True):
         assert_parity(pool, Case(family, train_data=models.samples([40, 64, 33, 57] * 6)), layout)
-    finally:
-        pool.run(2, _choose_as_usual)
