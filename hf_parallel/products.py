@@ -1,7 +1,7 @@
 """Matrix products over tokens, by the faster of torch's two CPU libraries.
 
-Torch gives fp32 products to MKL, which leaves AVX-512 unused on AMD's processors. There oneDNN is twice as fast. The
-choice goes by the processor and not by a timing, so that a run repeats to the bit.
+Torch gives fp32 products to MKL, which leaves AVX-512 unused on AMD's processors. There oneDNN is from 1.2 (Zen 4) to
+2 times (Zen 5) as fast. The choice goes by the processor and not by a timing, so that a run repeats to the bit.
 """
 
 from collections.abc import Iterator
