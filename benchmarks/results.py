@@ -29,6 +29,13 @@ def summarise(entrant: Entrant, settings: Settings, ranks: list[Any], flops: dic
     }
 
 
+def over_rounds(rounds: list[dict[str, Any]]) -> dict[str, Any]:
+    """The fastest round, with the highest peak of any."""
+    fastest = min(rounds, key=lambda result: result["step_seconds"])
+    peak = max(result["peak_bytes"] for result in rounds)
+    return {**fastest, "peak_bytes": peak, "round_seconds": [result["step_seconds"] for result in rounds]}
+
+
 def disagreements(contests: list[Contest], results: Results, settings: Settings) -> Iterator[str]:
     """Entrants are held to the first that did the same work. One that regroups the data can be only in the warm-up."""
     tolerance = 2e-2 if settings.on_gpus else 1e-4
@@ -83,7 +90,7 @@ def markdown(contests: list[Contest], record: dict[str, Any]) -> str:
         [
             str(entrant.work),
             _marked(entrant, results),
-            " / ".join(f"{seconds:.3g}" for seconds in result["seconds"][:3]),
+            " / ".join(f"{seconds:.3g}" for seconds in result["seconds"][:4]),
             f"{result['tokens_per_second']:,.0f}",
             f"{result['share_of_limit']:.0%}",
             f"{result['peak_bytes'] / 2**20:,.0f}",

@@ -27,6 +27,7 @@ def parse() -> argparse.Namespace:
     add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a Hub name, a folder, or a config file")
     add("--ranks", type=int, default=2)
     add("--steps", type=int, help="that are timed; by default 2 on a CPU and 20 on GPUs")
+    add("--rounds", type=int, default=1, help="give every entrant this many turns, if the machine's speed varies")
     add("--rows-times", type=int, default=1, metavar="N", help="multiply the rows of batches, to fill a GPU")
     add("--length-times", type=float, default=1.0, metavar="X", help="multiply the lengths of rows")
     add("--without-onednn", action="store_true", help="keep our CPU products on the library that the peers use")
@@ -34,11 +35,11 @@ def parse() -> argparse.Namespace:
     options = parser.parse_args()
     if (
         options.ranks < 2
-        or options.rows_times < 1
+        or min(options.rounds, options.rows_times) < 1
         or not 0 < options.length_times < math.inf
         or (options.steps is not None and options.steps < 1)
     ):
-        parser.error("--ranks must be at least 2, and --steps, --rows-times and --length-times positive.")
+        parser.error("--ranks must be at least 2, and --steps, --rounds, --rows-times and --length-times positive.")
     try:
         options.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -93,12 +94,14 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
         return on_ranks(1, "machine.prepare_model", settings.model, divisor, str(scratch / str(divisor)))[0]
 
     failures = []
-    for entrant in running:
+    rounds: dict[Entrant, list[dict[str, Any]]] = {entrant: [] for entrant in running}
+    for entrant in running * options.rounds:
         model = model_for(settings.ranks if entrant.work.even_heads else 1)
         processes = 1 if entrant.kind == "one process" else settings.ranks
         try:
             ranks = on_ranks(processes, "entrants.train", entrant, settings, model["path"], not options.without_onednn)
-            found[entrant.key] = result = results.summarise(entrant, settings, ranks, model, limit) | stamp
+            rounds[entrant].append(result := results.summarise(entrant, settings, ranks, model, limit) | stamp)
+            found[entrant.key] = results.over_rounds(rounds[entrant])
             news = f"{result['step_seconds']:.3g} s, {result['peak_bytes'] / 2**20:,.0f} MiB"
         except RankFailure as failure:
             news = str(failure)

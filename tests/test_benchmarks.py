@@ -31,7 +31,9 @@ def test_every_entrant_trains_alike_and_earlier_results_are_marked(tmp_path):
     assert not any(verdict["absent"] for verdict in record["verdicts"])
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 
-    (verdict,) = _speed(tmp_path, "dp", "--only", "ours", "--earlier", tmp_path / "speed.json")["verdicts"]
+    record = _speed(tmp_path, "dp", "--only", "ours", "--rounds", "2", "--earlier", tmp_path / "speed.json")
+    assert len(record["results"]["short: ours, dp_replicate=2"]["round_seconds"]) == 2
+    (verdict,) = record["verdicts"]
     assert verdict["speed"]["peer"].endswith("†")
     assert "†" not in verdict["ours"]
     assert "Not from this run" in (tmp_path / "speed.md").read_text()
@@ -51,6 +53,11 @@ def test_we_meet_the_fastest_peer_for_speed_and_the_leanest_for_memory():
     (verdict,) = results.verdicts([contest], found)
     assert verdict["speed"] == {"ratio": 1.05, "target": 1.1, "met": False, "peer": fast.name}
     assert verdict["memory"] == {"ratio": 0.5, "target": 0.6, "met": True, "peer": lean.name}
+
+
+def test_the_fastest_round_counts_with_the_highest_peak():
+    rounds = [{"step_seconds": seconds, "peak_bytes": peak} for seconds, peak in [(3, 9), (2, 7), (4, 8)]]
+    assert results.over_rounds(rounds) == {"step_seconds": 2, "peak_bytes": 9, "round_seconds": [3, 2, 4]}
 
 
 @pytest.mark.parametrize("change", [{"losses": [3.0, 2.0, 1.001]}, {"first_norm": 2.0}])
