@@ -17,14 +17,14 @@ from ranks import measure, report, reset_peak, resident_bytes
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from hf_parallel import ParallelPlugin, Trainer, TrainingArguments
-from hf_parallel.context import split
+from hf_parallel.context_parallel import load_balance
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}
 LENGTHS = (2048, 4096, 10240, 20480)
 CONFIG = LlamaConfig(**SHAPE, num_hidden_layers=8, vocab_size=1024, max_position_embeddings=max(LENGTHS))
 LAYOUTS = {"cp=1": 1, "cp=2": 2, "cp=2,cp_method=ulysses": 2, "cp=4": 4}
 PACKINGS = {"one": (8192,), "long first": (5200, 130, 1700, 20, 842, 300), "long last": (300, 842, 20, 1700, 130, 5200)}
-deal_by_document = split._deal
+deal_by_document = load_balance._deal
 SPLITS = {
     "contiguous": lambda edges, degree: torch.arange(edges[-1]).view(degree, -1),
     "zigzag over the row": lambda edges, degree: deal_by_document([0, edges[-1]], degree),
@@ -64,9 +64,9 @@ def measure_balance(folder: str) -> None:
     seconds, pairs = defaultdict(list), {}
     for _, packing, name in product(range(5), PACKINGS, SPLITS):  # in turn, so that drift in speed hits all alike
         positions, key = torch.cat([torch.arange(length) for length in PACKINGS[packing]])[None], f"{packing} | {name}"
-        with mock.patch.object(split, "_deal", SPLITS[name]):
+        with mock.patch.object(load_balance, "_deal", SPLITS[name]):
             seconds[key].append(one_step(trainer, PACKINGS[packing]))
-            shards = split.Split.of(positions.shape[1], 2, positions == 0)
+            shards = load_balance.Split.of(positions.shape[1], 2, positions == 0)
         pairs[key] = [int(shards.take(positions + 1, rank).sum()) / 1e6 for rank in range(2)]
     report(seconds={key: statistics.median(times) for key, times in seconds.items()}, pairs=pairs)
     trainer.end()

@@ -14,7 +14,7 @@ from ranks import cores
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from hf_parallel.heap import keep_freed_memory
+from hf_parallel.utils.cpu_malloc import keep_freed_memory
 
 _ROUNDS, _PRODUCTS = 6, 4
 

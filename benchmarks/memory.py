@@ -11,7 +11,7 @@ from ranks import measure, report, reset_peak, resident_bytes
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from hf_parallel import ParallelPlugin, Trainer, TrainingArguments
-from hf_parallel.layout import local
+from hf_parallel.distributed.shard_spec import local
 
 LAYOUTS = ["tp=4", "pp=4", "dp_shard=4", "tp=2,dp_shard=2"]
 # The shape of TinyLlama: 1.1 billion parameters.

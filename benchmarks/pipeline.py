@@ -15,8 +15,8 @@ from ranks import measure, report, reset_peak, resident_bytes
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from hf_parallel import ParallelPlugin, Trainer, TrainingArguments
-from hf_parallel.pipeline import schedules
-from hf_parallel.pipeline.timeline import step_time
+from hf_parallel.pipeline_parallel import schedules
+from hf_parallel.pipeline_parallel.simulator import step_time
 
 SHAPE = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8, "num_key_value_heads": 4}
 CONFIG = LlamaConfig(**SHAPE, num_hidden_layers=8, vocab_size=256)

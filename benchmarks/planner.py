@@ -24,12 +24,12 @@ import transformers
 from ranks import measure, report, reset_peak, resident_bytes
 
 from hf_parallel import ParallelPlugin, Trainer, TrainingArguments
-from hf_parallel.config import ParallelConfig
-from hf_parallel.planning.blank import blank_model
-from hf_parallel.planning.hardware import KINDS, Cluster
-from hf_parallel.planning.planner import Estimate, Planner
-from hf_parallel.planning.setting import Batching
-from hf_parallel.planning.survey import Job
+from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.estimator.block_profile import Job
+from hf_parallel.estimator.empty_model import blank_model
+from hf_parallel.estimator.hardware import KINDS, Cluster
+from hf_parallel.estimator.planner import Estimate, Planner
+from hf_parallel.estimator.setting import Batching
 
 SHAPE = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8, "num_key_value_heads": 4}
 CONFIG = transformers.LlamaConfig(**SHAPE, num_hidden_layers=8, vocab_size=8192)

@@ -58,7 +58,9 @@ def on_ranks(ranks: int, function: str, *arguments: Any, time_limit: float = 180
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Else asking for a GPU would make it unusable after a fork.
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["hf_parallel.trainer.trainer", "transformers.models.llama.modeling_llama"])
+    context.set_forkserver_preload(
+        ["hf_parallel.integrations.trainer.trainer", "transformers.models.llama.modeling_llama"]
+    )
     variables = {"OMP_NUM_THREADS": max(1, cores() // ranks), "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
     variables |= {"MASTER_PORT": _free_port(), "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks} if ranks > 1 else {}
     pipes, processes = [], []

@@ -8,9 +8,9 @@ from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
 
-from hf_parallel import launch
-from hf_parallel.config import ParallelConfig
-from hf_parallel.loop.loop import Loop
+from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.distributed import launch
+from hf_parallel.integrations.accelerate.loop import Loop
 from hf_parallel.weights.from_config import from_config
 from hf_parallel.weights.from_pretrained import from_pretrained
 

@@ -13,10 +13,10 @@ from accelerate import Accelerator
 from torch.distributed.pipelining import PipelineStage
 
 import hf_parallel
-from hf_parallel.loop.accelerator import DataParallelAccelerator
-from hf_parallel.modules import is_recording_hook, recorded_router_logits
-from hf_parallel.pipeline.schedules import _Stage
-from hf_parallel.trainer.overrides import OVERRIDES
+from hf_parallel.integrations.accelerate.accelerator import DataParallelAccelerator
+from hf_parallel.integrations.overrides import OVERRIDES
+from hf_parallel.modeling.introspection import is_recording_hook, recorded_router_logits
+from hf_parallel.pipeline_parallel.schedules import _Stage
 from hf_parallel.weights import from_config
 from tests.support import models
 
@@ -25,31 +25,35 @@ PACKAGE = Path(hf_parallel.__file__).parent
 LAYERS = [
     {"__main__"},
     {"cli"},
-    {"trainer", "init"},
-    {"plugin"},
-    {"loop"},
-    {"preparing"},
-    {"verification", "planning"},
-    {"training", "generation", "compiling"},
+    {"integrations.trainer", "init"},
+    {"integrations.trl"},
+    {"integrations.overrides", "plugin"},
+    {"integrations.accelerate"},
+    {"integrations.prepare"},
+    {"verify", "estimator"},
+    {"engine", "checkpoint"},
     {"parallelize"},
-    {"blueprint"},
-    {"refusals"},
     {"plans"},
-    {"tensor", "context", "pipeline", "weights"},
-    {"accumulating", "heads", "rehearsal"},
-    {"collectives", "devices", "layout"},
-    {"mesh", "config", "launch", "modules", "seeds"},
-    {"specs", "compat", "heap", "products"},
+    {"tensor_parallel", "context_parallel", "pipeline_parallel", "data_parallel"},
+    {"weights", "ops"},
+    {"distributed", "config"},
+    {"modeling"},
+    {"utils"},
 ]
+
+
+def _part(module):
+    names = module.split(".")[1:]
+    return ".".join(names[: 2 if names[0] == "integrations" else 1])
 
 
 def test_imports_point_one_way():
     depth = {part: number for number, parts in enumerate(LAYERS) for part in parts}
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py", PACKAGE / "integrations" / "__init__.py"}:
+        part = _part(".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts))
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("hf_parallel"):
-                for imported in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
+                for imported in {_part(f"{node.module}.{alias.name}") for alias in node.names}:
                     assert imported == part or depth[imported] > depth[part], f"{path} imports {imported}"
 
 

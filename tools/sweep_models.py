@@ -16,11 +16,11 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as MODEL_TYPES
 
-from hf_parallel.config import ParallelConfig
-from hf_parallel.verification.ranks import as_a_trial, run_on_new_ranks, world
-from hf_parallel.verification.reference import Dealing, Reference
-from hf_parallel.verification.twin import NoTwin, Original, Twin, describe, find_twin
-from hf_parallel.verification.verdict import judge_twin, on_first_rank
+from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.verify.ranks import as_a_trial, run_on_new_ranks, world
+from hf_parallel.verify.reference import Dealing, Reference
+from hf_parallel.verify.tiny_model import NoTwin, Original, Twin, describe, find_twin
+from hf_parallel.verify.verdict import judge_twin, on_first_rank
 
 AXES = ("tp", "cp", "pp")
 VERIFIED, REFUSED, NO_TWIN, WRONG = OUTCOMES = "verified", "refused", "no twin", "WRONG"

@@ -97,7 +97,7 @@ def run_recipe(hosts: list[str], launchers: list[list[str]], flags: list[str], o
 
 
 def main(layouts: list[str], ranks: int, folder: Path) -> None:
-    from hf_parallel.config import ParallelConfig
+    from hf_parallel.config.parallel_config import ParallelConfig
 
     sizes = [ParallelConfig.from_spec(layout).sizes(2 * ranks) for layout in layouts]
     make_model(folder)

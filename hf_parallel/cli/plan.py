@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_parallel.cli.models import add_model_arguments, read_config
-from hf_parallel.planning.hardware import KINDS, Cluster
+from hf_parallel.estimator.hardware import KINDS, Cluster
 
 # The dtype of the weights, and of autocast.
 _PRECISIONS = {
@@ -76,9 +76,9 @@ def run(arguments: argparse.Namespace) -> int:
     with _making_what_lasts():
         planner = _planner(arguments, read_config(arguments))
 
-    from hf_parallel.planning import report
-    from hf_parallel.planning.search import rank_layouts
-    from hf_parallel.planning.wording import shortage
+    from hf_parallel.estimator import report
+    from hf_parallel.estimator.formatting import shortage
+    from hf_parallel.estimator.search import rank_layouts
 
     ranking = rank_layouts(planner, arguments.global_batch)
     if arguments.json:
@@ -91,7 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.output:
         report.write_layout(ranking.fitting[0], arguments.output)
     if arguments.timeline:
-        from hf_parallel.planning.picture import draw_timeline
+        from hf_parallel.estimator.timeline_plot import draw_timeline
 
         draw_timeline(planner, ranking.fitting[0], arguments.timeline)
     return 0
@@ -111,9 +111,9 @@ def _making_what_lasts() -> Iterator[None]:
 def _planner(arguments: argparse.Namespace, config: Any) -> Any:
     import torch
 
-    from hf_parallel.planning.blank import blank_model
-    from hf_parallel.planning.planner import Planner
-    from hf_parallel.planning.survey import Job
+    from hf_parallel.estimator.block_profile import Job
+    from hf_parallel.estimator.empty_model import blank_model
+    from hf_parallel.estimator.planner import Planner
 
     cluster = _cluster(arguments)
     weights, autocast = _PRECISIONS[arguments.precision or ("fp32" if cluster.device.is_cpu else "bf16")]

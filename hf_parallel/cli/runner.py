@@ -27,9 +27,9 @@ def run_script(words: Sequence[str]) -> None:
     if not is_module and not Path(words[0]).exists():
         sys.exit(f"hf_parallel: there is no script {words[0]!r}. It comes first, before its flags (see --help).")
 
-    from hf_parallel import launch
-    from hf_parallel.trainer.choosing import VARIABLE, defaults, plugin_from
-    from hf_parallel.trainer.installing import install
+    from hf_parallel.distributed import launch
+    from hf_parallel.integrations.trainer.install import install
+    from hf_parallel.integrations.trainer.plugin_selection import VARIABLE, defaults, plugin_from
 
     try:
         launch.prepare_environment()

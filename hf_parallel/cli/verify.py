@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 from hf_parallel.cli.models import add_model_arguments, read_config
 
 if TYPE_CHECKING:
-    from hf_parallel.verification.verdict import Verdict
+    from hf_parallel.verify.verdict import Verdict
 
 _AGREES = "The layout gives one process's loss and gradients, to {:.1e}."
 _MOST_RANKS = 64  # that it starts on one machine
@@ -49,11 +49,11 @@ def run(arguments: argparse.Namespace) -> int:
     import torch
     import transformers
 
-    from hf_parallel import launch
-    from hf_parallel.config import ParallelConfig
-    from hf_parallel.pipeline.cutting import Window
-    from hf_parallel.verification import ranks, verdict
-    from hf_parallel.verification.twin import NoTwin, Original
+    from hf_parallel.config.parallel_config import ParallelConfig
+    from hf_parallel.distributed import launch
+    from hf_parallel.pipeline_parallel.assignment import Window
+    from hf_parallel.verify import ranks, verdict
+    from hf_parallel.verify.tiny_model import NoTwin, Original
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -102,7 +102,7 @@ def _blank_with_head(arguments: argparse.Namespace) -> Any:
     import torch
     from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-    from hf_parallel.planning.blank import blank_model
+    from hf_parallel.estimator.empty_model import blank_model
 
     config = read_config(arguments)
     if config.architectures == [MODEL_MAPPING_NAMES.get(config.model_type)]:

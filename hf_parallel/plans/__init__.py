@@ -1,6 +1,6 @@
 """Which style applies to which module, for each model family."""
 
-from hf_parallel.tensor.attention import Attention
-from hf_parallel.tensor.regions import FeedForward
+from hf_parallel.tensor_parallel.attention import Attention
+from hf_parallel.tensor_parallel.column_row import FeedForward
 
 __all__ = ["Attention", "FeedForward"]

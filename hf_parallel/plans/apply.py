@@ -5,15 +5,15 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from hf_parallel.mesh import Axis
-from hf_parallel.modules import embedding_of
+from hf_parallel.distributed.mesh import Axis
+from hf_parallel.modeling.introspection import embedding_of
 from hf_parallel.plans.resolve import Rule, generic, members
-from hf_parallel.tensor.dropout import swap_dropout
-from hf_parallel.tensor.regions import Region
-from hf_parallel.tensor.sequence import SequenceParallel
-from hf_parallel.tensor.sharding import Sharding
-from hf_parallel.tensor.styles import NonParallel
-from hf_parallel.tensor.vocabulary import Head, Vocabulary
+from hf_parallel.tensor_parallel.column_row import Region
+from hf_parallel.tensor_parallel.dropout import swap_dropout
+from hf_parallel.tensor_parallel.replicated import NonParallel
+from hf_parallel.tensor_parallel.sequence import SequenceParallel
+from hf_parallel.tensor_parallel.style import Sharding
+from hf_parallel.tensor_parallel.vocab import Head, Vocabulary
 
 
 def apply_rules(

@@ -1,8 +1,8 @@
 """The plan of each family. The embedding, the head and stacked experts are found without being named."""
 
 from hf_parallel.plans.plan import Plan
-from hf_parallel.tensor.attention import Attention
-from hf_parallel.tensor.regions import FeedForward
+from hf_parallel.tensor_parallel.attention import Attention
+from hf_parallel.tensor_parallel.column_row import FeedForward
 
 _QKV = ("q_proj", "k_proj", "v_proj")
 _GATED = FeedForward(["gate_proj", "up_proj"], "down_proj")

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_parallel.modules import evaluating
-from hf_parallel.seeds import seeded
-from hf_parallel.tensor.attention import Attention
-from hf_parallel.tensor.linear import Linear, linear_obstacle
-from hf_parallel.tensor.regions import FeedForward, Region
+from hf_parallel.modeling.introspection import evaluating
+from hf_parallel.tensor_parallel.attention import Attention
+from hf_parallel.tensor_parallel.column_row import FeedForward, Region
+from hf_parallel.tensor_parallel.linear import Linear, linear_obstacle
+from hf_parallel.utils.rng import seeded
 
 HEAD_NORM = "replicated_with_grad_allreduce"  # Transformers' name for a norm that sees a rank's heads
 

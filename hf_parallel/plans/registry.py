@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from hf_parallel.config import check_styles
+from hf_parallel.config.parallel_config import check_styles
 from hf_parallel.plans.families import FAMILIES, RELATIVES
 from hf_parallel.plans.plan import Plan
 

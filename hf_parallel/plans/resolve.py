@@ -11,17 +11,17 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 from transformers import PreTrainedModel
 
-from hf_parallel.config import STYLE_NAMES, suggest
-from hf_parallel.modules import embedding_of, parameter_slots
+from hf_parallel.config.parallel_config import STYLE_NAMES, suggest
+from hf_parallel.modeling.introspection import embedding_of, parameter_slots
 from hf_parallel.plans.pairing import HEAD_NORM, pair
 from hf_parallel.plans.registry import model_type_of, plan_for
-from hf_parallel.tensor.attention import Attention
-from hf_parallel.tensor.experts import Experts
-from hf_parallel.tensor.linear import Colwise, Rowwise
-from hf_parallel.tensor.regions import Region
-from hf_parallel.tensor.sharding import Style
-from hf_parallel.tensor.styles import DataParallel, NonParallel
-from hf_parallel.tensor.vocabulary import EmbeddingFeatures, Vocabulary
+from hf_parallel.tensor_parallel.attention import Attention
+from hf_parallel.tensor_parallel.column_row import Region
+from hf_parallel.tensor_parallel.experts import Experts
+from hf_parallel.tensor_parallel.linear import Colwise, Rowwise
+from hf_parallel.tensor_parallel.replicated import DataParallel, NonParallel
+from hf_parallel.tensor_parallel.style import Style
+from hf_parallel.tensor_parallel.vocab import EmbeddingFeatures, Vocabulary
 
 _NAMED = dict(zip(STYLE_NAMES, (Colwise, Rowwise, DataParallel, NonParallel), strict=True))
 

@@ -1,1 +1,1 @@
-"""Where weights come from and where they go: initialising, loading, sharding, saving."""
+"""Where weights come from: loading and initialising them a shard at a time."""

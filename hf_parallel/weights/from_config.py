@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import initialization
 
-from hf_parallel.layout import Box, index
-from hf_parallel.modules import function_name, temporarily
-from hf_parallel.seeds import seeded
+from hf_parallel.distributed.shard_spec import Box, index
+from hf_parallel.modeling.introspection import function_name, temporarily
+from hf_parallel.utils.rng import seeded
 from hf_parallel.weights import init
-from hf_parallel.weights.pending import Pending
+from hf_parallel.weights.lazy_tensor import Pending
 
 _FILLS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(init, name) for name in initialization.TORCH_INIT_FUNCTIONS if hasattr(init, name)},

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from transformers import modeling_utils
 
-from hf_parallel.layout import Box, index, overlap, slabs, whole
-from hf_parallel.modules import changes_in_place, function_name, map_tensors, temporarily
-from hf_parallel.weights.pending import Pending, read, realise
+from hf_parallel.distributed.shard_spec import Box, index, overlap, slabs, whole
+from hf_parallel.modeling.introspection import changes_in_place, function_name, map_tensors, temporarily
+from hf_parallel.weights.lazy_tensor import Pending, read, realise
 from hf_parallel.weights.safetensors_files import SafetensorsFile
 
 

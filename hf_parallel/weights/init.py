@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from hf_parallel.layout import Box, Layout, box_shape, local, whole
-from hf_parallel.mesh import Mesh
-from hf_parallel.weights.pending import Pending
-from hf_parallel.weights.tiles import Sampler, fill_box
+from hf_parallel.distributed.mesh import Mesh
+from hf_parallel.distributed.shard_spec import Box, Layout, box_shape, local, whole
+from hf_parallel.weights.lazy_tensor import Pending
+from hf_parallel.weights.tiled_rng import Sampler, fill_box
 
 Generator = torch.Generator | None
 _SHARD_OF = "_hf_parallel_shard_of"

@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from hf_parallel.layout import Box, index
-from hf_parallel.weights.pending import Pending
+from hf_parallel.distributed.shard_spec import Box, index
+from hf_parallel.weights.lazy_tensor import Pending
 
 DTYPES = {
     "F64": torch.float64,

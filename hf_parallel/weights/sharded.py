@@ -8,9 +8,9 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from hf_parallel.layout import Block, Cut, Layout, index, slabs
-from hf_parallel.mesh import Mesh
-from hf_parallel.weights.pending import read
+from hf_parallel.distributed.mesh import Mesh
+from hf_parallel.distributed.shard_spec import Block, Cut, Layout, index, slabs
+from hf_parallel.weights.lazy_tensor import read
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from hf_parallel.context import ring
+from hf_parallel.context_parallel import ring
 
 
 def _heads_first(tensor, like):

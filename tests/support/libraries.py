@@ -4,14 +4,14 @@ from contextlib import contextmanager
 
 import pytest
 
-from hf_parallel import products
+from hf_parallel.ops import onednn
 
 _ON_RANKS = pytest.MonkeyPatch()
 
 
-def _choose(onednn):
-    _ON_RANKS.setattr(products, "_is_mkl_slow", lambda: onednn)
-    _ON_RANKS.setattr(products, "_SMALLEST_MATRIX", 1)
+def _choose(with_onednn):
+    _ON_RANKS.setattr(onednn, "_is_mkl_slow", lambda: with_onednn)
+    _ON_RANKS.setattr(onednn, "_SMALLEST_MATRIX", 1)
 
 
 def _choose_as_usual():

@@ -13,8 +13,8 @@ import transformers
 from safetensors.torch import load_file
 
 import hf_parallel
-from hf_parallel.layout import index, local
-from hf_parallel.trainer.installing import uninstall
+from hf_parallel.distributed.shard_spec import index, local
+from hf_parallel.integrations.trainer.install import uninstall
 from tests.support import models
 
 TOLERANCE = 1e-4

@@ -35,7 +35,9 @@ class Pool:
         os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Else asking for a GPU would make it unusable after a fork.
         # Ranks fork from a server that has done the slow imports, so starting one takes a moment.
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["hf_parallel.trainer.trainer", "peft", "tests.support.parity"])
+        self._context.set_forkserver_preload(
+            ["hf_parallel.integrations.trainer.trainer", "peft", "tests.support.parity"]
+        )
         self._ranks, self._alone = [], []
 
     def run(self, size, function, *args, time_limit=TIME_LIMIT, **kwargs):

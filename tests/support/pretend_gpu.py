@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import hf_parallel
-from hf_parallel.modules import function_name, temporarily, tensors_in
-from hf_parallel.tensor.deferred import DeferredLogits
+from hf_parallel.modeling.introspection import function_name, temporarily, tensors_in
+from hf_parallel.ops.lazy_logits import DeferredLogits
 
 _PACKAGE, _TORCH = (str(Path(module.__file__).parent) for module in (hf_parallel, torch))
 _READS = {

@@ -1,0 +1,207 @@
+"""Saving sharded weights as an ordinary Hugging Face folder. No rank holds more than one whole tensor at a time."""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import convert_file_size_to_int
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from hf_parallel.checkpoint import atomic
+from hf_parallel.distributed.mesh import exchange, wait
+from hf_parallel.distributed.shard_spec import box_shape, index
+from hf_parallel.modeling.introspection import embedding_of
+from hf_parallel.weights import safetensors_files
+from hf_parallel.weights.sharded import ShardedWeights
+
+FILE_BYTES = 50 * 10**9  # as in Transformers
+_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+StateDict = dict[str, Tensor]
+
+
+class _Gathered(StateDict):
+    """A state dict that is known to hold no shards."""
+
+
+def export(
+    weights: ShardedWeights,
+    folder: Path,
+    write_rest: Callable[[Path, StateDict], None],
+    *,
+    writes: bool,
+    file_bytes: int = FILE_BYTES,
+) -> None:
+    """All ranks call this. Those that `writes` run `write_rest`, the usual way to save with a given state dict.
+
+    It is given no weights, which are streamed afterwards, or the adapters if the model has some.
+    """
+    weights.refresh()
+    world, adapters = weights.mesh.world, adapter_names(weights, with_embeddings=True)
+    writers = [rank for rank, it_writes in enumerate(world.gather_objects(writes)) if it_writes]
+    skeleton = _without_ties(weights)
+    tensors = _whole_tensors(
+        weights, weights.tensors(), adapters or {weights.names[name] for name in skeleton}, writers
+    )
+    with world.failing_together():
+        try:
+            if writes:
+                with atomic.staging(folder) as staged, weights.all_modules():
+                    if adapters:
+                        gathered = dict(tensors)
+                        whole = {n: gathered.get(weights.names[n], t) for n, t in weights.skeleton().items()}
+                        write_rest(staged, _Gathered(whole))
+                    else:
+                        write_rest(staged, _Gathered())
+                        _write_weights(weights, staged, skeleton, tensors, file_bytes)
+                    _replace_files(staged, folder)
+        finally:
+            # The others keep sending, whatever happened here.
+            for _ in tensors:
+                pass
+
+
+def save_pretrained_collectively(weights: ShardedWeights) -> None:
+    """Make the model's own `save_pretrained` write the whole model, not this rank's shards. All ranks must call it."""
+    model: Any = weights.model
+    if not weights.is_spread:
+        return
+    stock = getattr(model, "save_pretrained", None)
+
+    def save_pretrained(save_directory: str | Path, *, state_dict: StateDict | None = None, **options: Any) -> None:
+        assert stock is not None
+        if isinstance(state_dict, _Gathered):
+            return stock(save_directory, state_dict=state_dict, **options)
+        if state_dict is not None:
+            raise ValueError("This state_dict holds one rank's shards. Call save_pretrained without it, on all ranks.")
+        if options.pop("push_to_hub", False):
+            raise ValueError("A sharded model cannot push itself. Use trainer.push_to_hub.")
+        if options.get("variant"):
+            raise ValueError("A sharded model cannot be saved as a variant. Save it without, and rename the file.")
+        options.pop("is_main_process", None)
+        export(
+            weights,
+            Path(save_directory),
+            lambda folder, tensors: stock(folder, state_dict=tensors, **options),
+            writes=weights.mesh.world.rank == 0,
+            file_bytes=convert_file_size_to_int(options.get("max_shard_size", FILE_BYTES)),
+        )
+
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):
+            part.save_pretrained = _refuse_to_save_a_part
+    if stock:
+        model.save_pretrained = save_pretrained
+
+
+def _refuse_to_save_a_part(*args: object, **kwargs: object) -> None:
+    raise ValueError(
+        "This is a part of a sharded model, and would save one rank's shards. Call trainer.save_model; then load "
+        "the result to take it apart, or to merge its adapters."
+    )
+
+
+def adapter_names(weights: ShardedWeights, *, with_embeddings: bool) -> set[str]:
+    """If the model has PEFT adapters: their weights and all that is trained. PEFT may also save the embeddings."""
+    model: Any = weights.model
+    adapters = set(getattr(model, "peft_config", ()))
+    if not adapters:
+        return set()
+    ends = [embedding_of(model, "input"), embedding_of(model, "output")] if with_embeddings else []
+    prefixes = tuple(f"{name}." for name, module in model.named_modules() if any(module is end for end in ends))
+    trained = {name for name, parameter in weights.parameters().items() if parameter.requires_grad}
+    named = {
+        first for name, first in weights.names.items() if adapters & {*name.split(".")} or name.startswith(prefixes)
+    }
+    return named.union(*weights.mesh.pp.gather_objects(trained))
+
+
+def _without_ties(weights: ShardedWeights) -> StateDict:
+    """Of a tied weight, Transformers stores the name that it ties the others to."""
+    model = weights.model
+    derived = {*getattr(model, "all_tied_weights_keys", ())}
+    ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    kept = {weights.names[name] for name in weights.names if name not in derived}
+    return {
+        name: tensor
+        for name, tensor in weights.skeleton().items()
+        if name not in ignored and (name not in derived or (weights.names[name] == name and name not in kept))
+    }
+
+
+def _write_weights(
+    weights: ShardedWeights, folder: Path, skeleton: StateDict, tensors: Iterator[tuple[str, Tensor]], file_bytes: int
+) -> None:
+    convert = _original_format(weights.model, skeleton)
+
+    def converted() -> Iterator[tuple[str, Tensor]]:
+        for first, tensor in tensors:
+            for name in skeleton:
+                if weights.names[name] == first:
+                    yield from convert({name: tensor}).items()
+            del tensor
+
+    safetensors_files.write(folder, convert(skeleton), converted(), file_bytes)
+
+
+def _original_format(model: Any, skeleton: StateDict) -> Callable[[StateDict], StateDict]:
+    """Like Transformers, undo the conversions of loading, unless one joins tensors. It reads both formats."""
+
+    def convert(tensors: StateDict) -> StateDict:
+        return revert_weight_conversion(model, dict(tensors))
+
+    def shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+        return {name: tensor.shape for name, tensor in tensors.items()}
+
+    if not isinstance(model, PreTrainedModel):
+        return dict
+    try:
+        singly = {key: value for name in skeleton for key, value in convert({name: skeleton[name]}).items()}
+    except (RuntimeError, ValueError, KeyError):
+        return dict
+    return convert if shapes(singly) == shapes(convert(skeleton)) else dict
+
+
+def _replace_files(staged: Path, folder: Path) -> None:
+    new = {path.name for path in staged.iterdir()}
+    atomic.move_files(staged, folder)
+    if any(map(_WEIGHT_FILE.fullmatch, new)):
+        for path in folder.iterdir():
+            if _WEIGHT_FILE.fullmatch(path.name) and path.name not in new:
+                path.unlink()
+
+
+def _whole_tensors(
+    weights: ShardedWeights, held: StateDict, names: Collection[str], writers: Sequence[int]
+) -> Iterator[tuple[str, Tensor]]:
+    """Send the blocks of each tensor to the writers, which yield it on the CPU. All ranks must exhaust this."""
+    mesh, world = weights.mesh, weights.mesh.world
+    mine = {
+        name: [block for block in weights.blocks(name, tensor) if block.primary]
+        for name, tensor in held.items()
+        if name in names
+    }
+    everyone = world.gather_objects({name: [block.box for block in blocks] for name, blocks in mine.items()})
+    for name, layout in weights.layouts.items():
+        if name not in names:
+            continue
+        whole = torch.empty(layout.shape if world.rank in writers else 0, dtype=layout.dtype, device="cpu")
+        for sender, boxes in enumerate(everyone):
+            for number, box in enumerate(boxes.get(name, ())):
+                if sender == world.rank:
+                    values = mine[name][number].values
+                    wait(exchange([world.send(values.contiguous(), writer) for writer in writers if writer != sender]))
+                    if world.rank in writers:
+                        whole[index(box)] = values
+                elif world.rank in writers:
+                    place = whole[index(box)]
+                    direct = mesh.device.type == "cpu" and place.is_contiguous()
+                    values = place if direct else torch.empty(box_shape(box), dtype=layout.dtype, device=mesh.device)
+                    wait(exchange([world.receive(values, sender)]))
+                    place.copy_(values)
+        if world.rank in writers:
+            yield name, whole
+        whole = place = values = torch.empty(0)

@@ -1,0 +1,1 @@
+"""The options of a layout, and reading them from text."""

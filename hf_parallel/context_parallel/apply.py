@@ -1,0 +1,136 @@
+"""Making the blocks of a model work on a shard of the sequence."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from hf_parallel.context_parallel import attention
+from hf_parallel.context_parallel.attention import SplitMask
+from hf_parallel.context_parallel.collator import READY_MADE_MASK, tokens_of
+from hf_parallel.context_parallel.key_ranges import Visibility
+from hf_parallel.context_parallel.load_balance import Split, document_starts
+from hf_parallel.distributed.collectives import join_and_share
+from hf_parallel.distributed.mesh import Axis
+from hf_parallel.modeling.introspection import (
+    Arguments,
+    around_forward,
+    body_of,
+    instances_in,
+    map_output,
+    map_tensors,
+    recorded_router_logits,
+    tensors_in,
+)
+from hf_parallel.utils.rng import draw, mix, seeded
+
+
+class ContextParallel:
+    """A batch that the collator cut stays cut, through to the loss. Outside a step nothing is cut.
+
+    A whole batch is cut where it enters the first block and joined where it leaves the last. So the model makes its
+    own positions and masks, and any pooler, head and loss see whole sequences.
+    """
+
+    def __init__(
+        self, model: nn.Module, blocks: nn.ModuleList, axis: Axis, method: str, refuse: Callable[[str], NoReturn]
+    ) -> None:
+        self._refuse = refuse
+        self._axis, self._method, self._ends = axis, method, (blocks[0], blocks[-1])
+        self._in_step = False
+        self._whole: Mapping[str, Any] | None = None
+        body = body_of(model, blocks)
+        stock = stock_attention(body)
+        self._blind_see_all = stock == "eager" and not any(hasattr(module, "sinks") for module in blocks.modules())
+        self._argument_names = list(inspect.signature(body.forward).parameters)
+        body.config._attn_implementation = attention.register(stock)
+        around_forward(body, self._run_body)
+        for block in blocks:
+            around_forward(block, lambda *given, _block=block, **kwargs: self._run_block(_block, *given, **kwargs))
+
+    @contextmanager
+    def active(self, whole: Mapping[str, Any] | None) -> Iterator[None]:
+        """`whole` is the batch before the collator cut it, or None if it did not."""
+        self._in_step, self._whole = True, whole
+        try:
+            yield
+        finally:
+            self._in_step, self._whole = False, None
+
+    def _run_body(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self._in_step:
+            return forward(*args, **kwargs)
+        if kwargs.get("use_cache"):
+            self._refuse("Under cp_size a cache would hold only one rank's keys. Remove use_cache, or use tp_size.")
+        whole = self._whole
+        inputs = whole or dict(zip(self._argument_names, args, strict=False), **kwargs)
+        split_of = cache(lambda length: Split.of(length, self._axis.size, document_starts(inputs, length)))
+
+        def make_mask(batch_size: int, q_length: int, local_size: int | None = None, **asked: Any) -> SplitMask:
+            length = tokens_of(whole).shape[1] if whole else q_length
+            if whole:
+                visibility = Visibility.causal(whole, local_size, blind_see_all=self._blind_see_all)
+            else:
+                visibility = visibility_of(batch_size, length, asked, blind_see_all=self._blind_see_all)
+            rows = torch.arange(batch_size, device="cpu").view(-1, 1, 1, 1)
+            return SplitMask(self._axis, self._method, split_of(length), visibility, rows)
+
+        token = attention.mask_maker.set(make_mask)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            attention.mask_maker.reset(token)
+
+    def _run_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        masks = instances_in(SplitMask, (args, kwargs))
+        if not masks and attention.mask_maker.get():
+            self._refuse(f"cp_size cannot cut this batch: {READY_MADE_MASK}. Or use tp_size or dp_shard_size.")
+        if not masks or self._whole:
+            return forward(*args, **kwargs)
+        split, axis, rows = masks[0].split, self._axis, len(masks[0].rows)
+        args, kwargs = take_tokens((args, kwargs), split, axis.rank, rows, hidden_too=block is self._ends[0])
+        router_logits = recorded_router_logits()
+        known = len(router_logits)
+        with seeded(mix(draw(), axis.rank), tensors_in((args, kwargs))[0].device):
+            output = forward(*args, **kwargs)
+
+        def joined(shard: Tensor) -> Tensor:
+            return split.in_order(join_and_share(shard, axis, 1))
+
+        router_logits[known:] = [
+            joined(logits.reshape(rows, -1, logits.shape[-1])).flatten(0, 3 - logits.ndim)
+            for logits in router_logits[known:]
+        ]
+        return map_output(joined, output) if block is self._ends[1] else output
+
+
+def stock_attention(body: Any) -> str:
+    return "eager" if body.config._attn_implementation == "eager" or not body._supports_sdpa else "sdpa"
+
+
+def visibility_of(rows: int, length: int, asked: Mapping[str, Any], **options: bool) -> Visibility:
+    """`asked` holds the arguments with which Transformers asks for a mask."""
+    if asked["kv_length"] != length:
+        raise ValueError("cp_size cannot attend to a cache or to another sequence. Use tp_size or pp_size.")
+    mask, device = asked["attention_mask"], asked["device"]
+    return Visibility.of_function(asked["mask_function"], rows, length, mask, device, **options)
+
+
+def take_tokens(arguments: Arguments, split: Split, rank: int, rows: int, *, hidden_too: bool) -> Arguments:
+    """Cut each of a block's arguments that has a value for each token, such as positions and rotary tables."""
+    (args, kwargs), hidden = arguments, tensors_in(arguments)[0]
+
+    def is_whole(tensor: Tensor) -> bool:
+        per_token = 1 < tensor.ndim < 4 and len(tensor) in (1, rows) and tensor.shape[1] == split.length
+        return per_token and (hidden_too or tensor is not hidden)
+
+    def take(argument: Any) -> Any:
+        if not any(map(is_whole, tensors_in(argument))):
+            return argument  # not a copy: blocks may leave each other notes in it
+        return map_tensors(lambda tensor: split.take(tensor, rank) if is_whole(tensor) else tensor, argument)
+
+    return tuple(map(take, args)), {name: take(value) for name, value in kwargs.items()}

@@ -1,0 +1,123 @@
+"""Ring attention: queries stay, while keys and values travel from rank to rank."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_parallel.context_parallel.block_sparse import Staircase
+from hf_parallel.context_parallel.kernels import CudaVarlen, Kernel, Unfused, fused_kernel, has_flash
+from hf_parallel.context_parallel.varlen import Bundle, bundles_of
+from hf_parallel.distributed.mesh import Axis, exchange, wait
+from hf_parallel.modeling.introspection import refuse_second_order
+from hf_parallel.utils.rng import mix
+
+# An index into [rows, heads, tokens]. With tensors in it, what it selects is a copy, as [tokens, heads].
+Place = tuple[slice | Tensor, slice, slice | Tensor]
+
+
+@dataclass(frozen=True)
+class Ring:
+    axis: Axis
+    staircases: Sequence[Staircase]  # between this rank's queries and the keys of each rank
+    _bundles: dict[int, list[Bundle] | None] = field(default_factory=dict, init=False)  # made once for all layers
+
+    def attend(self, inputs: Sequence[Tensor], options: Kernel, sinks: Tensor | None) -> Tensor:
+        """`inputs` are queries, keys and values. `sinks` has a logit for each head, which competes with the keys."""
+        with torch.autocast(inputs[0].device.type, enabled=False):
+            return _RingAttention.apply(*inputs, sinks, self, options)
+
+    def circulate(self, key: Tensor, value: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Yield each rank's keys and values in turn. The next are on their way while the caller computes."""
+        pair = torch.stack([key, value])
+        for step in range(self.axis.size):
+            arriving, transfers = self.pass_on(pair) if step < self.axis.size - 1 else (pair, [])
+            yield (self.axis.rank - step) % self.axis.size, pair
+            wait(transfers)
+            pair = arriving
+
+    def pass_on(self, tensor: Tensor) -> tuple[Tensor, list[Any]]:
+        axis, arriving = self.axis, torch.empty_like(tensor)
+        if axis.size == 1:
+            return tensor, []
+        after, before = (axis.rank + 1) % axis.size, (axis.rank - 1) % axis.size
+        return arriving, exchange([axis.send(tensor, after), axis.receive(arriving, before)])
+
+    def kernels(self, source: int, query: Tensor, options: Kernel) -> Iterator[tuple[Kernel, Place, Place]]:
+        """Kernels that together cover what our queries see of the keys of `source`: by bundles, or else by tiles."""
+        staircase, unfused = self.staircases[source], bool(options.dropout or options.softcap)
+        if has_flash(query) and not unfused:
+            if source not in self._bundles:
+                self._bundles[source] = bundles_of(staircase, query.device)
+            if (bundles := self._bundles[source]) is not None:
+                for bundle in bundles:
+                    at_queries, at_keys = ((at[0], slice(None), at[1]) for at in (bundle.queries, bundle.keys))
+                    yield CudaVarlen(options.scale, bundle=bundle), at_queries, at_keys
+                return
+        for tile in staircase.small_tiles if unfused else staircase.tiles:
+            kind = Unfused if unfused or tile.blind else fused_kernel(query, masked=tile.masked)
+            mask, blind = staircase.masks(tile, query.device) if tile.masked else (None, None)
+            seed = mix(options.seed, source, tile) if options.dropout else 0
+            kernel = kind(options.scale, tile.causal, mask, options.dropout, options.softcap, seed, blind)
+            yield kernel, (tile.rows, slice(None), tile.queries), (tile.rows, slice(None), tile.keys)
+
+
+class _RingAttention(torch.autograd.Function):
+    """Running sums stay in fp32, so that rounding does not grow with the size of the ring."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, ring: Ring, options: Kernel
+    ) -> Tensor:
+        out = torch.zeros_like(query, dtype=torch.float32)
+        lse = out.new_full(query.shape[:-1], -math.inf)
+        if sinks is not None:
+            lse[:] = sinks[:, None]
+        for source, (keys, values) in ring.circulate(key, value):
+            for kernel, at_queries, at_keys in ring.kernels(source, query, options):
+                tile_out, tile_lse = kernel.forward(query[at_queries], keys[at_keys], values[at_keys])
+                if kernel.mask is not None:  # Kernels disagree on what a query that sees nothing gets.
+                    sees = kernel.mask.any(-1)
+                    tile_out, tile_lse = tile_out.where(sees[..., None], 0), tile_lse.where(sees, -math.inf)
+                lse[at_queries] = merged = lse[at_queries].logaddexp(tile_lse)
+                share = (tile_lse - merged).exp().nan_to_num()[..., None]
+                out[at_queries] = out[at_queries].lerp_(tile_out.float(), share)
+        out = out.to(query.dtype)
+        ctx.save_for_backward(query, key, value, sinks, out, lse.nan_to_num(nan=math.nan, neginf=0.0))
+        ctx.ring, ctx.options = ring, options
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
+        query, key, value, sinks, out, lse = ctx.saved_tensors
+        ring: Ring = ctx.ring
+        grad_query = torch.zeros_like(query, dtype=torch.float32)
+        # The gradients of keys and values follow them around the ring, one step behind, and so end at home.
+        arriving: Tensor | None = None
+        transfers: list[Any] = []
+        for source, (keys, values) in ring.circulate(key, value):
+            grad_pair = grad_query.new_zeros(2, *key.shape)
+            for kernel, at_queries, at_keys in ring.kernels(source, query, ctx.options):
+                tile_grads = kernel.backward(
+                    grad[at_queries],
+                    query[at_queries],
+                    keys[at_keys],
+                    values[at_keys],
+                    out[at_queries],
+                    lse[at_queries],
+                )
+                grad_query[at_queries] += tile_grads[0]
+                grad_pair[0][at_keys] += tile_grads[1]
+                grad_pair[1][at_keys] += tile_grads[2]
+            wait(transfers)
+            arriving, transfers = ring.pass_on(grad_pair if arriving is None else grad_pair.add_(arriving))
+        wait(transfers)
+        assert arriving is not None
+        grad_sinks = None
+        if sinks is not None:
+            grad_sinks = -((sinks[:, None] - lse).exp() * (grad.float() * out).sum(-1)).sum((0, 2)).to(sinks.dtype)
+        return grad_query.to(query.dtype), *arriving.to(key.dtype), grad_sinks, None, None

@@ -1,0 +1,43 @@
+"""Ulysses attention: ranks trade their tokens of all heads for all tokens of some heads, and trade back."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hf_parallel.context_parallel.kernels import Kernel
+from hf_parallel.context_parallel.load_balance import Split
+from hf_parallel.context_parallel.ring import Ring
+from hf_parallel.distributed.collectives import trade
+from hf_parallel.distributed.head_sharding import Heads
+from hf_parallel.distributed.mesh import Axis
+
+
+def attend(
+    axis: Axis, split: Split, alone: Ring, inputs: Sequence[Tensor], options: Kernel, sinks: Tensor | None
+) -> Tensor:
+    """`inputs` are this rank's queries, keys and values. `alone` is a ring of one rank over the whole sequence."""
+    query, key, value = (tensor.transpose(1, 2) for tensor in inputs)
+    shares = Heads(query.shape[2], key.shape[2], query.shape[3]).shares(axis.size)
+    heads = [[slice(span.start, span.stop) for span in (share.queries, share.keys)] for share in shares]
+    mine = shares[axis.rank]
+    counts = [len(mine.queries), len(mine.keys), len(mine.keys)]
+
+    parcels = [torch.cat([query[:, :, q], key[:, :, k], value[:, :, k]], 2) for q, k in heads]
+    whole = split.in_order(torch.cat(_traded(parcels, [sum(counts)] * axis.size, axis), 1))
+    out, *keys_and_values = whole.transpose(1, 2).split(counts, 1)
+    if mine.queries:  # With more ranks than heads some have none, and only take part in the trades.
+        out = alone.attend([out, *keys_and_values], options, None if sinks is None else sinks[heads[axis.rank][0]])
+
+    parcels = list(split.by_rank(out.transpose(1, 2)).chunk(axis.size, 1))
+    return torch.cat(_traded(parcels, [len(share.queries) for share in shares], axis), 2).transpose(1, 2)
+
+
+def _traded(parcels: list[Tensor], heads: list[int], axis: Axis) -> list[Tensor]:
+    """Send each rank its parcel, [rows, tokens, heads, size]. Those that arrive have the given numbers of heads."""
+    rows, tokens, _, size = parcels[0].shape
+    shapes = [(rows, tokens, count, size) for count in heads]
+    sent, received = [parcel.numel() for parcel in parcels], [math.prod(shape) for shape in shapes]
+    arrived = trade(torch.cat([parcel.flatten() for parcel in parcels]), axis, sent, received)
+    return [values.view(shape) for values, shape in zip(arrived.split(received), shapes, strict=True)]

@@ -1,0 +1,169 @@
+"""Checking that tokens meet only in attention, and that our attention is the model's.
+
+In a rehearsal, each kind of block runs twice: on a whole sequence with the model's own attention, masked so that two
+shards do not see each other; and on one of these shards with ours. Only if nothing else mixes tokens do both agree.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_parallel.context_parallel import attention
+from hf_parallel.context_parallel.apply import stock_attention, take_tokens, visibility_of
+from hf_parallel.context_parallel.attention import SplitMask
+from hf_parallel.context_parallel.key_ranges import Visibility
+from hf_parallel.context_parallel.load_balance import Split
+from hf_parallel.distributed.mesh import Axis
+from hf_parallel.modeling.dry_run import MadeUpWeights, example_inputs, rehearse
+from hf_parallel.modeling.introspection import (
+    Arguments,
+    body_of,
+    function_name,
+    instances_in,
+    is_stock,
+    map_input,
+    map_instances,
+    temporarily,
+    tensors_in,
+)
+
+_LENGTH = 12
+_STOCK_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.Dropout, nn.Identity, nn.ModuleList, nn.ModuleDict)
+
+
+class _Obstacle(Exception):
+    pass
+
+
+class _CountWatcher(MadeUpWeights):
+    """Notes the lengths of counts that become numbers: a scale by position may be 1 for all of a short trial."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self.counted: set[int] = set()
+
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result, given = super().call(func, args, kwargs), tensors_in(args)
+        is_count = function_name(func) == "arange" or (given and all("_is_count" in vars(tensor) for tensor in given))
+        if is_count and isinstance(result, Tensor):
+            vars(result)["_is_count"] = True
+            self.counted |= {result.numel()} if result.is_floating_point() else set()
+        return result
+
+
+def obstacle(model: nn.Module, blocks: nn.ModuleList) -> str | None:
+    """Why `blocks` cannot work on a shard of the sequence, if they cannot."""
+    names, weights = {module: name for name, module in model.named_modules()}, _CountWatcher(model)
+    mixing = nn.Conv1d | nn.RNNBase | nn.MultiheadAttention
+    if mixer := next((module for module in blocks.modules() if isinstance(module, mixing)), None):
+        return f"{names[mixer]}, a {type(mixer).__name__}, mixes tokens outside the model's attention"
+    body = body_of(model, blocks)
+    if body is None:
+        return "it is not a Transformers model, and so does not use AttentionInterface"
+    tried: set[str] = set()
+    calls: list[nn.Module] = []
+
+    def watcher(block: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        masks = instances_in(SplitMask, (args, kwargs))
+        if block is body:
+            if masks:
+                raise _Obstacle(f"its attention masks are made before {names[body]} is called")
+            return forward(*args, **kwargs)
+        if not masks:
+            raise _Obstacle(f"{names[block]} does not attend through AttentionInterface")
+        try:
+            if _kind_of(block) not in tried:
+                tried.add(_kind_of(block))
+                weights.counted, length = set(), masks[0].split.length
+                if culprit := _first_to_differ(block, forward, (args, kwargs), length):
+                    raise _Obstacle(f"{names[culprit]} mixes tokens, or counts them, outside AttentionInterface")
+                if length in weights.counted and weights.counted & {length // 2, length // 2 + 1}:
+                    raise _Obstacle(f"{names[block]} counts positions itself, and would start again on each shard")
+            output = forward(*args, **kwargs)
+        except (TypeError, AttributeError, RuntimeError) as error:
+            raise _Obstacle(f"{names[block]} fails on a shard, or bypasses AttentionInterface ({error})") from None
+        calls.append(block)
+        return output
+
+    def make_mask(batch_size: int, q_length: int, **asked: Any) -> SplitMask:
+        return _on_one_rank(visibility_of(batch_size, q_length, asked), q_length)
+
+    token = attention.mask_maker.set(make_mask)
+    try:
+        with temporarily(body.config, "_attn_implementation", attention.register(stock_attention(body))):
+            rehearse(model, example_inputs(model, 1, _LENGTH, _LENGTH), weights, [body, *{*blocks}], watcher)
+    except _Obstacle as error:
+        return str(error)
+    except Exception as error:  # The model's own code may raise anything. Its head may, for want of labels.
+        if len(calls) < len(blocks):
+            return f"a trial with our attention in place of its own failed ({type(error).__name__}: {error})"
+    finally:
+        attention.mask_maker.reset(token)
+    # The sequence is cut before the first block and joined after the last, which may be one block that is repeated.
+    is_in_order = calls == list(dict.fromkeys(blocks)) or (len(blocks) == 1 and bool(calls))
+    return None if is_in_order else f"the blocks in {names[blocks]} do not each run once, in order"
+
+
+def _kind_of(block: nn.Module) -> str:
+    """Equal for blocks that differ only in their weights and their number."""
+    settings = [
+        (name, value if isinstance(value, int | str) else "replaced")
+        for module in block.modules()
+        for name, value in vars(module).items()
+        if name == "forward" or (isinstance(value, int | str) and not name.endswith("idx"))
+    ]
+    return f"{block} {settings}"
+
+
+def has_stock_ends(model: nn.Module, blocks: nn.ModuleList) -> bool:
+    """Whether all outside the blocks is as Transformers or PEFT made it, and so known to treat each token alone."""
+    inside = set(blocks.modules())
+    return all(
+        is_stock(module) and (type(module) in _STOCK_LAYERS or not type(module).__module__.startswith("torch."))
+        for module in model.modules()
+        if module not in inside
+    )
+
+
+def _on_one_rank(visibility: Visibility, length: int) -> SplitMask:
+    split = Split(length, torch.arange(length).view(1, 1, -1))
+    return SplitMask(Axis(), "ring", split, visibility, torch.zeros(1, 1, 1, 1, dtype=torch.long))
+
+
+def _first_to_differ(
+    block: nn.Module, forward: Callable[..., Any], arguments: Arguments, length: int
+) -> nn.Module | None:
+    split = Split.of(length, 2, None)
+    mine = split.places[0, 0][split.places[0, 0] < length]
+    split, is_mine = Split(length, mine.view(1, 1, -1)), torch.isin(torch.arange(length), mine)
+    arguments = map_input(lambda hidden: 3 * torch.randn_like(hidden), *arguments)
+
+    apart = torch.zeros(1, 1, length, length).masked_fill(~(is_mine == is_mine[:, None]).tril(), -1e9)
+    whole = _outputs(block, forward, map_instances(SplitMask, lambda _: apart, arguments))
+    causal = _on_one_rank(Visibility.causal({"input_ids": mine[None]}, None), len(mine))
+    arguments = take_tokens(arguments, split, 0, 1, hidden_too=True)
+    shard = _outputs(block, forward, map_instances(SplitMask, lambda _: causal, arguments))
+    for module, expected in whole.items():
+        comparable = expected.ndim == 3 and expected.shape[1] == length and module in shard
+        if comparable and not (expected[:, mine] - shard[module]).abs().max() <= 1e-3 * expected.abs().max():
+            return module
+    return None
+
+
+def _outputs(block: nn.Module, forward: Callable[..., Any], arguments: Arguments) -> dict[nn.Module, Tensor]:
+    """Of each layer of the block as it ends, and last of the block itself."""
+    outputs: dict[nn.Module, Tensor] = {}
+
+    def note(module: nn.Module, args: object, output: Any) -> None:
+        if tensors := tensors_in(output):
+            outputs[module] = tensors[0].clone()
+
+    with ExitStack() as hooks:
+        for layer in block.children():
+            hooks.enter_context(layer.register_forward_hook(note))
+        args, kwargs = map_input(torch.clone, *arguments)
+        note(block, args, forward(*args, **kwargs))
+    return outputs

@@ -1,0 +1,1 @@
+"""Ranks, their groups, collectives, and which block of a tensor each rank holds."""

@@ -1,0 +1,205 @@
+"""The grid of ranks, and the groups that run along its axes."""
+
+import logging
+import math
+import os
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup, ReduceOp
+
+from hf_parallel.utils import torch_compat
+
+logger = logging.getLogger("hf_parallel")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A group of ranks as one of them sees it. With no group it is this rank alone, and nothing is sent."""
+
+    group: ProcessGroup | None = None
+
+    @property
+    def size(self) -> int:
+        return 1 if self.group is None else self.group.size()
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.group is None else self.group.rank()
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            terms = self.widened(tensor)
+            dist.all_reduce(terms, ReduceOp.SUM, self.group)
+            if terms is not tensor:
+                tensor.copy_(terms)
+        return tensor
+
+    def widened(self, terms: Tensor) -> Tensor:
+        """16-bit terms in fp32, so that their sum is rounded once. That of two is anyway, at half the traffic."""
+        return terms.float() if self.size > 2 and terms.dtype in (torch.bfloat16, torch.float16) else terms
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, along a new first dimension."""
+        if self.size == 1:
+            return tensor[None]
+        stacked = tensor.new_empty(self.size, *tensor.shape)
+        torch_compat.all_gather_single(stacked.view(-1), tensor.contiguous().view(-1), self.group)
+        return stacked
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def broadcast_object(self, value: Any, source: int = 0) -> Any:
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, group=self.group, group_src=source)
+        return box[0]
+
+    def send(self, tensor: Tensor, peer: int) -> dist.P2POp:
+        return dist.P2POp(dist.isend, tensor, group=self.group, group_peer=peer)
+
+    def receive(self, tensor: Tensor, peer: int) -> dist.P2POp:
+        return dist.P2POp(dist.irecv, tensor, group=self.group, group_peer=peer)
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the body meets bad input or a file error on any rank, raise it on every rank."""
+        failure = None
+        try:
+            yield
+        except (ValueError, OSError) as error:
+            failure = error
+        failures = self.gather_objects(failure)
+        for first in (failure, *failures):
+            if first is not None:
+                raise first
+
+    @contextmanager
+    def following_the_first(self, occasion: str) -> Iterator[None]:
+        """The others wait for the first rank's body, and share its file error. It waits for none, so may come alone."""
+        if self.group is None:
+            yield
+            return
+        store = self.group.get_group_store()
+        key = f"{occasion}/{store.add(f'{occasion}/calls of {self.rank}', 1)}"
+        failure = None
+        try:
+            yield
+        except (ValueError, OSError) as error:
+            failure = error
+        if self.rank == 0:
+            store.set(key, pickle.dumps(failure).hex())
+        if first := failure or pickle.loads(bytes.fromhex(store.get(key).decode())):
+            raise first
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+def exchange(operations: list[dist.P2POp]) -> list[dist.Work]:
+    """Start sends and receives as one batch, so that their order cannot deadlock NCCL."""
+    return dist.batch_isend_irecv(operations) if operations else []
+
+
+def wait(transfers: list[dist.Work]) -> None:
+    for transfer in transfers:
+        transfer.wait()
+
+
+class Mesh:
+    """All ranks as a grid of `sizes`, outermost axis first.
+
+    `last_stage_first` numbers the pipeline axis backwards, so that the loss is computed on the rank that logs.
+    """
+
+    def __init__(
+        self, sizes: Mapping[str, int], device: torch.device, timeout: timedelta, *, last_stage_first: bool = False
+    ) -> None:
+        self.sizes = dict(sizes)
+        self.device = torch.device("cpu") if device.type == "cpu" else device  # `.to("cpu:0")` would always copy
+        self._timeout = timeout
+        self._axes: dict[str, Axis] = {}
+        self._grid = torch.arange(math.prod(sizes.values()), device="cpu").view(*sizes.values())
+
+        self.world = self._along(*sizes)
+        self.tp = self._along("tp")
+        _warn_if_across_nodes(self.tp)
+        self.cp = self._along("cp")
+        # Where weights are sharded at all, the context ranks share them out too.
+        is_sharded = sizes["dp_shard"] > 1
+        self.shards = self._along("dp_shard", "cp") if is_sharded else Axis()
+        self.data = self._along("dp_replicate", "dp_shard")  # ranks that read different samples
+        self.replica = self._along("pp", "cp", "tp")  # ranks that share one batch
+        self.copies = self._along("dp_replicate", *[] if is_sharded else ["cp"])  # ranks that hold the same shards
+        self._pipelines = self._rows("pp").flip(1) if last_stage_first else self._rows("pp")
+        self.pp = self._axis(self._pipelines)
+
+    @classmethod
+    def alone(cls, device: torch.device) -> Self:
+        """This rank on its own, whatever others there are."""
+        return cls(dict.fromkeys(("pp", "dp_replicate", "dp_shard", "cp", "tp"), 1), device, timedelta())
+
+    def among(self, pp_ranks: Sequence[int]) -> Axis:
+        """Some ranks of each pipeline. All ranks must ask, in one order; one that is not among them is alone."""
+        return self._axis(self._pipelines[:, list(pp_ranks)])
+
+    @contextmanager
+    def all_ranks_call(self, what: str) -> Iterator[None]:
+        """Around the first collective of something that scripts are used to calling on one rank."""
+        try:
+            yield
+        except RuntimeError as error:
+            error.add_note(f"Under {self}, {what} must be called on every rank, and not on the main process alone.")
+            raise
+
+    def __str__(self) -> str:
+        return " x ".join(f"{axis}={size}" for axis, size in self.sizes.items() if size > 1) or "one process"
+
+    def _along(self, *names: str) -> Axis:
+        return self._axis(self._rows(*names))
+
+    def _rows(self, *names: str) -> Tensor:
+        dims = [list(self.sizes).index(name) for name in names]
+        size = math.prod(self.sizes[name] for name in names)
+        return self._grid.movedim(dims, list(range(-len(dims), 0))).reshape(-1, size)
+
+    def _axis(self, rows: Tensor) -> Axis:
+        """One group for each row. Every rank makes every group, in one order, as NCCL requires."""
+        if rows.shape[1] == 1:
+            return Axis()
+        key = str(rows.tolist())
+        if key not in self._axes:
+            self._axes[key] = Axis()
+            for ranks in rows.tolist():
+                group = torch_compat.new_group(ranks, self._timeout)
+                if dist.get_rank() in ranks:
+                    self._axes[key] = Axis(group)
+            # NCCL wants all members in a group's first call, which a transfer between two would not be.
+            self._axes[key].sum_(torch.zeros(1, device=self.device))
+        return self._axes[key]
+
+
+def _warn_if_across_nodes(tp: Axis) -> None:
+    """A tensor group is a run of ranks, so its first can tell from its own place whether the last is on its node."""
+    nodes, here, place = (
+        int(os.environ.get(name, 0)) for name in ("GROUP_WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_RANK")
+    )
+    if nodes > 1 and tp.rank == 0 and place + tp.size > here:
+        logger.warning(
+            "A group of tp_size=%d ranks spans several nodes, as this one has %d. The result is the same, but every "
+            "block will wait for the network. Choose a tp_size that divides the ranks of a node, and cross nodes with "
+            "pp_size or data parallelism.",
+            tp.size,
+            here,
+        )

@@ -1,0 +1,192 @@
+"""Giving each data-parallel rank its batches, so that together they read what one process would.
+
+Batches are dealt out in turn. A rank that gets none in the last round is given a `Filler`, which counts for nothing:
+it must still take part in the collectives.
+"""
+
+import logging
+import pickle
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+from typing import Any
+
+from accelerate.data_loader import IterableDatasetShard
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from hf_parallel.context_parallel.collator import WHOLE
+from hf_parallel.distributed.mesh import Mesh
+from hf_parallel.engine.loss_weights import rows_of
+from hf_parallel.modeling.introspection import checksum, map_tensors
+from hf_parallel.utils.host_copy import to_host
+
+logger = logging.getLogger("hf_parallel")
+
+
+class Filler(dict[str, Any]):
+    """A batch that holds no sample of its own. The mark is its type, which survives pinning and moving."""
+
+
+def marked_like(original: object, batch: Any) -> Any:
+    """A script that copies a batch, as to move it to a device, makes a plain dict of a filler."""
+    return Filler(batch) if isinstance(original, Filler) else batch
+
+
+def counted(batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The batch as it counts towards tokens and labels: with whole sequences, and without rows if it is a filler."""
+    whole = batch.get(WHOLE, batch)
+    return (
+        map_tensors(lambda tensor: tensor[:0] if tensor.ndim else tensor, dict(whole))
+        if isinstance(batch, Filler)
+        else whole
+    )
+
+
+def deal_out(loader: DataLoader[Any], mesh: Mesh, rounds_per_step: int, **changes: Any) -> DataLoader[Any]:
+    """This rank's view of `loader`. With `drop_last`, only whole steps of `rounds_per_step` batches are kept."""
+    if isinstance(loader.sampler, DistributedSampler):
+        raise ValueError("A DistributedSampler would split the data a second time. Use a plain sampler.")
+    if loader.batch_sampler is None:
+        raise ValueError("A DataLoader with batch_size=None cannot be dealt out to ranks. Give it a batch size.")
+    shared = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "generator")
+    options = {name: getattr(loader, name) for name in (*shared, "prefetch_factor", "persistent_workers")}
+    options.update(changes, collate_fn=_MarkingCollator(loader.collate_fn))
+    if isinstance(loader.dataset, IterableDataset):
+        stream = _DealtStream(loader.dataset, loader.batch_size, loader.drop_last, mesh.data.size, mesh.data.rank)
+        stream.rounds = rounds_per_step if loader.drop_last else 1
+        return DataLoader(stream, batch_size=loader.batch_size, **options)
+    batches = _DealtBatches(loader.batch_sampler, mesh, rounds_per_step)
+    dataset: Any = _WithSpare(loader.dataset) if mesh.data.size > 1 else loader.dataset
+    return DataLoader(dataset, batch_sampler=batches, **options)
+
+
+def samples_if_short(batch: Mapping[str, Any], loader: Any) -> int | None:
+    """The samples in a batch that `loader` has just given, if it is not full. A collator may join them into one row."""
+    batches = getattr(loader, "batch_sampler", None)
+    if isinstance(batch, Filler) or not isinstance(batches, _DealtBatches):
+        return rows_of(counted(batch))
+    return batches.last_size if loader.end_of_dataloader and batches.last_size != batches.batch_size else None
+
+
+def is_dealt_out(loader: object) -> bool:
+    return isinstance(getattr(loader, "collate_fn", None), _MarkingCollator)
+
+
+def agree_on_batches(batches: list[Any], mesh: Mesh) -> list[Any]:
+    """Ranks that share a batch each load it. If randomness that no seed controls made them differ, the first wins."""
+    if mesh.replica.size == 1:
+        return batches
+    wholes = [{**batch.get(WHOLE, batch)} for batch in batches]
+    if len(set(mesh.replica.gather_objects(checksum(to_host(wholes))))) == 1:
+        return batches
+    _warn_of_different_batches()
+    mine = [(isinstance(batch, Filler), whole) for batch, whole in zip(batches, wholes, strict=True)]
+    firsts = mesh.replica.broadcast_object(map_tensors(Tensor.cpu, mine))
+    return [
+        Filler(whole) if is_filler else whole for is_filler, whole in map_tensors(lambda t: t.to(mesh.device), firsts)
+    ]
+
+
+@cache
+def _warn_of_different_batches() -> None:
+    logger.warning(
+        "Ranks that share a batch loaded different ones, so all use their first rank's. "
+        "If the script splits its dataset by rank, remove that: the samples of the other ranks are lost."
+    )
+
+
+@dataclass(frozen=True)
+class _Spare:
+    sample: Any
+
+
+@dataclass(frozen=True)
+class _MarkingCollator:
+    collator: Callable[[Any], Any]
+
+    def __call__(self, samples: Any) -> Any:
+        if isinstance(samples, list) and isinstance(samples[0], _Spare):
+            return Filler(self.collator([samples[0].sample]))
+        return self.collator(samples)
+
+
+class _WithSpare:
+    """A dataset that passes the mark of a spare index on to its sample."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __getitems__(self, indices: Sequence[Any]) -> Any:
+        if isinstance(indices[0], _Spare):
+            return [_Spare(self.dataset[indices[0].sample])]
+        fetch = getattr(self.dataset, "__getitems__", None)
+        return fetch(indices) if fetch else [self.dataset[index] for index in indices]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.dataset[index]
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("dataset"), name)
+
+
+class _DealtBatches:
+    def __init__(self, batches: Any, mesh: Mesh, rounds_per_step: int) -> None:
+        self._batches, self._mesh, self._rounds = batches, mesh, rounds_per_step
+        self.batch_size = self.last_size = getattr(batches, "batch_size", None)
+
+    @property
+    def sampler(self) -> Any:
+        """Accelerate swaps in a sampler that it can seed."""
+        return getattr(self._batches, "sampler", None)
+
+    @sampler.setter
+    def sampler(self, sampler: Any) -> None:
+        self._batches.sampler = sampler
+
+    def set_epoch(self, epoch: int) -> None:
+        for source in (self._batches, self.sampler):
+            if hasattr(source, "set_epoch"):
+                source.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        ranks = self._mesh.data.size
+        if getattr(self._batches, "drop_last", False):
+            return len(self._batches) // (ranks * self._rounds) * self._rounds
+        return -(-len(self._batches) // ranks)
+
+    def __iter__(self) -> Iterator[Any]:
+        world, data, order = self._mesh.world, self._mesh.data, list(self._batches)
+        # A sampler may draw from a generator that the ranks have used differently.
+        if len(set(world.gather_objects(zlib.crc32(pickle.dumps(order))))) > 1:
+            order = world.broadcast_object(order)
+        mine = order[data.rank :: data.size][: len(self)]
+        if mine and self.batch_size:
+            self.last_size = len(mine[-1])
+        yield from mine
+        if len(mine) < len(self):
+            yield [_Spare(order[0][0])]
+
+
+class _DealtStream(IterableDatasetShard):
+    """Every rank reads the whole stream and keeps its batches, so the order is that of one process."""
+
+    rounds = 1
+
+    def __len__(self) -> int:
+        step = self.batch_size * self.rounds
+        return super().__len__() // step * step
+
+    def __iter__(self) -> Iterator[Any]:
+        stream, size = iter(self.dataset), self.batch_size
+        wanted = size * self.num_processes * self.rounds
+        while samples := list(islice(stream, wanted)):
+            if self.drop_last and len(samples) < wanted:
+                return
+            for start in range(self.process_index * size, wanted, size * self.num_processes):
+                yield from samples[start : start + size] or [_Spare(samples[0])]

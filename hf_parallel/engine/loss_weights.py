@@ -1,0 +1,144 @@
+"""How the losses of micro-batches add up to the loss of the global batch.
+
+A loss that was divided by the global `num_items_in_batch` simply adds up. Any other is weighted by its share of the
+batch. Whether a model uses that number cannot be read from its signature, so we watch what happens to it.
+"""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from hf_parallel.context_parallel.collator import IGNORED_LABEL
+from hf_parallel.modeling.introspection import function_name, tensors_in, without_adapters
+
+Inputs = Mapping[str, Any]
+_SUMS = {"add", "add_", "sub", "sub_", "__rsub__", "stack", "cat", "lerp"}
+
+
+class ItemCount(Tensor):
+    """`num_items_in_batch`. Torch gives all that is computed from it this type too, a loss included."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        if function_name(func) in _SUMS and not all(isinstance(term, ItemCount) for term in tensors_in(args)):
+            return result.as_subclass(PartlyCounted)
+        return result
+
+
+class PartlyCounted(ItemCount):
+    """A sum of terms, of which only some were divided by `num_items_in_batch`."""
+
+
+@dataclass(frozen=True)
+class Size:
+    rows: int = 0
+    labels: int = 0
+    terms: float = 0  # what the loss takes its mean over
+
+    def __add__(self, other: "Size") -> "Size":
+        return Size(self.rows + other.rows, self.labels + other.labels, self.terms + other.terms)
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """What a loss does with its terms: a mean over labels, rows or the entries of a mask, or a sum."""
+
+    over: Literal["labels", "rows", "mask", "nothing"] = "labels"
+    class_weights: tuple[float, ...] | None = None
+    mask: str = ""
+    positions: tuple[int | None, int | None] = (None, None)  # the slice of the mask
+    # Another term divides by `num_items_in_batch`. It is given its share of that number, which undoes the weight.
+    shares_count: bool = False
+
+    def size(self, inputs: Inputs, *, shifts_labels: bool) -> Size:
+        rows, labels = rows_of(inputs), _labels_of(inputs, shifts_labels)
+        count = rows if labels is None else len(labels)
+        terms: float = count if self.over == "labels" else rows
+        if self.over == "mask" and self.mask in inputs:
+            terms = float(inputs[self.mask][:, slice(*self.positions)].sum())
+        elif self.class_weights and labels is not None:
+            terms = float(torch.tensor(self.class_weights, device=labels.device)[labels].sum())
+        return Size(rows, count, terms)
+
+    def weight(self, size: Size, total: Size) -> float:
+        if self.over == "nothing":
+            return float(size.labels > 0)
+        return size.terms / total.terms if total.terms else 0.0
+
+
+def shifts_labels(model: Any) -> bool:
+    """Causal models do, but for a few that compute their loss inline, such as BART's decoder."""
+    inner = without_adapters(model)
+    stock = next((k for k in type(inner).__mro__ if k.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()), None)
+    if stock is None:
+        is_causal = LOSS_MAPPING.get(getattr(inner, "loss_type", None)) is ForCausalLMLoss
+        return is_causal and not getattr(getattr(inner, "config", None), "is_encoder_decoder", False)
+    code = inspect.unwrap(stock.forward).__code__  # type: ignore[attr-defined]
+    return any(name == "loss_function" or "shift" in name for name in (*code.co_names, *code.co_varnames))
+
+
+def has_own_loss(model: Any) -> bool:
+    """Whether the model's loss is anything but what Transformers wrote."""
+    inner = without_adapters(model)
+    return not type(inner).__module__.startswith("transformers.models.") or "_loss_function" in vars(inner)
+
+
+def rows_of(inputs: Inputs) -> int:
+    named = [inputs.get(name) for name in ("input_ids", "inputs_embeds", "pixel_values", "labels")]
+    return next((len(tensor) for tensor in tensors_in([named, dict(inputs)]) if tensor.ndim), 0)
+
+
+def most_targets(inputs: Inputs) -> int | None:
+    """A stock loss may shift or drop labels, but makes up none."""
+    given = tensors_in([inputs.get("labels"), inputs.get("shift_labels")])
+    return max((int((labels != IGNORED_LABEL).sum()) for labels in given if labels.is_cpu), default=None)
+
+
+def has_half_an_answer(inputs: Inputs) -> bool:
+    """A question-answering loss takes one mean over starts and one over ends. These need equal counts."""
+    starts, ends = (_answers_inside(inputs, name) for name in ("start_positions", "end_positions"))
+    return starts is not None and ends is not None and len(starts) != len(ends)
+
+
+def with_one_label(inputs: Inputs) -> dict[str, Any]:
+    """For a micro-batch that counts for nothing: a mean over no labels would turn its zero gradient into NaN."""
+    patched = dict(inputs)
+    for name in ("labels", "shift_labels"):
+        if isinstance(labels := inputs.get(name), Tensor) and labels.ndim:
+            patched[name] = labels.clone()
+            patched[name][..., -1] = 0
+    return patched
+
+
+def _labels_of(inputs: Inputs, shifts_labels: bool) -> Tensor | None:
+    """Those that are not ignored, flattened; None if the targets are not classes."""
+    labels = inputs.get("labels")
+    if isinstance(inputs.get("shift_labels"), Tensor):
+        labels = inputs["shift_labels"]
+    elif isinstance(labels, Tensor) and shifts_labels:
+        labels = labels[..., 1:]
+    if isinstance(labels, Tensor) and not labels.is_floating_point():
+        return labels[labels != IGNORED_LABEL]
+    return _answers_inside(inputs, "start_positions")
+
+
+def _answers_inside(inputs: Inputs, name: str) -> Tensor | None:
+    if inputs.get(name) is None or inputs.get("input_ids") is None:
+        return None
+    return inputs[name][inputs[name] < inputs["input_ids"].shape[1]]
+
+
+def watched_count(count: Tensor | int | None, share: float) -> Tensor | None:
+    """A micro-batch's `share` of `num_items_in_batch`, as an `ItemCount`."""
+    if count is None:
+        return None
+    # At least 1: a global batch with no label has no loss and no gradient, rather than NaN.
+    items = torch.as_tensor(count).clamp(min=1)
+    return (items if share == 1 else items * share).as_subclass(ItemCount)

@@ -1,0 +1,57 @@
+"""Choosing the layout of a run that is about to start."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.distributed.mesh import Axis
+from hf_parallel.estimator.block_profile import Job
+from hf_parallel.estimator.formatting import shortage, size_of, spec_of
+from hf_parallel.estimator.hardware import Cluster
+from hf_parallel.estimator.machine import device_like
+from hf_parallel.estimator.planner import Planner
+from hf_parallel.estimator.search import Check, rank_layouts
+from hf_parallel.estimator.setting import Batching
+
+logger = logging.getLogger("hf_parallel")
+
+
+def choose_layout(
+    model: Any,
+    *,
+    ranks: int,
+    ranks_per_node: int,
+    device: torch.device,
+    seq_len: int,
+    per_device_batch: int,
+    accumulation: int,
+    autocast: torch.dtype | None = None,
+    checkpointing: bool = False,
+    check: Check | None = None,
+) -> ParallelConfig:
+    """The layout that fits and should train the most tokens a second, or a ValueError that says what is short.
+
+    `model` is not sharded yet, and none of its weights is read. `autocast` is the dtype of mixed precision.
+    A layout for which `check` raises a ValueError is passed over, as one that the optimizer cannot take.
+    In a process group of `ranks`, all must call this, and all plan for the least memory and the longest sequence.
+    """
+    if min(ranks, ranks_per_node, per_device_batch, accumulation) < 1:
+        raise ValueError("The ranks, the ranks per node, the batch size and the accumulation must each be at least 1.")
+    world = Axis(dist.group.WORLD if dist.is_initialized() and dist.get_world_size() == ranks else None)
+    mine = device_like(device, min(ranks_per_node, ranks)), ranks_per_node, seq_len
+    devices, nodes, lengths = zip(*world.gather_objects(mine), strict=True)
+    cluster = Cluster(replace(devices[0], memory=min(each.memory for each in devices)), ranks, min(nodes))
+    planner = Planner(model, cluster, Job(max(lengths), autocast, checkpointing))
+    ranking = rank_layouts(planner, Batching(per_device_batch, accumulation), check)
+    if not ranking.fitting:
+        raise ValueError(shortage(ranking))
+    best = ranking.fitting[0]
+    logger.info(
+        "Chose %s: a global batch of %d, and an estimated %s on the fullest rank",
+        *(spec_of(best.config), best.global_batch, size_of(best.fullest.peak)),
+    )
+    return best.config

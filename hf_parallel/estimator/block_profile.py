@@ -1,0 +1,218 @@
+"""What one row costs the fullest tensor-parallel rank in each block, measured on the model's own `forward`.
+
+A hollow copy of the model gets the real styles, and runs on three short rows. Each count is at most quadratic in the
+length, so the three give it at any length.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from hf_parallel.distributed.mesh import Axis
+from hf_parallel.distributed.shard_spec import Layout
+from hf_parallel.estimator.op_counter import Meter, Wire, hollow, hollow_copy, storage_of
+from hf_parallel.modeling.dry_run import example_inputs
+from hf_parallel.modeling.introspection import (
+    around_forward,
+    embedding_of,
+    on_output,
+    stacks_of,
+    tensors_in,
+    without_adapters,
+)
+from hf_parallel.ops.linear import is_kept_as_factors, is_product
+from hf_parallel.plans.apply import apply_rules, attach_head
+from hf_parallel.plans.resolve import Rule
+from hf_parallel.tensor_parallel.sequence import SequenceParallel
+from hf_parallel.utils.rng import seeded
+
+BEFORE, AFTER = "before the blocks", "after the blocks"
+_STEPS = (2, 3, 4)  # the lengths of the short rows
+_QUADRATIC = ("forward", "to_inputs", "touched", "kept")  # the counts that attention adds to
+_STEP = 8  # tokens
+_CHUNK = 64  # tokens, in the recurrent layers whose config does not say
+
+
+@dataclass(frozen=True)
+class Job:
+    """How the model is trained, whatever the layout."""
+
+    seq_len: int
+    autocast: torch.dtype | None = None
+    recomputes: bool = False
+
+
+class Part(NamedTuple):
+    """Flops and bytes of a stretch of the model. Those down to `output` are for one row, the rest for a micro-batch."""
+
+    forward: float = 0
+    to_inputs: float = 0
+    to_weights: float = 0
+    attention: float = 0  # the part of `forward` that grows with the square of the length
+    touched: float = 0  # by the operations of the forward pass that are not products
+    sent: float = 0  # to tensor-parallel ranks in the forward pass
+    kept: float = 0  # for the backward pass
+    remade: float = 0  # inputs of linear layers, which are not kept but under checkpointing
+    scores: float = 0  # the part of `kept` that grows with the square of the length
+    joints: float = 0  # inputs and outputs of trained linear layers: what a split backward pass keeps halfway
+    widest: float = 0
+    output: float = 0
+    casts: float = 0  # copies of weights, kept for the backward pass
+    recasts: float = 0  # those of linear layers, which are made again instead
+    operations: float = 0
+    hops: float = 0
+
+
+def total(parts: Iterable[Part]) -> Part:
+    return Part(*map(sum, zip(*parts, strict=True)))
+
+
+@dataclass(frozen=True)
+class Survey:
+    layouts: dict[str, Layout]  # of each parameter
+    rank: int  # the tensor-parallel rank that holds the most
+    parts: dict[str, Part]  # by the name of a block, in the order in which they run; and BEFORE and AFTER
+    head: str | None  # the name of its weight, if the loss is computed from it in chunks and so is not in AFTER
+
+
+def survey(model: Any, rules: Mapping[str, Rule], tp_size: int, splits_tokens: bool, job: Job, on_cpu: bool) -> Survey:
+    step = _step(model, job.seq_len, tp_size)
+    try:
+        walk = _Walk(model, rules, Wire(0, tp_size), splits_tokens)
+        held = [sum(layout.shard_shape(rank).numel() for layout in walk.layouts.values()) for rank in range(tp_size)]
+        if fullest := held.index(max(held)):
+            walk = _Walk(model, rules, Wire(fullest, tp_size), splits_tokens)
+        while True:
+            first, second, third = (walk.run(steps * step, job, on_cpu) for steps in _STEPS)
+            grows = any(first[name]["output"] < second[name]["output"] < third[name]["output"] for name in third)
+            if grows or not walk.reads_text or 2 * step * _STEPS[-1] > job.seq_len:
+                break
+            step *= 2  # The model pads its rows, as Longformer does to its window.
+    except Exception as error:  # The model's own code may raise anything.
+        cause = f"{type(error).__name__}: {error}"
+        raise ValueError(f"{type(model).__name__} cannot be run without its weights ({cause}).") from error
+    parts = {name: _extended(first[name], second[name], third[name], job.seq_len / step) for name in third}
+    return Survey(walk.layouts, fullest, parts, walk.head)
+
+
+def _step(model: nn.Module, seq_len: int, tp_size: int) -> int:
+    """Short rows must hide no padding: to tensor-parallel shards, or to the chunks of a recurrent layer."""
+    step, settings = _STEP, [entry for config in _configs(model) for entry in vars(config).items()]
+    is_linear = any(name == "layer_types" and "linear_attention" in (kinds or ()) for name, kinds in settings)
+    if is_linear or any(isinstance(module, nn.Conv1d) for module in model.modules()):
+        named = [size for name, size in settings if name.endswith(("chunk_size", "block_size"))]
+        step = max(size for size in (_CHUNK, *named) if isinstance(size, int))
+    return tp_size * max(min(step, seq_len // _STEPS[-1]) // tp_size, 1)
+
+
+def _extended(first: Counter[str], second: Counter[str], third: Counter[str], steps: float) -> Part:
+    """The counts for a row of so many steps, on the parabola through those for `_STEPS`."""
+    ahead = steps - _STEPS[-1]
+    squared = {name: max(third[name] - 2 * second[name] + first[name], 0) / 2 for name in _QUADRATIC}
+    counts = {
+        name: max(third[name] + ahead * (third[name] - second[name] + squared.get(name, 0) * (ahead + 1)), 0)
+        for name in third
+    }
+    attention, scores = (squared[name] * steps**2 for name in ("forward", "kept"))
+    # In a short row the scores are never the widest tensor.
+    counts |= {"widest": max(counts.get("widest", 0), scores / 2), "casts": third["casts"], "recasts": third["recasts"]}
+    return Part(**counts, attention=attention, scores=scores)
+
+
+class _Walk:
+    """One tensor-parallel rank's hollow model. Of blocks that are alike, only the first is run."""
+
+    def __init__(self, model: Any, rules: Mapping[str, Rule], wire: Wire, splits_tokens: bool) -> None:
+        self._model = twin = hollow_copy(without_adapters(model)).train()
+        self._wire, axis, stacks = wire, Axis(wire), stacks_of(twin)
+        self._last_inputs: torch.Tensor | None = None  # of a linear layer, which the next may share
+        self._windows = [(config, vars(config).get("sliding_window")) for config in _configs(twin)]
+        self.reads_text = bool(stacks) and "input_ids" in example_inputs(twin, 1, 1, 1)
+        names = {module: name for name, module in twin.named_modules()}
+        for module in names:
+            vars(module).update(
+                {name: False for name in vars(module) if name.endswith(("_checkpointing", "layerdrop"))}
+            )
+        for block in dict.fromkeys(block for stack in stacks for block in stack):
+            around_forward(block, partial(self._run_block, names[block], _kind_of(block, names, rules)))
+        if any(adapter.is_prompt_learning for adapter in getattr(model, "peft_config", {}).values()):
+            on_output(twin.get_input_embeddings(), lambda embedded: embedded.requires_grad_())
+
+        head = attach_head(twin, rules, axis)
+        for layer in filter(is_product, twin.modules()):
+            around_forward(layer, partial(self._run_product, layer))
+        sequence = SequenceParallel(axis) if splits_tokens else None
+        cuts = apply_rules(twin, rules, axis, sequence, stacks[0] if sequence else None).cuts
+        self.layouts, self.head = {}, None
+        for name, parameter in twin.named_parameters():
+            self.layouts[name] = layout = Layout(parameter.shape, parameter.dtype, cuts.get(parameter))
+            parameter.data = hollow(layout.shard_shape(axis.rank), layout.dtype)
+            if head and parameter is getattr(embedding_of(twin, "output"), "weight", None):
+                self.head, head.defers = name, True
+
+    def run(self, length: int, job: Job, on_cpu: bool) -> dict[str, Counter[str]]:
+        for config, window in self._windows:
+            _set_present(config, use_cache=False, output_router_logits=False, layerdrop=0)
+            if window and window < job.seq_len:  # It needs a mask only if it cuts.
+                _set_present(config, sliding_window=min(window, 2))
+        self._meter = self._wire.meter = meter = Meter(self._model)
+        self._counts: dict[str, Counter[str]] = defaultdict(Counter, {BEFORE: meter.counts, AFTER: Counter()})
+        self._seen: dict[object, tuple[Counter[str], Any]] = {}
+        inputs = example_inputs(self._model, 1, length, length)
+        with seeded(0, torch.device("cpu")), meter.running(job.autocast, as_on_cpu=on_cpu):
+            output = self._model(**inputs)
+        if not self.head and (logits := getattr(output, "logits", None)) is not None:
+            # The stock loss holds them in fp32, and their log-softmax.
+            self._counts[AFTER].update(kept=2 * 4 * logits.numel())
+        return self._counts
+
+    def _run_product(self, layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        counts, (inputs, *_) = self._meter.counts, tensors_in((args, kwargs))
+        before, output = counts.copy(), forward(*args, **kwargs)
+        for kept, spared in [("casts", "recasts"), *[("kept", "remade")] * is_kept_as_factors(inputs)]:
+            counts[kept], counts[spared] = before[kept], counts[spared] + counts[kept] - before[kept]
+        if layer.weight.requires_grad and type(output) is torch.Tensor:
+            counts["joints"] += output.nbytes + inputs.nbytes * (inputs is not self._last_inputs)
+        self._last_inputs = inputs
+        return output
+
+    def _run_block(self, name: str, kind: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        meter, (hidden, *others) = self._meter, tensors_in((args, kwargs))
+        key = kind, *((tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in (hidden, *others))
+        if key not in self._seen:
+            meter.counts, meter.not_owned = Counter(), set(map(storage_of, others)) - {storage_of(hidden)}
+            output = forward(*args, **kwargs)
+            meter.counts["output"] = tensors_in(output)[0].nbytes
+            self._seen[key] = meter.counts, output
+        counts, output = self._seen[key]
+        self._counts[name].update(counts)
+        meter.counts, meter.not_owned = self._counts[AFTER], set()
+        return output
+
+
+def _kind_of(block: nn.Module, names: Mapping[nn.Module, str], rules: Mapping[str, Rule]) -> int:
+    """Equal for blocks that differ only in their number."""
+    traits = [
+        (
+            type(module),
+            type(rules[names[module]].style) if names[module] in rules else None,
+            *((p.shape, p.dtype, p.requires_grad) for p in module.parameters(recurse=False)),
+            *((k, v) for k, v in vars(module).items() if isinstance(v, int | str) and not k.endswith(("idx", "_id"))),
+        )
+        for module in block.modules()
+    ]
+    return hash(tuple(traits))
+
+
+def _configs(model: nn.Module) -> list[Any]:
+    configs = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in configs if config is not None}.values())
+
+
+def _set_present(config: Any, **values: object) -> None:
+    vars(config).update({name: value for name, value in values.items() if name in vars(config)})

@@ -1,0 +1,74 @@
+"""A model to plan for, made from a config with no memory for its weights."""
+
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from torch import nn
+
+from hf_parallel.modeling.introspection import parameter_slots
+from hf_parallel.weights.lazy_tensor import Pending
+
+# Some types have several heads. The first here is the one that they are pretrained with.
+_TASKS = ("Seq2SeqLM", "SpeechSeq2Seq", "MaskedLM", "CausalLM", "ImageTextToText", "ImageClassification")
+
+
+def blank_model(config: Any, dtype: torch.dtype, *, lora_rank: int | None = None, trusted: bool = False) -> Any:
+    """`trusted` lets the code that comes with a model run."""
+    if lora_rank and not find_spec("peft"):
+        raise ValueError("LoRA needs PEFT: pip install peft")
+    kind = _class_of(config, trusted)
+    build = partial(kind.from_config, trust_remote_code=trusted) if hasattr(kind, "from_config") else kind._from_config
+    try:
+        with torch.device("meta"):
+            model = build(config, dtype=dtype)
+        _make_buffers(model)
+    except Exception as error:  # The model's own code may raise anything.
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(f"Cannot build a {config.model_type!r} model from its config: {cause}") from error
+    model = _with_lora(model, lora_rank) if lora_rank else model
+    blanks = {parameter: _blank(parameter) for parameter in model.parameters()}
+    for owner, slot, parameter in parameter_slots(model):
+        setattr(owner, slot, blanks[parameter])
+    return model
+
+
+def _class_of(config: Any, trusted: bool) -> Any:
+    names = [*(f"AutoModelFor{task}" for task in _TASKS), "AutoModel"]
+    own_code = {name: path for name, path in getattr(config, "auto_map", {}).items() if name.startswith("AutoModel")}
+    named = [name for name, path in own_code.items() if str(path).rpartition(".")[2] in (config.architectures or ())]
+    if trusted and (own := [*named, *(name for name in names if name in own_code)]):
+        return getattr(transformers, own[0])
+    for name in config.architectures or ():
+        if isinstance(config, getattr(getattr(transformers, name, None), "config_class", None) or ()):
+            return getattr(transformers, name)
+    kinds = (getattr(transformers, name) for name in names)
+    return next((kind for kind in kinds if type(config) in kind._model_mapping), transformers.AutoModel)
+
+
+def _with_lora(model: Any, rank: int) -> Any:
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"), low_cpu_mem_usage=True)
+
+
+def _make_buffers(model: Any) -> None:
+    """Transformers computes them as it does after loading a model, and leaves the parameters alone."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = True
+    model.initialize_weights()
+
+
+def _blank(parameter: nn.Parameter) -> torch.Tensor:
+    blank = Pending.of(parameter.shape, parameter.dtype, _unreadable)
+    vars(blank)["_is_param"] = True  # as `nn.Parameter` would mark it, after a `detach` that would read it
+    return blank.requires_grad_(parameter.requires_grad)
+
+
+def _unreadable(box: object) -> NoReturn:
+    raise ValueError("A model that is made for planning has no weights to read.")

@@ -1,0 +1,40 @@
+"""What kind of device this process has, and how much memory."""
+
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from hf_parallel.estimator.hardware import GIB, KINDS, Device
+
+_CPU_PROCESS_BYTES = GIB // 2  # Python, with torch and Transformers imported
+
+
+def device_like(device: torch.device, per_node: int) -> Device:
+    """The kind of a device of this machine, with its own memory. An unknown accelerator gets an A100's rates."""
+    if device.type == "cpu":
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        memory = min(installed, cgroup_limit()) / per_node - _CPU_PROCESS_BYTES
+        return replace(KINDS["cpu"], memory=max(memory, 0))
+    properties = torch.get_device_module(device).get_device_properties(device)
+    return replace(kind_named(properties.name), memory=properties.total_memory)
+
+
+def kind_named(product: str) -> Device:
+    words = product.lower().replace("-", " ").split()
+    return next((KINDS[word] for word in words if word in KINDS), KINDS["a100"])
+
+
+def cgroup_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The tightest memory limit on this process's control group and those above it, in version 1 or 2."""
+    limits = [math.inf]
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            folder, name = (root / "memory", "memory.limit_in_bytes") if controllers else (root, "memory.max")
+            own = Path(group.lstrip("/"))
+            files = [file for part in (own, *own.parents) if (file := folder / part / name).exists()]
+            limits += [int(text) for file in files if (text := file.read_text().strip()).isdigit()]
+    return min(limits)

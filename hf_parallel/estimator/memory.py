@@ -1,0 +1,123 @@
+"""The most that each pipeline rank holds in a step of AdamW."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from hf_parallel.distributed.mesh import Axis
+from hf_parallel.estimator.setting import HeadSize, Setting
+from hf_parallel.estimator.stages import Share
+from hf_parallel.ops.cross_entropy import Logits
+from hf_parallel.pipeline_parallel.schedules import SCHEDULES
+
+_MOMENTS = 2  # of AdamW, in the parameter's dtype
+_WIDEST_GRADIENTS = 2  # of a block's widest activation that are alive at once in its backward pass
+_BYTES_PER_LOGIT = 12  # of a chunk: the logits, their log-softmax, and the last chunk's gradient
+_GATHERED_BLOCKS = 3  # under FSDP: one in use, the next, and the buffer in which that arrives
+_UNREDUCED_BLOCKS = 2  # a block's whole gradients, and the buffer in which the last one's leave
+
+
+class Memory(NamedTuple):
+    """In bytes. The peak is their sum, less the gradients that do not exist yet when activations are fullest."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    buffers: int  # whole weights under FSDP, their copies under autocast, and temporaries
+    peak: int
+
+
+class _Load(NamedTuple):
+    """What a stage holds."""
+
+    activations: float  # for each micro-batch in flight
+    copies: float  # of weights, likewise
+    halfway: float  # in place of the activations, for each one between the halves of its backward pass
+    sent: float  # until the step ends
+    working: float  # while it computes
+
+
+def memory_of(setting: Setting, rank: int) -> Memory:
+    share, moments = setting.shares[rank], setting.pace.moments[rank]
+    stored = share.sharded(setting.shards) if setting.shards > 1 else share.whole
+    # In a pipeline FSDP keeps weights gathered and gradients whole, and reduces once.
+    is_gathered = setting.shards > 1 and setting.config.pp_size > 1
+    gradients = setting.widening * share.whole.trained if is_gathered else stored.trained
+    loads = {stage: _load(setting, stage, share) for stage in moments[0]}
+    sent = sum(load.sent for load in loads.values())
+    buffers = _gathered(setting, share) + max(load.working for load in loads.values())
+
+    candidates = []
+    for moment in moments:
+        activations, copies, made = sent, buffers, 0.0
+        for stage, (batches, halfway, has_gradients) in moment.items():
+            activations += (batches - halfway) * loads[stage].activations + halfway * loads[stage].halfway
+            copies += batches * loads[stage].copies
+            made += has_gradients * gradients / len(moment)
+        candidates.append((made, activations, copies))
+    made, activations, copies = max(candidates, key=sum)
+    optimizer = _MOMENTS * stored.trained
+    peak = stored.all + made + optimizer + activations + copies
+    return Memory(stored.all, gradients, optimizer, round(activations), round(copies), round(peak))
+
+
+def _gathered(setting: Setting, share: Share) -> float:
+    """The whole weights that FSDP holds throughout."""
+    if setting.shards == 1:
+        return 0
+    return share.whole.all if setting.config.pp_size > 1 else share.ends.all
+
+
+def _in_transit(setting: Setting, share: Share) -> float:
+    """The largest gradient or copy of a weight, or the blocks that FSDP is gathering and reducing."""
+    if setting.shards == 1 or setting.config.pp_size > 1:
+        return share.largest
+    blocks = _GATHERED_BLOCKS * share.block.all + _UNREDUCED_BLOCKS * setting.widening * share.block.trained
+    return max(blocks, share.ends.all)
+
+
+def _load(setting: Setting, number: int, share: Share) -> _Load:
+    stage, config = setting.stages[number], setting.config
+    blocks, largest, ends = stage.blocks, stage.largest, stage.ends
+    whole_rows = -(-setting.batching.per_device // setting.pieces)
+    rows, end_rows = whole_rows * setting.in_blocks, whole_rows * setting.in_ends
+    no_scores = config.cp_size > 1  # Its attention keeps none, and needs no mask.
+
+    activations, copies = end_rows * ends.kept, ends.casts
+    working = _WIDEST_GRADIENTS * rows * largest.widest + _in_transit(setting, share)
+    if setting.job.recomputes:
+        activations += rows * blocks.output
+        one_block = rows * (largest.kept + largest.remade - no_scores * largest.scores) + largest.casts
+        # Autocast caches its copies of trained weights until the forward pass ends.
+        working = max(working + one_block, blocks.casts * share.whole.trained / max(share.whole.all, 1))
+    else:
+        activations += rows * (blocks.kept - no_scores * blocks.scores)
+        copies += blocks.casts
+    if head := setting.head_of(number):
+        tokens = round(end_rows * setting.job.seq_len)
+        # The loss finds its gradients at once, in fp32.
+        activations += 4 * tokens * head.features
+        copies += 4 * head.rows * min(tokens, head.features) * head.trained
+        logits = _chunk(head, tokens, setting.cluster.device.is_cpu) * head.rows
+        cast = head.rows * head.features * setting.itemsize * (setting.itemsize != head.dtype.itemsize)
+        working = max(working, _BYTES_PER_LOGIT * logits + cast)
+
+    boundary, sent = rows * stage.boundary * (config.pp_size > 1), 0.0
+    if config.pp_size > 1 and SCHEDULES[config.pp_schedule].stages_per_rank > 1:
+        # These schedules wait for their sends, and so free them, only at the end.
+        sent, boundary = setting.count * boundary * _neighbours(setting, number), 0
+    return _Load(activations + boundary, copies, rows * blocks.joints, sent, working)
+
+
+def _neighbours(setting: Setting, number: int) -> int:
+    around = setting.stages[max(number - 1, 0) : number + 2]
+    return sum(stage.rank != setting.stages[number].rank for stage in around)
+
+
+@cache
+def _chunk(head: HeadSize, tokens: int, on_cpu: bool) -> int:
+    nothing = torch.empty(0, device="cpu" if on_cpu else "meta")
+    first = next(Logits(nothing, nothing, None, head.dtype, Axis(), [range(head.rows)])._chunks(max(tokens, 1)))
+    return min(first.stop, tokens)

@@ -1,0 +1,212 @@
+"""Estimating any layout of one model. What the Trainer would refuse, the same code refuses here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.distributed.head_sharding import Heads
+from hf_parallel.distributed.head_sharding import Share as HeadShare
+from hf_parallel.estimator.block_profile import Job, Survey, survey
+from hf_parallel.estimator.bubble import pace
+from hf_parallel.estimator.hardware import Cluster
+from hf_parallel.estimator.memory import Memory, memory_of
+from hf_parallel.estimator.setting import Batching, HeadSize, Setting
+from hf_parallel.estimator.speed import Speed, speed_of
+from hf_parallel.estimator.stages import Owners, Share, Stage, stages_of
+from hf_parallel.modeling.introspection import has_router_loss, without_adapters
+from hf_parallel.parallelize import validate
+from hf_parallel.parallelize.decide import draw_blueprint
+from hf_parallel.pipeline_parallel.assignment import Cutter, Cutting, Window
+from hf_parallel.pipeline_parallel.partition import Cost
+from hf_parallel.plans.resolve import Rule, resolve
+
+T = TypeVar("T")
+_HEAD_SETTINGS = ("num_attention_heads", "num_key_value_heads", "head_dim", "hidden_size")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    setting: Setting
+    memory: list[Memory]  # of each pipeline rank, from the first stage's on
+
+    @cached_property
+    def speed(self) -> Speed:
+        return speed_of(self.setting)
+
+    @property
+    def config(self) -> ParallelConfig:
+        return self.setting.config
+
+    @cached_property
+    def fullest(self) -> Memory:
+        return max(self.memory, key=lambda memory: memory.peak)
+
+    @property
+    def fits(self) -> bool:
+        return self.fullest.peak <= self.setting.cluster.usable
+
+    @property
+    def global_batch(self) -> int:
+        config, batching = self.config, self.setting.batching
+        replicas = self.setting.cluster.size // (config.tp_size * config.cp_size * config.pp_size)
+        return batching.per_device * batching.accumulation * replicas
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.global_batch * self.setting.job.seq_len / self.speed.seconds
+
+
+class Planner:
+    """Reads no weight, and leaves the model as it is. What is slow to find out is found once, for all layouts."""
+
+    def __init__(self, model: Any, cluster: Cluster, job: Job) -> None:
+        if job.seq_len < 1:
+            raise ValueError(f"The sequence length must be at least 1, not {job.seq_len}.")
+        self.model, self.cluster, self.job = model, cluster, job
+        self._inner, self._router_loss = without_adapters(model), has_router_loss(without_adapters(model))
+        self._owners = Owners(self._inner)
+        self._known: dict[tuple[object, ...], Any] = {}
+        weights = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
+        if not weights:
+            raise ValueError(f"{type(model).__name__} has no weights to train.")
+        self._itemsize = (job.autocast or max(weights, key=lambda weight: weight.numel()).dtype).itemsize
+        self._widening = 2 if any(weight.requires_grad and weight.dtype.itemsize == 2 for weight in weights) else 1
+
+    def estimate(self, config: ParallelConfig, batching: Batching) -> Estimate:
+        """Raises the ValueError with which the Trainer would refuse `config`."""
+        config.sizes(self.cluster.size)
+        cuts_in_collator = self._check(config)
+        pieces = min(config.chunks(batching.accumulation, router_loss=self._router_loss), batching.per_device)
+        count = pieces * batching.accumulation
+        if config.pp_size > 1 and config.pp_schedule == "auto":
+            config = replace(
+                config, pp_schedule=self._cutter().cut(config, Window(count, self.job.recomputes)).schedule
+            )
+        schedule = config.pp_schedule if config.pp_size > 1 else "1f1b"
+        rhythm = self._once(
+            ("pace", *_pipeline_of(config), count),
+            lambda: pace(schedule, self.costs(config), count, recomputes=self.job.recomputes),
+        )
+        setting = Setting(
+            *(config, self.cluster, self.job, batching, pieces),
+            stages=self._stages(config),
+            shares=self.shares(config),
+            pace=rhythm,
+            head=self._head(config),
+            heads=self.heads(config.tp_size) if config.cp_size > 1 else None,
+            cuts_in_collator=cuts_in_collator,
+            itemsize=self._itemsize,
+            widening=self._widening,
+        )
+        return Estimate(setting, [memory_of(setting, rank) for rank in range(config.pp_size)])
+
+    def shares(self, config: ParallelConfig, tp_rank: int | None = None) -> list[Share]:
+        """Of each pipeline rank. By default those of the tensor-parallel rank that holds the most."""
+
+        def find() -> list[Share]:
+            cutting, found = self._cutting(config), self._survey(config)
+            holders = self._once(
+                ("holders", *_pipeline_of(config)),
+                lambda: {name: cutting.holders(name) if cutting else (0,) for name in found.layouts},
+            )
+            return self._owners.shares(found, found.rank if tp_rank is None else tp_rank, holders)
+
+        return self._once(("shares", config.tp_size, _plan_of(config), *_pipeline_of(config), tp_rank), find)
+
+    def costs(self, config: ParallelConfig) -> list[Cost]:
+        """The flops of each stage for one row, before any other axis splits them."""
+        alone = replace(config, tp_size=1, plan=None)
+        costs = [
+            Cost(*(mine + theirs for mine, theirs in zip(stage.blocks[:3], stage.ends[:3], strict=True)))
+            for stage in self._stages(alone)
+        ]
+        if head := self._head(alone):
+            costs[-1] += Cost(forward=head.flops(self.job.seq_len))
+        return costs
+
+    def heads(self, tp_size: int) -> HeadShare | None:
+        """The attention heads of the tensor-parallel rank that has most, if the model's config counts them."""
+        if (heads := self._once(("heads",), lambda: _heads_of(self._inner))) is None:
+            return None
+        return max(heads.shares(tp_size if tp_size <= heads.queries else 1), key=lambda share: share.width)
+
+    def _check(self, config: ParallelConfig) -> bool:
+        """The refusals of `draw_blueprint`, with its rehearsals taken apart by axis. Returns `cuts_in_collator`."""
+        size, axes = self.cluster.size, tuple(validate.sequence_axes(config))
+
+        def check() -> bool:
+            validate.check_model(self.model, replace(config, cp_size=1), size)
+            validate.check_rules(self._inner, self._rules(config), config)
+            alone = ParallelConfig(cp_size=config.cp_size)
+            return config.cp_size > 1 and self._once(
+                ("context",), lambda: draw_blueprint(self.model, alone, size, Window(1)).cuts_in_collator
+            )
+
+        others = config.dp_shard_size > 1, (config.num_microbatches or 1) > 1
+        return self._once(("check", config.tp_size, _plan_of(config), axes, others), check)
+
+    def _rules(self, config: ParallelConfig) -> dict[str, Rule]:
+        if config.tp_size == 1:
+            return {}
+        key = "rules", config.tp_size, _plan_of(config)
+        return self._once(key, lambda: resolve(self._inner, config.plan or {}, config.tp_size))
+
+    def _survey(self, config: ParallelConfig) -> Survey:
+        tp_size, splits, on_cpu = config.tp_size, config.splits_tokens, self.cluster.device.is_cpu
+        key = "survey", *_tensor_of(config)
+        return self._once(key, lambda: survey(self.model, self._rules(config), tp_size, splits, self.job, on_cpu))
+
+    def _cutter(self) -> Cutter:
+        return self._once(("cutter",), lambda: Cutter(self._inner))
+
+    def _cutting(self, config: ParallelConfig) -> Cutting | None:
+        if config.pp_size == 1:
+            return None
+        return self._once(("cutting", *_pipeline_of(config)), lambda: self._cutter().cut(config, Window(1)))
+
+    def _stages(self, config: ParallelConfig) -> list[Stage]:
+        key = "stages", *_tensor_of(config), *_pipeline_of(config)
+        return self._once(key, lambda: stages_of(self._survey(config), self._cutting(config)))
+
+    def _head(self, config: ParallelConfig) -> HeadSize | None:
+        found = self._survey(config)
+        if found.head is None:
+            return None
+        layout = found.layouts[found.head]
+        rows, features = layout.shard_shape(found.rank)
+        return HeadSize(rows, features, layout.dtype, found.head in self._owners.trained)
+
+    def _once(self, key: tuple[object, ...], find: Callable[[], T]) -> T:
+        """A refusal is remembered too."""
+        if key not in self._known:
+            try:
+                self._known[key] = find()
+            except ValueError as refusal:
+                self._known[key] = refusal
+        if isinstance(known := self._known[key], ValueError):
+            raise ValueError(*known.args) from known.__cause__
+        return known
+
+
+def _heads_of(model: Any) -> Heads | None:
+    if not hasattr(getattr(model, "config", None), "get_text_config"):
+        return None
+    text = model.config.get_text_config()
+    # Not as attributes, which raise an error where layers differ.
+    settings = (vars(text).get(text.attribute_map.get(name, name)) for name in _HEAD_SETTINGS)
+    queries, keys, size, width = (value if isinstance(value, int) else 0 for value in settings)
+    return Heads(queries, min(keys or queries, queries), size or width // queries) if queries else None
+
+
+def _plan_of(config: ParallelConfig) -> str:
+    return repr(config.plan)
+
+
+def _tensor_of(config: ParallelConfig) -> tuple[object, ...]:
+    return config.tp_size, config.splits_tokens, _plan_of(config)
+
+
+def _pipeline_of(config: ParallelConfig) -> tuple[object, ...]:
+    return (config.pp_size, config.pp_schedule, config.pp_partition) if config.pp_size > 1 else ()

@@ -1,0 +1,151 @@
+"""A ranking, as tables for people and as data for programs."""
+
+import json
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hf_parallel.estimator.formatting import options_of, shortage, size_of, spec_of
+from hf_parallel.estimator.memory import Memory
+from hf_parallel.estimator.planner import Estimate, Planner
+from hf_parallel.estimator.search import Ranking
+
+_UNITS = {"MiB": 2**20, "GiB": 2**30}
+_CAVEAT = "All figures are estimates."
+_GPU_CAVEAT = "All figures are estimates, from the data sheet: none was measured on a GPU."
+
+
+def as_data(planner: Planner, ranking: Ranking) -> dict[str, Any]:
+    """Sizes are in bytes, and times in seconds."""
+    cluster = planner.cluster
+    return {
+        "note": _caveat(planner),
+        "parameters": sum(parameter.numel() for parameter in planner.model.parameters()),
+        "devices": cluster.size,
+        "devices_per_node": cluster.per_node,
+        "device": vars(cluster.device),
+        "usable_memory": round(cluster.usable),
+        "seq_len": planner.job.seq_len,
+        "layouts": [_entry(estimate) for estimate in ranking.fitting],
+        "too_large": [_entry(e) | {"short_by": round(e.fullest.peak - cluster.usable)} for e in ranking.too_large],
+        "refused": [{"spec": spec_of(config), "reason": reason} for config, reason in ranking.refused],
+        "shortage": None if ranking.fitting else shortage(ranking),
+    }
+
+
+def as_text(planner: Planner, ranking: Ranking, top: int) -> str:
+    cluster, parameters = planner.cluster, sum(parameter.numel() for parameter in planner.model.parameters())
+    heading = (
+        f"{parameters:,} parameters on {cluster.size:,} x {cluster.device.name}, {cluster.per_node} to a node, with "
+        f"{size_of(cluster.usable)} of {size_of(cluster.device.memory)} usable.\n{_caveat(planner)}"
+    )
+    fitting = [_ranked(ranking.fitting, top), _by_rank(ranking.fitting[0])] if ranking.fitting else []
+    return "\n\n".join(filter(None, [heading, *fitting, _failures(ranking)]))
+
+
+def write_layout(estimate: Estimate, path: Path) -> None:
+    options = options_of(estimate.config)
+    if path.suffix.lower() == ".json":
+        path.write_text(json.dumps(options, indent=2) + "\n")
+    else:
+        use = f"# For {estimate.setting.cluster.size} devices, with {_flags_of(estimate)}"
+        path.write_text(f"{use}\n{yaml.safe_dump(options, sort_keys=False)}")
+
+
+def _flags_of(estimate: Estimate) -> str:
+    """The training arguments that go with a layout."""
+    batching, job = estimate.setting.batching, estimate.setting.job
+    precision = {"torch.bfloat16": " --bf16", "torch.float16": " --fp16"}.get(str(job.autocast), "")
+    return (
+        f"--per_device_train_batch_size {batching.per_device} --gradient_accumulation_steps {batching.accumulation}"
+        f"{precision}{' --activation_checkpointing' * job.recomputes}"
+    )
+
+
+def _caveat(planner: Planner) -> str:
+    return _CAVEAT if planner.cluster.device.is_cpu else _GPU_CAVEAT
+
+
+def _entry(estimate: Estimate) -> dict[str, Any]:
+    setting, speed = estimate.setting, estimate.speed
+    return {
+        "spec": spec_of(estimate.config),
+        "config": options_of(estimate.config),
+        "sizes": estimate.config.sizes(setting.cluster.size),
+        "per_device_train_batch_size": setting.batching.per_device,
+        "gradient_accumulation_steps": setting.batching.accumulation,
+        "global_batch": estimate.global_batch,
+        "blocks_by_stage": [stage.count for stage in setting.stages],
+        "memory": estimate.fullest._asdict(),
+        "memory_by_pipeline_rank": [memory._asdict() for memory in estimate.memory],
+        "idle_share": speed.idle,
+        "traffic": {axis: round(sent) for axis, sent in speed.traffic._asdict().items()},
+        "step_seconds": speed.seconds,
+        "tokens_per_second": estimate.tokens_per_second,
+    }
+
+
+def _ranked(fitting: Sequence[Estimate], top: int) -> str:
+    unit = _unit_for(fitting[0])
+    header = ["step, s", "tokens/s", "idle", "traffic", *Memory._fields, "batch x acc", "layout"]
+    rows = [
+        [
+            f"{estimate.speed.seconds:,.3f}",
+            f"{estimate.tokens_per_second:,.0f}",
+            f"{estimate.speed.idle:.0%}",
+            *_in(unit, [sum(estimate.speed.traffic), *estimate.fullest]),
+            f"{estimate.setting.batching.per_device} x {estimate.setting.batching.accumulation}",
+            spec_of(estimate.config),
+        ]
+        for estimate in fitting[:top]
+    ]
+    title = f"The fastest {len(rows)} of {len(fitting)} that fit. Traffic and memory are the fullest rank's, in {unit}."
+    return f"{title}\n{_table([header, *rows])}"
+
+
+def _by_rank(best: Estimate) -> str:
+    usage = f"To run the first:\n  --parallel_config {spec_of(best.config)} \\\n  {_flags_of(best)}"
+    if best.config.pp_size == 1:
+        return usage
+    rows = [
+        [
+            str(rank),
+            *_in(_unit_for(best), memory),
+            " + ".join(str(s.count) for s in best.setting.stages if s.rank == rank),
+        ]
+        for rank, memory in enumerate(best.memory)
+    ]
+    table = _table([["pipeline rank", *Memory._fields, "blocks"], *rows])
+    return f"Each rank of the first:\n{table}\n\n{usage}"
+
+
+def _unit_for(best: Estimate) -> str:
+    return "GiB" if best.fullest.peak >= 4 * _UNITS["GiB"] else "MiB"
+
+
+def _in(unit: str, sizes: Sequence[float]) -> list[str]:
+    return [f"{size / _UNITS[unit]:,.1f}" for size in sizes]
+
+
+def _failures(ranking: Ranking) -> str:
+    alike: dict[str, list[str]] = defaultdict(list)  # Their reasons differ only in numbers.
+    for config, reason in ranking.refused:
+        alike[re.sub(r"\d+", "", reason)].append(f"{spec_of(config)}: {reason}")
+    lines = [f"{len(group)} like {group[0]}" for group in alike.values()]
+    if ranking.too_large:
+        nearest = ranking.too_large[0]
+        needs = f"The nearest, {spec_of(nearest.config)}, needs {size_of(nearest.fullest.peak)}."
+        lines.insert(0, f"{len(ranking.too_large)} do not fit in memory. {needs}")
+    wrapped = [textwrap.fill(line, 120, initial_indent="  ", subsequent_indent="      ") for line in lines]
+    return "\n".join(["Why the others fail:", *wrapped]) if lines else ""
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    """The last column is text of any length."""
+    *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("  ".join(["", *map(str.rjust, row, widths), row[-1]]) for row in rows)

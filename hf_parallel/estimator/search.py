@@ -1,0 +1,112 @@
+"""Trying every way to share the devices out among the axes, and ranking those that fit."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import product
+
+from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.estimator.planner import Estimate, Planner
+from hf_parallel.estimator.setting import Batching
+from hf_parallel.pipeline_parallel.assignment import CANDIDATES
+
+Check = Callable[[ParallelConfig], None]  # raises a ValueError for sizes that the caller cannot use
+_CLEARLY_FASTER = 1.01  # A later variant of a mesh must be, as an earlier one is simpler or holds less.
+
+
+@dataclass
+class Ranking:
+    """Each mesh is in one of the three, as its fastest variant that fits, or else its smallest."""
+
+    fitting: list[Estimate] = field(default_factory=list)  # fastest first
+    too_large: list[Estimate] = field(default_factory=list)  # smallest first
+    refused: list[tuple[ParallelConfig, str]] = field(default_factory=list)
+
+
+def rank_layouts(planner: Planner, batch: int | Batching, check: Check | None = None) -> Ranking:
+    """`batch` is the global batch, to be cut as suits each layout; or what each replica takes, whatever the layout."""
+    ranking = Ranking()
+    for mesh in meshes(planner.cluster.size):
+        try:
+            if check:
+                check(mesh)
+            best = _best_on(mesh, planner, batch)
+        except ValueError as refusal:
+            ranking.refused.append((mesh, str(refusal)))
+        else:
+            (ranking.fitting if best.fits else ranking.too_large).append(best)
+    ranking.fitting.sort(key=lambda estimate: -estimate.tokens_per_second)
+    ranking.too_large.sort(key=lambda estimate: estimate.fullest.peak)
+    return ranking
+
+
+def meshes(devices: int) -> Iterator[ParallelConfig]:
+    for tp in _divisors(devices):
+        for cp in _divisors(devices // tp):
+            for pp in _divisors(devices // (tp * cp)):
+                for shard in _divisors(data := devices // (tp * cp * pp)):
+                    sizes = {"tp_size": tp, "cp_size": cp, "pp_size": pp}
+                    yield ParallelConfig(**sizes, dp_shard_size=shard, dp_replicate_size=data // shard)  # type: ignore[arg-type]
+
+
+def _best_on(mesh: ParallelConfig, planner: Planner, batch: int | Batching) -> Estimate:
+    cluster, length = planner.cluster, planner.job.seq_len
+    if not cluster.within_node(mesh.tp_size):
+        raise ValueError(f"Tensor-parallel groups must stay within a node of {cluster.per_node} devices.")
+    if mesh.cp_size > 1 and 2 * mesh.cp_size > length:
+        raise ValueError(f"Sequences of {length} tokens are too short to give each context rank two chunks.")
+    batchings = [] if isinstance(batch, Batching) else _batchings(mesh, cluster.size, batch)
+    estimates, refusals = [], []
+    for variant in _variants(mesh, planner):
+        try:
+            estimates.append(
+                planner.estimate(variant, batch)
+                if isinstance(batch, Batching)
+                else _best_of(batchings, variant, planner)
+            )
+        except ValueError as refusal:
+            refusals.append(refusal)
+    if not estimates:
+        raise refusals[0]
+    best, *others = [e for e in estimates if e.fits] or [min(estimates, key=lambda e: e.fullest.peak)]
+    for other in others:
+        best = other if _is_faster(other, best) else best
+    return best
+
+
+def _variants(mesh: ParallelConfig, planner: Planner) -> Iterator[ParallelConfig]:
+    heads = planner.heads(mesh.tp_size)
+    has_even_heads = mesh.cp_size > 1 and heads is not None and len(heads.queries) % mesh.cp_size == 0
+    for splits, method, schedule in product(
+        [False, True] if mesh.tp_size > 1 else [False],
+        ["ring", "ulysses"] if has_even_heads else ["ring"],
+        CANDIDATES if mesh.pp_size > 1 else ["auto"],
+    ):
+        yield replace(mesh, sequence_parallel=splits, cp_method=method, pp_schedule=schedule)
+
+
+def _batchings(mesh: ParallelConfig, devices: int, global_batch: int) -> list[Batching]:
+    rows, spare = divmod(global_batch, devices // (mesh.tp_size * mesh.cp_size * mesh.pp_size))
+    if spare:
+        raise ValueError(f"A global batch of {global_batch} does not divide among the data-parallel ranks.")
+    return [Batching(size, rows // size) for size in _divisors(rows)]
+
+
+def _best_of(batchings: list[Batching], config: ParallelConfig, planner: Planner) -> Estimate:
+    """Larger micro-batches are tried while they fit, and until they are slower."""
+    best = planner.estimate(config, batchings[0])
+    for batching in batchings[1:] if best.fits else ():
+        # Each batch is one micro-batch, which a pipeline must be told if the window is short.
+        would_cut = config.chunks(batching.accumulation, router_loss=False) > 1
+        estimate = planner.estimate(replace(config, num_microbatches=1) if would_cut else config, batching)
+        if not estimate.fits or estimate.speed.seconds > best.speed.seconds:
+            break
+        best = estimate if _is_faster(estimate, best) else best
+    return best
+
+
+def _is_faster(estimate: Estimate, other: Estimate) -> bool:
+    return estimate.tokens_per_second > _CLEARLY_FASTER * other.tokens_per_second
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -1,0 +1,74 @@
+"""All that is known about one layout before its memory and speed are estimated."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.context_parallel.load_balance import shard_length
+from hf_parallel.distributed.head_sharding import Share as HeadShare
+from hf_parallel.estimator.block_profile import Job
+from hf_parallel.estimator.bubble import Pace
+from hf_parallel.estimator.hardware import Cluster
+from hf_parallel.estimator.stages import Share, Stage
+
+
+@dataclass(frozen=True)
+class Batching:
+    per_device: int
+    accumulation: int
+
+
+@dataclass(frozen=True)
+class HeadSize:
+    """This rank's part of a language-model head whose loss is computed in chunks."""
+
+    rows: int
+    features: int
+    dtype: torch.dtype
+    trained: bool
+
+    def flops(self, tokens: float) -> float:
+        """Of the logits and their gradients, all of which the forward pass computes."""
+        return 2 * tokens * self.rows * self.features * (2 + self.trained)
+
+
+@dataclass(frozen=True)
+class Setting:
+    config: ParallelConfig
+    cluster: Cluster
+    job: Job
+    batching: Batching
+    pieces: int  # micro-batches that each batch is cut into
+    stages: list[Stage]
+    shares: list[Share]  # of each pipeline rank
+    pace: Pace
+    head: HeadSize | None
+    heads: HeadShare | None  # of attention, on this tensor-parallel rank
+    cuts_in_collator: bool
+    itemsize: int  # in which products are computed
+    widening: int  # 2 if gradients have 16 bits, as ranks sum them in 32
+
+    @cached_property
+    def count(self) -> int:
+        """Of micro-batches in a step."""
+        return self.pieces * self.batching.accumulation
+
+    @cached_property
+    def shards(self) -> int:
+        """The ranks over which FSDP spreads a weight."""
+        return self.config.dp_shard_size * self.config.cp_size if self.config.dp_shard_size > 1 else 1
+
+    @cached_property
+    def in_blocks(self) -> float:
+        """The part of a row that a rank's blocks see."""
+        cp_size, length = self.config.cp_size, self.job.seq_len
+        return shard_length(length, cp_size) / length if cp_size > 1 else 1
+
+    @cached_property
+    def in_ends(self) -> float:
+        return self.in_blocks if self.cuts_in_collator else 1
+
+    def head_of(self, stage: int) -> HeadSize | None:
+        return self.head if stage == len(self.stages) - 1 else None

@@ -1,0 +1,101 @@
+"""A survey, gathered by pipeline stage, and the weights that each rank holds."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from hf_parallel.estimator.block_profile import AFTER, BEFORE, Part, Survey, total
+from hf_parallel.modeling.introspection import stacks_of
+from hf_parallel.pipeline_parallel.assignment import Cutting
+
+
+@dataclass(frozen=True)
+class Stage:
+    rank: int
+    blocks: Part
+    count: int  # of blocks
+    largest: Part  # for each count, the most that one block has
+    ends: Part  # what lies before the first block or after the last
+    boundary: float  # bytes of a row between two blocks
+
+
+def stages_of(survey: Survey, cutting: Cutting | None) -> list[Stage]:
+    parts = survey.parts
+    if cutting:
+        names = [[cutting.flow.blocks[place].name for place in places] for places in cutting.stages]
+    else:
+        names = [[name for name in parts if name not in (BEFORE, AFTER)]]
+    stages = []
+    for number, members in enumerate(names):
+        blocks = [parts.get(name, Part()) for name in members] or [Part()]
+        ends = total([Part(), *[parts[BEFORE]] * (number == 0), *[parts[AFTER]] * (number == len(names) - 1)])
+        rank, largest = cutting.ranks[number] if cutting else 0, Part(*map(max, zip(*blocks, strict=True)))
+        stages.append(Stage(rank, total(blocks), len(members), largest, ends, blocks[-1].output))
+    return stages
+
+
+class Bytes(NamedTuple):
+    all: int = 0
+    trained: int = 0
+
+
+@dataclass(frozen=True)
+class Share:
+    """The parameters of a pipeline rank, as tensor parallelism leaves them."""
+
+    shapes: dict[str, torch.Size]
+    whole: Bytes
+    ends: Bytes  # outside the blocks
+    block: Bytes  # of the largest block
+    largest: int  # bytes of the largest trained parameter
+    tied: int  # trained bytes that another pipeline rank holds too
+    by_rows: dict[int, Bytes]  # by the length of the first dimension, along which FSDP cuts
+
+    def sharded(self, shards: int) -> Bytes:
+        """FSDP pads every shard to the first one's size."""
+        parts = [(-(-rows // shards) / rows, held) for rows, held in self.by_rows.items()]
+        return Bytes(*(round(sum(part * held[column] for part, held in parts)) for column in range(2)))
+
+
+class Owners:
+    """Which block each parameter lies in, and whether it is trained."""
+
+    def __init__(self, model: nn.Module) -> None:
+        blocks = {p: block for stack in stacks_of(model) for block in stack for p in block.parameters()}
+        self.blocks = {name: blocks.get(parameter) for name, parameter in model.named_parameters()}
+        self.trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+    def shares(self, survey: Survey, tp_rank: int, holders: Mapping[str, tuple[int, ...]]) -> list[Share]:
+        """`holders` gives the pipeline ranks of each parameter."""
+        shapes: list[dict[str, torch.Size]] = [{} for _ in range(1 + max(map(max, holders.values())))]
+        for name, layout in survey.layouts.items():
+            for rank in holders[name]:
+                shapes[rank][name] = layout.shard_shape(tp_rank)
+        return [self._share(survey, mine, holders) for mine in shapes]
+
+    def _share(self, survey: Survey, shapes: dict[str, torch.Size], holders: Mapping[str, tuple[int, ...]]) -> Share:
+        sizes = {name: math.prod(shape) * survey.layouts[name].dtype.itemsize for name, shape in shapes.items()}
+        trained = {name: size for name, size in sizes.items() if name in self.trained}
+        by_block: dict[nn.Module | None, Bytes] = {}
+        by_rows: dict[int, Bytes] = {}
+        for name, size in sizes.items():
+            _add(by_block, self.blocks[name], size, trained.get(name, 0))
+            _add(by_rows, max(shapes[name][:1] or (1,)) or 1, size, trained.get(name, 0))
+        return Share(
+            shapes,
+            whole=Bytes(sum(sizes.values()), sum(trained.values())),
+            ends=by_block.pop(None, Bytes()),
+            block=max(by_block.values(), default=Bytes()),
+            largest=max(trained.values(), default=0),
+            tied=sum(size for name, size in trained.items() if len(holders[name]) > 1),
+            by_rows=by_rows,
+        )
+
+
+def _add(sums: dict, key: object, size: int, trained: int) -> None:
+    before = sums.get(key, Bytes())
+    sums[key] = Bytes(before.all + size, before.trained + trained)

@@ -1,0 +1,1 @@
+"""Where the package meets Accelerate, the Trainer and TRL."""

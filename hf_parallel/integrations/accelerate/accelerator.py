@@ -1,0 +1,162 @@
+"""An `Accelerator` that sees only the data-parallel ranks, so that loaders, counts and gathers come out right."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.data_loader import prepare_data_loader
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import DynamoBackend, recursively_apply
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+from transformers.trainer_utils import seed_worker
+
+from hf_parallel.distributed.collectives import join, pad
+from hf_parallel.engine.dataloader import Filler, deal_out, is_dealt_out
+from hf_parallel.engine.grad_sync import gradient_norm, scale_gradients
+from hf_parallel.modeling.introspection import temporarily
+from hf_parallel.parallelize import validate
+from hf_parallel.parallelize.compile import compile_blocks
+from hf_parallel.parallelize.model import ParallelModel
+from hf_parallel.weights.sharded import ShardedWeights
+
+
+class DataParallelAccelerator(Accelerator):
+    parallel: ParallelModel
+    batches_per_step = 1  # of the loader that is being prepared
+    real_rows: int | None = None  # of the evaluation batch that is being gathered
+
+    @property
+    def weights(self) -> ShardedWeights:
+        return self.parallel.weights
+
+    @property
+    def loss_scale(self) -> float:
+        return 1.0 if self.scaler is None else float(self.scaler.scale(torch.ones((), device=self.device)))
+
+    @property
+    def is_full_precision(self) -> bool:
+        has_half_weights = any(layout.dtype.itemsize == 2 for layout in self.weights.layouts.values())
+        return self.mixed_precision == "no" and not has_half_weights
+
+    @property
+    def num_processes(self) -> int:
+        return self.weights.mesh.data.size
+
+    @property
+    def process_index(self) -> int:
+        return self.weights.mesh.data.rank
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        """Mixed precision and compiling only: the model is on its device, and the step reduces its gradients."""
+        if model is not self.parallel.module:  # such as a teacher, which every rank holds whole
+            return super().prepare_model(model, device_placement, evaluation_mode=True)
+        if (dynamo := self.state.dynamo_plugin).backend != DynamoBackend.NO:
+            compile_blocks(self.parallel, **dynamo.to_kwargs())
+        with temporarily(dynamo, "backend", DynamoBackend.NO):
+            return super().prepare_model(model, device_placement=False, evaluation_mode=True)
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        bare = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+        validate.check_optimizer(bare, self.parallel.module.parameters(), self.parallel.config)
+        return super().prepare_optimizer(optimizer, device_placement)
+
+    def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> DataLoader[Any]:
+        if is_dealt_out(data_loader):
+            return data_loader
+        seeding = data_loader.worker_init_fn
+        if isinstance(seeding, partial) and seeding.func is seed_worker:
+            seeding = partial(seeding, rank=self.process_index)
+        prepared = prepare_data_loader(
+            deal_out(data_loader, self.weights.mesh, self.batches_per_step, worker_init_fn=seeding),
+            self.device,
+            num_processes=1,
+            process_index=0,
+            put_on_device=True,
+            dispatch_batches=False,
+            use_seedable_sampler=self.use_seedable_sampler,
+            data_seed=self.dataloader_config.data_seed,
+            non_blocking=self.non_blocking,
+        )
+        self._dataloaders.append(prepared)
+        return prepared
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        raise ValueError(
+            "Under a parallel plugin, training_step runs the backward pass, and gradients from any other would not be "
+            "weighted or reduced. Override compute_loss instead, or call super().training_step."
+        )
+
+    def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+        """Clip by the norm of the whole model, whichever parameters are named."""
+        if norm_type != 2:
+            raise ValueError(f"A parallel plugin clips by the 2-norm, not by norm_type={norm_type}.")
+        norm = gradient_norm(self.weights)
+        if self.scaler is not None:
+            norm = self._unscale(norm)
+        if max_norm != float("inf"):
+            scale_gradients(self.weights, (max_norm / (norm + 1e-6)).clamp(max=1))
+        return norm
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        if self.weights.is_spread and model is self.parallel.module:
+            raise ValueError("This rank's state dict holds only shards. Call save_model on all ranks.")
+        return super().get_state_dict(model, unwrap)
+
+    def gather(self, tensor: Any) -> Any:
+        return recursively_apply(self._joined, tensor, error_on_other_type=True)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        if not use_gather_object:
+            try:
+                return self.gather(
+                    recursively_apply(
+                        lambda t: torch.atleast_1d(t)[: self.real_rows], input_data, error_on_other_type=True
+                    )
+                )
+            except TypeError:
+                pass
+        return [entry for part in self.weights.mesh.data.gather_objects(input_data[: self.real_rows]) for entry in part]
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        def reduced(value: Tensor) -> Tensor:
+            stacked = self.weights.mesh.data.stack(value.detach())
+            total = stacked.amax(0) if reduction == "max" else stacked.sum(0)
+            total = total / self.num_processes if reduction == "mean" else total
+            return total if scale == 1 else total * scale
+
+        return recursively_apply(reduced, tensor, error_on_other_type=True)
+
+    def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False) -> Any:
+        def padded(value: Tensor) -> Tensor:
+            if not -value.ndim <= dim < value.ndim:
+                return value
+            longest = max(self.weights.mesh.data.gather_objects(value.shape[dim]))
+            extended = pad(value, dim, longest, pad_index)
+            return extended.roll(longest - value.shape[dim], dim) if pad_first else extended
+
+        return recursively_apply(padded, tensor, error_on_other_type=True)
+
+    def for_piece(self, piece: Mapping[str, Any]) -> AbstractContextManager[None]:
+        """While a loss is computed. What it gathers for metrics must leave out a filler."""
+        return temporarily(self, "real_rows", 0 if isinstance(piece, Filler) else None)
+
+    def _unscale(self, norm: Tensor) -> Tensor:
+        """A scaler looks only at this rank's gradients, if it has any. Shown the global norm too, all decide alike."""
+        witness = nn.Parameter(torch.zeros_like(norm))
+        witness.grad = norm.clone()
+        for optimizer in self._optimizers:
+            with temporarily(optimizer, "param_groups", [*optimizer.param_groups, {"params": [witness]}]):
+                self.scaler.unscale_(optimizer.optimizer)
+        return witness.grad
+
+    def _joined(self, tensor: Tensor) -> Tensor:
+        data, tensor = self.weights.mesh.data, torch.atleast_1d(tensor.detach())
+        lengths = data.gather_objects(len(tensor))
+        return join(tensor, data, 0, lengths) if any(lengths) else tensor

@@ -1,0 +1,172 @@
+"""A hand-written Accelerate loop: `plugin.prepare` returns a `Loop`, which runs the passes of each step."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from itertools import islice
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DistributedType
+from accelerate.utils import InitProcessGroupKwargs, send_to_device
+from torch import Tensor
+from torch.distributed.constants import default_pg_timeout
+from torch.optim import Optimizer
+from transformers.trainer_pt_utils import nested_concat
+
+from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.context_parallel.collator import SequenceCollator
+from hf_parallel.distributed import launch
+from hf_parallel.engine.dataloader import Filler, agree_on_batches, counted, is_dealt_out, marked_like
+from hf_parallel.engine.loss_weights import Reduction, has_own_loss, shifts_labels, watched_count
+from hf_parallel.engine.step import Stepper
+from hf_parallel.integrations.accelerate.loop_accelerator import LoopAccelerator
+from hf_parallel.integrations.prepare import prepare_model
+from hf_parallel.modeling.introspection import has_router_loss, without_adapters
+from hf_parallel.pipeline_parallel.assignment import Window
+from hf_parallel.utils.host_copy import to_host
+from hf_parallel.utils.rng import draw, mix
+
+Inputs = Mapping[str, Any]
+LossFunction = Callable[[dict[str, Any]], Tensor]
+
+
+class Loop:
+    """Made by `ParallelPlugin.prepare`. See docs/accelerate.md."""
+
+    def __init__(self, config: ParallelConfig, accelerator: Any, model: Any, optimizer: Optimizer | None) -> None:
+        _check(accelerator)
+        self._batches_per_window = batches = accelerator.gradient_accumulation_steps
+        chunks = config.chunks(batches, router_loss=has_router_loss(model))
+        window = Window(batches * chunks, getattr(model, "is_activation_checkpointing", False))
+        timeout = (accelerator.init_handler or InitProcessGroupKwargs()).timeout or default_pg_timeout
+        self._model = parallel = prepare_model(model, config, accelerator.device, timeout, window, optimizer)
+        accelerator.__class__, accelerator.parallel = LoopAccelerator, parallel
+        accelerator.batches_per_step = batches
+        self._accelerator: LoopAccelerator = accelerator
+        accelerator.prepare_model(model)
+
+        self._shifts_labels = shifts_labels(model)
+        self._own_loss = has_own_loss(model) or parallel.forward_was_replaced
+        parameters = inspect.signature(type(without_adapters(model)).forward).parameters.values()
+        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+        self._takes_count = getattr(without_adapters(model), "accepts_loss_kwargs", takes_any)
+        self._window: list[Any] = []  # the last that `windows` gave
+        self._steppers: dict[object, Stepper] = {}
+        self._seeds = _Seeds(parallel.mesh.world.broadcast_object(draw()))
+        accelerator.register_for_checkpointing(self._seeds)
+
+    def windows(self, loader: Iterable[Any]) -> Iterator[list[Any]]:
+        """The loader's batches, `gradient_accumulation_steps` at a time. The last window may be short."""
+        if self._model.mesh.world.size > 1 and not is_dealt_out(loader):
+            raise ValueError("This loader does not know which ranks share a batch. Give it to accelerator.prepare.")
+        batches = iter(loader)
+        while window := list(islice(batches, self._batches_per_window)):
+            self._window = list(window)
+            yield window
+        self._window = []
+
+    def backward(self, batches: Sequence[Inputs], loss_function: LossFunction | None = None) -> Tensor:
+        """Add the gradient of the whole window, over all ranks, to those of the parameters. Returns its loss.
+
+        `loss_function` takes a batch, calls the model once, and returns a mean or a sum. By default it is the model's.
+        """
+        if isinstance(batches, Mapping) or not batches:
+            raise ValueError("backward takes a list of batches: one window, such as `loop.windows(loader)` gives.")
+        model, accelerator, cp = self._model, self._accelerator, self._model.mesh.cp
+        batches = self._agreed(batches, self._window)
+        count = self._count(batches)
+        if cp.size > 1 and model.cuts_in_collator and not (loss_function or self._own_loss) and count is not None:
+            cut = SequenceCollator(dict, cp.rank, cp.size)
+            batches = [marked_like(batch, cut(batch)) for batch in batches]
+
+        def loss_of(piece: dict[str, Any], share: float) -> Tensor:
+            with accelerator.for_piece(piece):
+                return loss_function(piece) if loss_function else self._outputs(piece, count, share)["loss"]
+
+        return self._stepper(loss_function).train(batches, loss_of, self._seeds.next(), accelerator.loss_scale)
+
+    def evaluate(self, batch: Inputs, *, with_logits: bool = False) -> tuple[Tensor | None, Tensor | None]:
+        """The model's loss on this batch and those of the other data ranks, and this batch's logits if asked for."""
+        (batch,) = self._agreed([batch], [])
+        count = self._count([batch])
+
+        def predict(piece: dict[str, Any], share: float) -> tuple[Tensor | None, Any]:
+            outputs = self._outputs(piece, count, share)
+            return outputs.get("loss"), outputs["logits"].detach() if with_logits else None
+
+        loss, parts = self._stepper(None).evaluate(batch, predict)
+        return loss, reduce(nested_concat, parts) if with_logits else None
+
+    def _agreed(self, batches: Sequence[Inputs], loaded: list[Any]) -> list[Any]:
+        """The script may have copied what was `loaded`, or what a loader has just given."""
+        if len(loaded) == len(batches):
+            batches = list(map(marked_like, loaded, batches))
+        elif self._accelerator.real_rows == 0:
+            batches = [*batches[:-1], Filler(batches[-1])]
+        return agree_on_batches(send_to_device(list(batches), self._model.mesh.device), self._model.mesh)
+
+    def _count(self, batches: Sequence[Inputs]) -> Tensor | None:
+        if not (self._takes_count and "labels" in batches[0]):
+            return None
+        wholes = to_host([dict(counted(batch)) for batch in batches])
+        mine = sum(Reduction().size(whole, shifts_labels=self._shifts_labels).labels for whole in wholes)
+        return self._model.mesh.data.sum_(torch.tensor(mine, device=self._model.mesh.device))
+
+    def _outputs(self, piece: dict[str, Any], count: Tensor | None, share: float) -> Any:
+        extra: dict[str, Any] = {} if count is None else {"num_items_in_batch": watched_count(count, share)}
+        if hasattr(getattr(self._model.module, "config", None), "use_cache") and self._takes_count:
+            extra["use_cache"] = False
+        return self._model.module(**{**piece, **extra})
+
+    def _stepper(self, loss_function: LossFunction | None) -> Stepper:
+        """Each loss has its own, which learns how it reduces. A lambda that is made anew for each step is one loss."""
+        key = getattr(loss_function, "__code__", None) or getattr(loss_function, "func", loss_function)
+        if key not in self._steppers:
+            self._steppers[key] = Stepper(
+                self._model,
+                shifts_labels=self._shifts_labels,
+                custom_loss=loss_function is not None or self._own_loss,
+                full_precision=self._accelerator.is_full_precision,
+            )
+        return self._steppers[key]
+
+
+class _Seeds:
+    """One for each step's dropout, and saved with the state."""
+
+    def __init__(self, seed: int) -> None:
+        self._state = {"seed": seed, "step": 0}
+
+    def next(self) -> int:
+        self._state["step"] += 1
+        return mix(self._state["seed"], self._state["step"])
+
+    def state_dict(self) -> dict[str, int]:
+        return dict(self._state)
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._state = dict(state)
+
+
+def _check(accelerator: Accelerator) -> None:
+    refused = {
+        "sees one process, though several were launched": (
+            accelerator.state.num_processes != launch.world_size(),
+            "Make the plugin before it.",
+        ),
+        "is set up for FSDP, DeepSpeed, Megatron or a parallelism_config": (
+            accelerator.parallelism_config is not None
+            or accelerator.distributed_type
+            in (DistributedType.FSDP, DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM),
+            "Remove that, and give its sizes to the plugin, as in ParallelPlugin(tp_size=2, dp_shard_size=2).",
+        ),
+        "has split_batches": (accelerator.split_batches, "Remove it, and give the batch size of one replica."),
+        "has prepared something already": (
+            accelerator._models or accelerator._optimizers or accelerator._dataloaders,
+            "Call plugin.prepare first, and once for each Accelerator.",
+        ),
+    }
+    for fault, (is_so, remedy) in refused.items():
+        if is_so:
+            raise ValueError(f"This Accelerator {fault}. {remedy}")

@@ -1,0 +1,84 @@
+"""How a function takes the place of one of the Trainer's methods: in our subclass, or in the stock class itself.
+
+An override has the name of the method, and takes the trainer, then the method that it replaces, then the arguments.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+import transformers
+from torch import Tensor
+
+from hf_parallel.engine.step import Stepper
+
+Stock = Callable[..., Any]
+Override = TypeVar("Override", bound=Callable[..., Any])
+
+OVERRIDES: dict[str, Callable[..., Any]] = {}
+_methods: WeakSet[Callable[..., Any]] = WeakSet()
+
+
+@dataclass
+class Notes:
+    """What the overrides keep about one trainer, as its `_parallel_notes`."""
+
+    given: Mapping[str, Any]  # to `Trainer.__init__`
+    stepper: Stepper | None = None
+    loaded: list[Any] = field(default_factory=list)  # the batches of the accumulation window, as the loader gave them
+    place: int = 0  # among those, of the one that is being trained on
+    collected: list[Any] = field(default_factory=list)  # by `training_step`, and not run yet
+    window_was_run: bool = False
+    # While a micro-batch is evaluated, the items of its global batch.
+    predicting: tuple[Tensor | None] | None = None
+    evaluated_rows: int = 0
+
+
+def always_override(function: Override) -> Override:
+    OVERRIDES[function.__name__] = function
+    return function
+
+
+def override(function: Override) -> Override:
+    """Only for a trainer that has a plugin. Any other gets the stock method, untouched."""
+
+    @wraps(function)
+    def with_a_plugin(trainer: Any, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        is_parallel = getattr(trainer, "_parallel", None) is not None
+        return function(trainer, stock, *args, **kwargs) if is_parallel else stock(*args, **kwargs)
+
+    OVERRIDES[function.__name__] = with_a_plugin
+    return function
+
+
+def method_of_stock_class(name: str) -> Callable[..., Any]:
+    original = getattr(transformers.Trainer, name)
+
+    @wraps(original)
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return OVERRIDES[name](self, original.__get__(self), *args, **kwargs)
+
+    _methods.add(method)
+    return method
+
+
+def method_of_subclass(owner: type, name: str) -> Callable[..., Any]:
+    @wraps(getattr(transformers.Trainer, name))
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        inherited = getattr(super(owner, self), name)
+        if getattr(transformers.Trainer, name) in _methods:  # It is installed, and must not run twice.
+            return inherited(*args, **kwargs)
+        return OVERRIDES[name](self, inherited, *args, **kwargs)
+
+    _methods.add(method)
+    return method
+
+
+def is_overridden(trainer: Any, name: str, but_for: tuple[type, ...] = ()) -> bool:
+    """Whether anyone but us, and the classes `but_for`, has a method of this name in front of the stock one."""
+    known = [*_methods, *(vars(kind).get(name) for kind in (transformers.Trainer, *but_for))]
+    bound = getattr(trainer, name)
+    inherited = [vars(kind)[name] for kind in type(trainer).__mro__ if name in vars(kind)]
+    return any(method not in known for method in (getattr(bound, "__func__", bound), *inherited))

@@ -1,0 +1,57 @@
+"""Preparing a user's model, once, for whichever Trainer or loop comes to train it."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim import Optimizer
+
+from hf_parallel.checkpoint.hf_export import save_pretrained_collectively
+from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.engine.grad_norm import refuse_clipping_by_shares
+from hf_parallel.parallelize.generate import allow_direct_calls
+from hf_parallel.parallelize.model import ParallelModel
+from hf_parallel.pipeline_parallel.assignment import Window
+from hf_parallel.verify.preflight import check_if_untested
+
+_PREPARED = "_hf_parallel"  # the attribute under which a model remembers what it was turned into
+
+
+def prepared(model: Any) -> ParallelModel | None:
+    return getattr(model, _PREPARED, None)
+
+
+def check_unsharded_or_same(model: Any, config: ParallelConfig | None) -> None:
+    if (earlier := prepared(model)) and earlier.config != config:
+        raise ValueError(
+            f"This model is sharded already, as {earlier.mesh}. "
+            "Use the same plugin, or save the model and load it again."
+        )
+
+
+def prepare_model(
+    model: Any,
+    config: ParallelConfig,
+    device: torch.device,
+    timeout: timedelta,
+    window: Window,
+    optimizer: Optimizer | None = None,
+) -> ParallelModel:
+    check_unsharded_or_same(model, config)
+    if dist.group.WORLD is not None:
+        dist.group.WORLD.set_timeout(timeout)
+    if (parallel := prepared(model)) is None:
+        check_if_untested(model, config, device, timeout, window)
+        parallel = ParallelModel(model, config, device, timeout, window, optimizer)
+        save_pretrained_collectively(parallel.weights)
+        allow_direct_calls(parallel)
+        refuse_clipping_by_shares(parallel.weights)
+        setattr(model, _PREPARED, parallel)
+    if parallel.module is not model:
+        raise ValueError(
+            "This model wraps one that a Trainer has prepared already. Add adapters before the first Trainer is "
+            "built, or save the model and load it again."
+        )
+    parallel.weights.refresh()
+    return parallel

@@ -1,0 +1,68 @@
+"""`--parallel_config auto`: telling the planner what the Trainer knows of the run."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import datasets
+import torch
+from transformers.trainer_utils import has_length
+
+from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.distributed import launch
+from hf_parallel.estimator.auto import choose_layout
+from hf_parallel.integrations.trainer import argument_checks
+from hf_parallel.integrations.trl import adapter as trl
+from hf_parallel.parallelize import validate
+from hf_parallel.plugin import ParallelPlugin
+
+_SAMPLES_MEASURED = 512
+_TOKEN_COLUMNS = ("input_ids", "labels", "chosen_ids", "rejected_ids")
+
+
+def choose(trainer: Any, model: Any) -> ParallelPlugin:
+    args, given = trainer.args, trainer._parallel_notes.given
+    length = _longest_sequence(given.get("train_dataset"), args, model)
+    optimizer, optimizer_class = (given.get(name) or [None] for name in ("optimizers", "optimizer_cls_and_kwargs"))
+
+    def check(layout: ParallelConfig) -> None:
+        argument_checks.check(args, layout)
+        trl.check(trainer, layout)
+        if kind := optimizer_class[0] or (optimizer[0] and type(optimizer[0])):
+            validate.check_optimizer_class(kind, layout)
+
+    try:
+        config = choose_layout(
+            model,
+            ranks=launch.world_size(),
+            ranks_per_node=int(os.environ.get("LOCAL_WORLD_SIZE", launch.world_size())),
+            device=args.device,
+            seq_len=length,
+            per_device_batch=args.per_device_train_batch_size,
+            accumulation=args.gradient_accumulation_steps,
+            autocast=torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None,
+            checkpointing=bool(args.activation_checkpointing or getattr(model, "is_activation_checkpointing", False)),
+            check=check,
+        )
+    except ValueError as refusal:
+        raise ValueError(
+            f"`auto` finds no layout for rows of {length} tokens. {refusal} For another length, run "
+            "`hf-parallel plan`. Data parallelism, as dp_replicate=N or dp_shard=N, takes any model."
+        ) from None
+    return ParallelPlugin(**asdict(config))
+
+
+def _longest_sequence(dataset: Any, args: Any, model: Any) -> int:
+    """Of samples from all over the data. A stream not from `datasets` is left alone, as it may not start again."""
+    samples: list[Any] = []
+    with torch.random.fork_rng(devices=[]):
+        if isinstance(dataset, datasets.IterableDataset):
+            samples = list(dataset.take(_SAMPLES_MEASURED))
+        elif has_length(dataset) and not isinstance(dataset, torch.utils.data.IterableDataset):
+            samples = [dataset[at] for at in range(0, len(dataset), max(len(dataset) // _SAMPLES_MEASURED, 1))]
+    columns: list[Any] = [each.get(name) for each in samples if isinstance(each, Mapping) for name in _TOKEN_COLUMNS]
+    lengths = [len(tokens) for tokens in columns if has_length(tokens)]
+    settings = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
+    limits = getattr(args, "max_length", None), getattr(settings, "max_position_embeddings", None)
+    return max(lengths, default=0) or next(filter(None, limits), 1)

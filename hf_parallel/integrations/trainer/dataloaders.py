@@ -1,0 +1,145 @@
+"""The Trainer's data: loaders for a data-parallel rank, and counts that take a shared batch once."""
+
+from collections.abc import Iterator
+from copy import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler
+
+from hf_parallel.context_parallel.collator import SequenceCollator
+from hf_parallel.engine.dataloader import agree_on_batches, counted, is_dealt_out
+from hf_parallel.engine.loss_weights import has_own_loss
+from hf_parallel.integrations.overrides import Stock, is_overridden, override
+from hf_parallel.modeling.introspection import temporarily
+
+
+@override
+def _get_dataloader(
+    trainer: Any,
+    stock: Stock,
+    dataset: Any,
+    description: str,
+    batch_size: int,
+    sampler_fn: Any = None,
+    is_training: bool = False,
+    **kwargs: Any,
+) -> DataLoader[Any]:
+    arguments = dataset, description, batch_size, sampler_fn, is_training
+    if not is_training:
+        return stock(*arguments, **kwargs)
+    collator, cp = trainer.data_collator, trainer._parallel.mesh.cp
+    if cp.size > 1 and trainer._parallel.cuts_in_collator and _loss_takes_shift_labels(trainer):
+        collator = SequenceCollator(collator, cp.rank, cp.size)
+    with (
+        temporarily(trainer, "data_collator", collator),
+        temporarily(trainer.accelerator, "batches_per_step", trainer.args.gradient_accumulation_steps),
+    ):
+        return stock(*arguments, **kwargs)
+
+
+@override
+def _get_train_sampler(trainer: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    return _for_global_batch(trainer, stock(*args, **kwargs))
+
+
+@override
+def _get_eval_sampler(trainer: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    return _for_global_batch(trainer, stock(*args, **kwargs))
+
+
+@override
+def get_total_train_batch_size(trainer: Any, stock: Stock, args: Any) -> int:
+    return trainer._train_batch_size * args.gradient_accumulation_steps * trainer._parallel.mesh.data.size
+
+
+@override
+def set_initial_training_values(trainer: Any, stock: Stock, args: Any, dataloader: DataLoader[Any]) -> Any:
+    check_loader(trainer, dataloader)
+    return stock(args, dataloader)
+
+
+@override
+def get_batch_samples(
+    trainer: Any, stock: Stock, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+) -> Any:
+    batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
+    notes, batches = trainer._parallel_notes, agree_on_batches(batches, trainer._parallel.mesh)
+    # Copies, as a subclass may take entries out of a batch.
+    notes.loaded, notes.place, notes.collected, notes.window_was_run = list(map(copy, batches)), 0, [], False
+    return stock(iter(batches), num_batches, device)
+
+
+@override
+def _get_num_items_in_batch(
+    trainer: Any, stock: Stock, batch_samples: list[Any], device: torch.device
+) -> Tensor | int | None:
+    if predicting := trainer._parallel_notes.predicting:
+        return predicting[0]
+    with temporarily(trainer.args, "average_tokens_across_devices", True):
+        return stock([counted(batch) for batch in batch_samples], device)
+
+
+@override
+def _track_num_input_tokens(trainer: Any, stock: Stock, inputs: Any) -> None:
+    """The Trainer calls this once after each batch."""
+    stock(counted(inputs))
+    trainer._parallel_notes.place += 1
+
+
+@override
+def floating_point_ops(trainer: Any, stock: Stock, inputs: Any) -> float:
+    """This rank's share: the Trainer adds it up over all ranks."""
+    tokens, model = counted(inputs).get(getattr(trainer.model, "main_input_name", "input_ids")), trainer._parallel
+    return 0 if tokens is None else 6 * tokens.numel() * model.matrix_parameters / model.mesh.replica.size
+
+
+def has_custom_loss(trainer: Any) -> bool:
+    return (
+        is_overridden(trainer, "compute_loss")
+        or trainer.compute_loss_func is not None
+        or has_own_loss(trainer.model)
+        or trainer._parallel.forward_was_replaced
+    )
+
+
+def check_loader(trainer: Any, loader: object) -> None:
+    if trainer._parallel.mesh.world.size > 1 and not is_dealt_out(loader):
+        raise ValueError(
+            "This DataLoader does not know which ranks share a batch. Return self.accelerator.prepare(loader)."
+        )
+
+
+def _loss_takes_shift_labels(trainer: Any) -> bool:
+    """Whether the loss is known to be right on a cut sequence. Any other gets whole sequences."""
+    is_causal_lm = trainer._loss_shifts_labels and trainer.model_accepts_loss_kwargs
+    is_altered = is_overridden(trainer, "training_step") or trainer.label_smoother or has_custom_loss(trainer)
+    return is_causal_lm and not is_altered
+
+
+def _for_global_batch(trainer: Any, sampler: Any) -> Any:
+    """Every rank lists all batches, which are then dealt out."""
+    args, ranks = trainer.args, trainer._parallel.mesh.data.size
+    if isinstance(sampler, LengthGroupedSampler):
+        sampler.batch_size *= ranks
+    elif type(sampler) is BatchRebalanceSampler:
+        groups = args.gradient_accumulation_steps * ranks
+        rows = args.train_batch_size * groups
+        return _Rebalanced(sampler.lengths, rows, 1, groups, sampler.shuffle, sampler.seed, 0, sampler.drop_last)
+    return sampler
+
+
+class _Rebalanced(BatchRebalanceSampler):
+    """Where the last step has fewer samples than groups, the stock sampler fills them by repeating some."""
+
+    def __iter__(self) -> Iterator[list[int]]:
+        seen: set[int] = set()
+        for batch in super().__iter__():
+            if seen.isdisjoint(batch):
+                seen.update(batch)
+                yield batch
+
+    def __len__(self) -> int:
+        return super().__len__() - (max(self.grad_accum - self.remainder, 0) if self.has_tail else 0)

@@ -1,0 +1,98 @@
+"""Evaluation and prediction: each sample once, in order, and the loss of each global batch."""
+
+from functools import partial, reduce
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset
+from transformers.trainer_pt_utils import nested_concat
+from transformers.trainer_utils import EvalLoopOutput
+
+from hf_parallel.engine.dataloader import agree_on_batches, counted, marked_like, samples_if_short
+from hf_parallel.engine.loss_weights import rows_of, watched_count
+from hf_parallel.integrations.overrides import Stock, is_overridden, override
+from hf_parallel.integrations.trainer.dataloaders import check_loader
+from hf_parallel.integrations.trainer.training_step import as_in_one_process, stepper_of
+from hf_parallel.integrations.trl import adapter as trl
+from hf_parallel.modeling.introspection import temporarily
+
+
+@override
+def evaluation_loop(
+    trainer: Any, stock: Stock, dataloader: DataLoader[Any], *args: Any, **kwargs: Any
+) -> EvalLoopOutput:
+    check_loader(trainer, dataloader)
+    notes, accelerator = trainer._parallel_notes, trainer.accelerator
+    notes.evaluated_rows = 0
+    # Ours goes around a subclass's step, which may never call the stock one.
+    step: Stock = partial(_predict, trainer, trainer.prediction_step, _has_own_step(trainer))
+    if trainer.gather_function == accelerator.gather:
+        step, trainer.gather_function = partial(_marking_the_loss, step), partial(_gather_as_seq2seq, accelerator)
+    with temporarily(accelerator, "real_rows", None), temporarily(trainer, "prediction_step", step):
+        output = stock(dataloader, *args, **kwargs)
+    trl.share_records(trainer)
+    rows = sum(trainer._parallel.mesh.data.gather_objects(notes.evaluated_rows))
+    is_stream = isinstance(dataloader.dataset, IterableDataset)
+    return output._replace(num_samples=rows) if rows and is_stream else output
+
+
+@override
+def prediction_step(trainer: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    if trainer._parallel_notes.predicting:
+        return stock(*args, **kwargs)
+    return _predict(trainer, stock, _generates(trainer), *args, **kwargs)
+
+
+def _predict(
+    trainer: Any,
+    step: Stock,
+    is_own_step: bool,
+    model: nn.Module,
+    inputs: Any,
+    prediction_loss_only: bool,
+    ignore_keys: Any = None,
+    **kwargs: Any,
+) -> tuple[Tensor | None, Any, Any]:
+    notes, device = trainer._parallel_notes, trainer.args.device
+    (batch,) = agree_on_batches([marked_like(inputs, trainer._prepare_inputs(inputs))], trainer._parallel.mesh)
+    count = trainer._get_num_items_in_batch([batch], device)
+
+    def predict(piece: dict[str, Any], share: float) -> tuple[Tensor | None, Any]:
+        with temporarily(notes, "predicting", (watched_count(count, share),)), as_in_one_process(trainer, piece):
+            loss, *outputs = step(model, piece, prediction_loss_only, ignore_keys=ignore_keys, **kwargs)
+        return loss if loss is None or isinstance(loss, Tensor) else torch.tensor(loss, device=device), tuple(outputs)
+
+    loss, outputs = stepper_of(trainer).evaluate(batch, predict, in_lockstep=is_own_step and not prediction_loss_only)
+    notes.evaluated_rows += rows_of(counted(batch))
+    trainer.accelerator.real_rows = samples_if_short(batch, trainer.callback_handler.eval_dataloader)
+    logits, labels = (
+        None if parts[0] is None else reduce(nested_concat, parts) for parts in zip(*outputs, strict=True)
+    )
+    return loss, logits, labels
+
+
+class _Loss(Tensor):
+    """Keeps its type when the Trainer repeats it for each row of a full batch."""
+
+
+def _marking_the_loss(step: Stock, *args: Any, **kwargs: Any) -> Any:
+    loss, *outputs = step(*args, **kwargs)
+    return None if loss is None else loss.as_subclass(_Loss), *outputs
+
+
+def _gather_as_seq2seq(accelerator: Any, values: Any) -> Any:
+    """`Seq2SeqTrainer` gives the loss of a short batch the weight of a full one. Fillers must still be left out."""
+    if isinstance(values, _Loss):
+        return accelerator.gather(values.as_subclass(Tensor))
+    return accelerator.gather_for_metrics(values)
+
+
+def _has_own_step(trainer: Any) -> bool:
+    """Such a step may generate, or call the model twice."""
+    return _generates(trainer) or is_overridden(trainer, "prediction_step", but_for=(transformers.Seq2SeqTrainer,))
+
+
+def _generates(trainer: Any) -> bool:
+    return getattr(trainer.args, "predict_with_generate", False)

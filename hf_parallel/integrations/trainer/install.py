@@ -1,0 +1,123 @@
+"""`install()`: the stock Trainer, its subclasses and `HfArgumentParser` learn of plugins. Methods change in place.
+
+Swapping the classes instead would miss subclasses that exist already, and put our name in `training_args.bin`.
+"""
+
+import argparse
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import wraps
+from importlib import import_module
+from typing import Any
+
+import transformers
+
+from hf_parallel.integrations.overrides import OVERRIDES, method_of_stock_class
+from hf_parallel.integrations.trainer import trainer as _  # noqa: F401 - fills `OVERRIDES`
+from hf_parallel.integrations.trainer.arguments import FLAG_HELP
+from hf_parallel.integrations.trainer.plugin_selection import checked, defaults, from_variable, plugin_from
+from hf_parallel.plugin import ParallelPlugin
+
+_FIELD = "parallel_config"
+_undo: ExitStack | None = None
+
+
+def install(plugin: ParallelPlugin | None = None) -> None:
+    """Let `transformers.Trainer` and all its subclasses take `parallel_plugin=`, and use `plugin` by default.
+
+    `HfArgumentParser` then takes `--parallel_config`, also in a file. A Trainer that gets no plugin from anywhere
+    stays as it was. Calling this again only changes the default.
+    """
+    global _undo
+    defaults.installed = checked(plugin, "install")
+    if plugin is None:
+        from_variable()  # A mistake in it shows now, and CPU ranks are joined before the script looks at them.
+    if _undo is None:
+        _undo = ExitStack()
+        _patch_trainers()
+        _patch_parser(transformers.HfArgumentParser)
+        with suppress(ImportError):  # TRL has its own copy, and its scripts pass over unknown options in silence.
+            _patch_parser(import_module("trl.scripts._hf_argparser").HfArgumentParser)
+
+
+def uninstall() -> None:
+    """For tests, which share processes."""
+    global _undo
+    if _undo is not None:
+        _undo.close()
+    _undo = None
+    vars(defaults).update(vars(type(defaults)()))
+
+
+def _patch(owner: type, name: str, value: Any) -> None:
+    assert _undo is not None
+    if name in vars(owner):
+        _undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        _undo.callback(delattr, owner, name)
+    setattr(owner, name, value)
+
+
+def _patch_trainers() -> None:
+    def on_new_subclass(kind: type, **options: Any) -> None:
+        super(transformers.Trainer, kind).__init_subclass__(**options)
+        _let_take_plugin(kind)
+
+    for name in OVERRIDES:
+        _patch(transformers.Trainer, name, method_of_stock_class(name))
+    _patch(transformers.Trainer, "__init_subclass__", classmethod(on_new_subclass))
+    for kind in set(_subclasses(transformers.Trainer)):
+        _let_take_plugin(kind)
+
+
+def _subclasses(kind: Any) -> Iterator[type]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _subclasses(child)
+
+
+def _let_take_plugin(kind: type) -> None:
+    own = vars(kind).get("__init__")
+    if own is None or "parallel_plugin" in inspect.signature(own).parameters:
+        return
+
+    @wraps(own)
+    def __init__(self: Any, /, *args: Any, parallel_plugin: ParallelPlugin | None = None, **kwargs: Any) -> None:
+        if parallel_plugin is not None:
+            self.parallel_plugin = parallel_plugin
+        own(self, *args, **kwargs)
+
+    _patch(kind, "__init__", __init__)
+
+
+def _patch_parser(parser_class: type) -> None:
+    """The option is taken out again before the script's dataclasses are made, unless one of them has it itself."""
+
+    def around(name: str, wrapper: Callable[..., Any]) -> None:
+        stock = getattr(parser_class, name)
+        _patch(parser_class, name, wraps(stock)(lambda self, *args, **kwargs: wrapper(self, stock, *args, **kwargs)))
+
+    def initialise(parser: Any, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        stock(parser, *args, **kwargs)
+        parser._takes_layout = f"--{_FIELD}" not in parser._option_string_actions
+        if parser._takes_layout:
+            flags = f"--{_FIELD}", f"--{_FIELD.replace('_', '-')}"
+            parser.add_argument(*flags, default=argparse.SUPPRESS, metavar="SPEC", help=FLAG_HELP)
+
+    def take_layout(parser: Any, values: dict[str, Any]) -> dict[str, Any]:
+        if getattr(parser, "_takes_layout", False) and (spec := values.pop(_FIELD, None)):
+            defaults.parsed = plugin_from(spec)
+        return values
+
+    def parse_flags(parser: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        namespace, rest = stock(parser, *args, **kwargs)
+        take_layout(parser, vars(namespace))
+        return namespace, rest
+
+    def parse_dict(parser: Any, stock: Callable[..., Any], args: Any, *more: Any, **kwargs: Any) -> Any:
+        return stock(parser, take_layout(parser, dict(args)), *more, **kwargs)
+
+    around("__init__", initialise)
+    around("parse_known_args", parse_flags)
+    around("parse_dict", parse_dict)

@@ -1,0 +1,106 @@
+"""`save_model`, and checkpoints that appear whole or not at all."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
+
+from hf_parallel.checkpoint import atomic, sharded_state
+from hf_parallel.checkpoint.hf_export import export
+from hf_parallel.distributed.mesh import Mesh
+from hf_parallel.integrations.accelerate.save_state import RANDOM_STATE_NAME, random_state
+from hf_parallel.integrations.overrides import Stock, always_override, override
+from hf_parallel.integrations.trainer.arguments import as_stock
+from hf_parallel.modeling.introspection import temporarily
+from hf_parallel.weights.sharded import ShardedWeights
+
+# Without this file the stock Trainer would resume with a fresh optimizer, and say nothing. With it, it stops.
+_NOT_FOR_THE_STOCK_TRAINER = {"state": {}, "param_groups": [], "note": "Resume with hf_parallel.Trainer."}
+
+
+@always_override
+def _save(trainer: Any, stock: Stock, output_dir: str | None = None, state_dict: Any = None) -> None:
+    def write(folder: str | Path | None, tensors: Any) -> None:
+        with temporarily(trainer, "args", as_stock(trainer.args)):
+            stock(folder and str(folder), tensors)
+
+    if getattr(trainer, "_parallel", None) is None:
+        return write(output_dir, state_dict)
+    weights, folder = trainer._parallel.weights, Path(output_dir or trainer.args.output_dir)
+    if not weights.is_spread:
+        # Then the model may have been changed freely, as by merging its adapters; and the main process may save alone.
+        with weights.mesh.world.following_the_first(f"saved {folder}"):
+            if trainer.args.should_save:
+                export(ShardedWeights.of(trainer.model, Mesh.alone(weights.mesh.device)), folder, write, writes=True)
+    elif trainer.model is not weights.model:
+        raise ValueError("trainer.model was replaced after it was sharded. Save first, and change the saved model.")
+    else:
+        with weights.mesh.all_ranks_call("save_model"):
+            export(weights, folder, write, writes=trainer.args.should_save)
+
+
+@override
+def _save_checkpoint(trainer: Any, stock: Stock, model: nn.Module, trial: Any) -> None:
+    """The stock method writes into a staging folder, which then gets its name in one step."""
+    world, run = trainer._parallel.mesh.world, Path(trainer._get_output_dir(trial))
+    name, staging = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}", run / atomic.STAGING
+    best = trainer.state.best_model_checkpoint
+    with world.failing_together():
+        if world.rank == 0:
+            shutil.rmtree(staging, ignore_errors=True)
+    try:
+        with (
+            temporarily(trainer, "_get_output_dir", lambda trial: str(staging)),
+            temporarily(trainer.args, "push_to_hub", False),
+        ):
+            stock(model, trial)
+        trainer.state.best_model_checkpoint = (
+            str(run / name) if trainer.state.best_global_step == trainer.state.global_step else best
+        )
+        with world.failing_together():
+            if world.rank == 0:
+                trainer.state.save_to_json(str(staging / name / TRAINER_STATE_NAME))
+                batch = trainer.get_total_train_batch_size(trainer.args)
+                sharded_state.write_manifest(trainer._parallel.weights, staging / name, global_batch_size=batch)
+                atomic.move_folder(staging / name, run / name)
+                _remove_old_checkpoints(trainer, run, run / name)
+    finally:
+        if world.rank == 0:
+            shutil.rmtree(staging, ignore_errors=True)
+    if trainer.args.push_to_hub:
+        trainer._push_from_checkpoint(str(run / name))
+
+
+@override
+def _save_optimizer_and_scheduler(trainer: Any, stock: Stock, output_dir: str) -> None:
+    sharded_state.save_state(trainer._parallel.weights, trainer.optimizer.optimizer, Path(output_dir))
+    _write(trainer, output_dir, SCHEDULER_NAME, trainer.lr_scheduler.state_dict())
+    _write(trainer, output_dir, OPTIMIZER_NAME, _NOT_FOR_THE_STOCK_TRAINER)
+
+
+@override
+def _save_scaler(trainer: Any, stock: Stock, output_dir: str) -> None:
+    if trainer.accelerator.scaler is not None:
+        _write(trainer, output_dir, SCALER_NAME, trainer.accelerator.scaler.state_dict())
+
+
+@override
+def _save_rng_state(trainer: Any, stock: Stock, output_dir: str) -> None:
+    _write(trainer, output_dir, RANDOM_STATE_NAME, trainer._parallel.mesh.data.gather_objects(random_state()))
+
+
+def _write(trainer: Any, folder: str, name: str, value: object) -> None:
+    with trainer._parallel.mesh.world.failing_together():
+        if trainer._parallel.mesh.world.rank == 0:
+            sharded_state.write_plain(value, Path(folder, name))
+
+
+def _remove_old_checkpoints(trainer: Any, run: Path, newest: Path) -> None:
+    kept = {newest, Path(trainer.state.best_model_checkpoint or newest)}
+    others = [Path(folder) for folder in sort_checkpoints(str(run), use_mtime=True) if Path(folder) not in kept]
+    if (trainer.args.save_total_limit or 0) > 0:
+        for folder in others[: max(len(others) + len(kept) - trainer.args.save_total_limit, 0)]:
+            atomic.remove_folder(folder)

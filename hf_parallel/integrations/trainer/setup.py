@@ -1,0 +1,90 @@
+"""Building a Trainer with a plugin: the model is transformed as soon as the Accelerator exists."""
+
+import inspect
+from datetime import timedelta
+from typing import Any
+
+from torch import nn
+
+from hf_parallel.estimator.formatting import spec_of
+from hf_parallel.integrations.accelerate.accelerator import DataParallelAccelerator
+from hf_parallel.integrations.overrides import Notes, Stock, always_override, override
+from hf_parallel.integrations.prepare import check_unsharded_or_same, prepare_model, prepared
+from hf_parallel.integrations.trainer import argument_checks, auto_layout
+from hf_parallel.integrations.trainer.arguments import join_ranks
+from hf_parallel.integrations.trainer.plugin_selection import Automatic, choose_plugin
+from hf_parallel.integrations.trainer.preemption import checkpoint_together
+from hf_parallel.integrations.trl import adapter as trl
+from hf_parallel.modeling.introspection import has_router_loss
+from hf_parallel.pipeline_parallel.assignment import Window
+
+
+@always_override
+def __init__(trainer: Any, stock: Stock, *args: Any, parallel_plugin: Any = None, **kwargs: Any) -> None:
+    # A subclass that does not pass the plugin on has left it on the trainer.
+    trainer.parallel_plugin = parallel_plugin or vars(trainer).get("parallel_plugin")
+    given = dict(zip(inspect.signature(stock).parameters, args, strict=False), **kwargs)
+    trainer._parallel, trainer._parallel_notes = None, Notes(given)
+    stock(*args, **kwargs)
+    trainer._parallel_notes.given = {}
+    if trainer._parallel is not None:
+        checkpoint_together(trainer)
+
+
+@always_override
+def create_accelerator_and_postprocess(trainer: Any, stock: Stock) -> None:
+    args = trainer.args
+    trainer.parallel_plugin = plugin = choose_plugin(trainer.parallel_plugin, args)
+    join_ranks(args, has_plugin=plugin is not None)
+    if plugin is None:
+        check_unsharded_or_same(trainer.model, None)
+        return stock()
+    trl.check(trainer, plugin)
+    argument_checks.check(args, plugin)
+    argument_checks.warn_of_unused(args)
+    args._n_gpu = min(args._n_gpu, 1)  # no nn.DataParallel on top
+    stock()
+    trainer.accelerator.__class__ = DataParallelAccelerator
+    # It gathers tensors as tensors and all else as objects, which is what `eval_use_gather_object` gives one process.
+    trainer.gather_function = trainer.accelerator.gather_for_metrics
+    if trainer.model is not None:
+        _transform(trainer, trainer.model)
+
+
+@always_override
+def call_model_init(trainer: Any, stock: Stock, trial: Any = None) -> nn.Module:
+    model = stock(trial)
+    if getattr(trainer, "parallel_plugin", None) is not None:
+        _transform(trainer, model)
+    return model
+
+
+@override
+def _move_model_to_device(trainer: Any, stock: Stock, model: nn.Module, device: Any) -> None:
+    if model is not trainer._parallel.module:
+        stock(model, device)
+
+
+def _transform(trainer: Any, model: nn.Module) -> None:
+    if not isinstance(trainer.parallel_plugin, Automatic):
+        return _prepare(trainer, model)
+    earlier = prepared(model)
+    trainer.parallel_plugin = earlier.config if earlier else auto_layout.choose(trainer, model)
+    try:
+        _prepare(trainer, model)
+    except ValueError as refusal:
+        raise ValueError(
+            f"`auto` chose {spec_of(trainer.parallel_plugin)}; give a layout yourself. {refusal}"
+        ) from None
+
+
+def _prepare(trainer: Any, model: nn.Module) -> None:
+    args, plugin = trainer.args, trl.suitable(trainer, model, trainer.parallel_plugin)
+    optimizer = trainer._parallel_notes.given.get("optimizers", (None, None))[0]
+    with trl.showing_router_loss(trainer, model):
+        batches = args.gradient_accumulation_steps
+        chunks = min(plugin.chunks(batches, router_loss=has_router_loss(model)), args.per_device_train_batch_size)
+        recomputes = args.activation_checkpointing or getattr(model, "is_activation_checkpointing", False)
+        window, timeout = Window(batches * chunks, recomputes, chunks > 1), timedelta(seconds=args.ddp_timeout)
+        trainer._parallel = prepare_model(model, plugin, args.device, timeout, window, optimizer)
+    trainer.accelerator.parallel = trainer._parallel

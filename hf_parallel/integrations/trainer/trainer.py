@@ -1,0 +1,38 @@
+"""The public Trainers."""
+
+from typing import Any
+
+import transformers
+
+from hf_parallel.integrations.overrides import OVERRIDES, method_of_subclass
+
+# Importing these fills `OVERRIDES`.
+from hf_parallel.integrations.trainer import (
+    dataloaders,  # noqa: F401
+    evaluation,  # noqa: F401
+    resume,  # noqa: F401
+    save,  # noqa: F401
+    setup,  # noqa: F401
+    training_step,  # noqa: F401
+)
+from hf_parallel.plugin import ParallelPlugin
+
+
+class Trainer(transformers.Trainer):
+    """`transformers.Trainer`, with the argument `parallel_plugin`. Without a plugin it is the stock class.
+
+    The plugin is the first that is given of `parallel_plugin`, `args.parallel_config` and `HF_PARALLEL_CONFIG`.
+    The model is transformed in place when the Trainer is built.
+    """
+
+    def __init__(self, *args: Any, parallel_plugin: ParallelPlugin | None = None, **kwargs: Any) -> None:
+        _init(self, *args, parallel_plugin=parallel_plugin, **kwargs)
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """`transformers.Seq2SeqTrainer`, with the argument `parallel_plugin`."""
+
+
+_init = method_of_subclass(Trainer, "__init__")
+for _name in OVERRIDES.keys() - {"__init__"}:
+    setattr(Trainer, _name, method_of_subclass(Trainer, _name))

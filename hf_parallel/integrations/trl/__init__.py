@@ -1,0 +1,1 @@
+"""What TRL's trainers need beyond the stock one."""

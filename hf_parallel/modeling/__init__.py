@@ -1,0 +1,1 @@
+"""Finding out about a user's model, without changing it."""

@@ -1,0 +1,1 @@
+"""Linear layers and the cross-entropy, with backward passes of our own."""

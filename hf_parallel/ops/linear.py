@@ -1,0 +1,201 @@
+"""Adding the gradient of a weight to the one that is there, inside the matrix product that computes it.
+
+Autograd would make each micro-batch's gradient as a new tensor, and add that. Since we compute these products
+ourselves, a zero-bubble schedule can also put them off until its rank would idle.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from hf_parallel.modeling.introspection import around_forward, temporarily
+from hf_parallel.ops.onednn import add_outer_products, outer_products, prefers_onednn, times
+
+Work = Callable[[], None]
+
+
+class Accumulator:
+    """Outside `training()` every layer runs as it always did."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._is_training = False
+        self._is_ours = False  # whether a backward pass is the step's, and not one that a loss runs for its own ends
+        self._postponed: list[Work] | None = None
+        for layer in model.modules():
+            if is_product(layer) and "forward" not in vars(layer):
+                around_forward(layer, partial(self._linear, layer))
+            elif type(layer) is nn.Embedding and "forward" not in vars(layer):
+                around_forward(layer, partial(self._embedding, layer))
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Around the passes of a step."""
+        with temporarily(self, "_is_training", True), temporarily(self, "_is_ours", True):
+            yield
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        with temporarily(self, "_is_ours", False):
+            yield
+
+    @contextmanager
+    def postponing(self) -> Iterator[list[Work]]:
+        """Gives the products that a backward pass in the body has left to do."""
+        work: list[Work] = []
+        with temporarily(self, "_postponed", work):
+            yield work
+
+    def takes(self, weight: Tensor, *, frozen_too: bool = False) -> bool:
+        """A hook on a weight expects to see its gradient pass."""
+        return (
+            self._is_training
+            and torch.is_grad_enabled()
+            and type(weight) is nn.Parameter
+            and (weight.requires_grad or frozen_too)
+            and weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
+            and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
+        )
+
+    def add_product(self, weight: Tensor, left: Tensor, right: Tensor) -> Tensor | None:
+        """Add `left.T @ right` to the weight's gradient. Returns what a backward function must still give autograd."""
+        if not self._is_ours:
+            return outer_products(left, right).to(weight.dtype)
+        if self._postponed is None:
+            _add_product(weight, left, right)
+        else:
+            self._postponed.append(partial(_add_product, weight, left.detach(), right.detach()))
+        return None
+
+    def add(self, weight: Tensor, gradient: Tensor) -> Tensor | None:
+        """The same for a gradient that is computed already, and that the caller gives away."""
+        if not self._is_ours or not weight.is_contiguous():
+            return gradient
+        weight.grad = gradient.to(weight.dtype) if weight.grad is None else weight.grad.add_(gradient)
+        return None
+
+    def add_rows(self, weight: Tensor, ids: Tensor, rows: Tensor) -> Tensor | None:
+        if not self._is_ours:
+            return torch.zeros_like(weight).index_add(0, ids, rows)
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
+        weight.grad.index_add_(0, ids, rows)
+        return None
+
+    def _linear(self, layer: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        if torch.compiler.is_compiling() or not _is_plain(args, kwargs):
+            return forward(*args, **kwargs)
+        (inputs,), bias, device = args, layer.bias, layer.weight.device.type
+        is_mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        frozen_too = is_mixed or (type(layer.weight) is nn.Parameter and prefers_onednn(layer.weight))
+        if not self.takes(layer.weight, frozen_too=frozen_too):
+            return forward(inputs)
+        maker = inputs.grad_fn if is_kept_as_factors(inputs) and _can_be_read_early(inputs.grad_fn) else None
+        if is_mixed:
+            dtype = torch.get_autocast_dtype(device)
+            inputs, bias = inputs.to(dtype), None if bias is None else bias.to(dtype)
+        elif inputs.dtype != layer.weight.dtype:
+            return forward(inputs)  # for its error
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        output = _Product.apply(rows, layer.weight, bias, type(layer) is Conv1D, maker, self)
+        return output.view(*inputs.shape[:-1], output.shape[-1])
+
+    def _embedding(self, layer: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        weight = layer.weight
+        # Rows are added one by one. That would round 16-bit sums too often, and on a GPU come in no fixed order.
+        is_exact = weight.dtype == torch.float32 and weight.is_cpu
+        is_usual = not (layer.max_norm or layer.scale_grad_by_freq or layer.sparse) and _is_plain(args, kwargs)
+        if torch.compiler.is_compiling() or not (is_exact and is_usual and self.takes(weight)):
+            return forward(*args, **kwargs)
+        return _Lookup.apply(args[0], weight, layer.padding_idx, self)
+
+
+def is_product(layer: nn.Module) -> bool:
+    """Whether it is a layer whose matrix product an `Accumulator` takes over."""
+    return type(layer) in (nn.Linear, Conv1D)
+
+
+def is_kept_as_factors(tensor: Tensor) -> bool:
+    """Whether it is `a * b`, of which autograd keeps both anyway: the output of an RMS norm, or of a gate."""
+    maker = tensor.grad_fn
+    is_a_product = maker is not None and maker.name() == "MulBackward0" and tensor._version == 0
+    return is_a_product and all(source is not None for source, _ in maker.next_functions)  # type: ignore[union-attr]
+
+
+def only_accumulates(layer: nn.Module) -> bool:
+    """Whether an `Accumulator` is all that stands around the layer's own `forward`."""
+    wrapper = getattr(getattr(layer.forward, "func", None), "func", None)
+    return isinstance(getattr(wrapper, "__self__", None), Accumulator)
+
+
+def _can_be_read_early(maker: Any) -> bool:
+    """Under checkpointing a saved tensor may be read only once, and FSDP frees a block's weights until its turn."""
+    if maker._raw_saved_self.unpack_hook is not None:
+        return False
+    return all(factor.untyped_storage().nbytes() for factor in (maker._saved_self, maker._saved_other))
+
+
+def _is_plain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return len(args) == 1 and not kwargs and type(args[0]) is Tensor and args[0].numel() > 0
+
+
+@torch.no_grad()
+def _add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
+    if weight.grad is None and weight.is_contiguous():
+        weight.grad = outer_products(left, right).to(weight.dtype)
+    elif weight.grad is None:  # Optimizers want a gradient to be laid out like its weight.
+        weight.grad = torch.empty_like(weight).copy_(outer_products(left, right))
+    else:
+        add_outer_products(weight.grad, left, right)
+
+
+class _Product(torch.autograd.Function):
+    """Keeps no 16-bit copy of the weight, and no inputs that their `maker` can give again for one multiplication."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        transposed: bool,
+        maker: Any,
+        accumulator: Accumulator,
+    ) -> Tensor:
+        ctx.save_for_backward(inputs if weight.requires_grad and maker is None else None, weight)
+        ctx.parameter, ctx.transposed, ctx.maker, ctx.accumulator = weight, transposed, maker, accumulator
+        return times(inputs, (weight if transposed else weight.T).to(inputs.dtype), bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        wants_inputs, wants_weight, wants_bias, *_ = ctx.needs_input_grad
+        to_inputs = to_weight = None
+        if wants_inputs:
+            to_inputs = times(gradient, (weight.T if ctx.transposed else weight).to(gradient.dtype))
+        if wants_weight:
+            if inputs is None:
+                inputs = (ctx.maker._saved_self * ctx.maker._saved_other).to(gradient.dtype).reshape(len(gradient), -1)
+            factors = (inputs, gradient) if ctx.transposed else (gradient, inputs)
+            to_weight = ctx.accumulator.add_product(ctx.parameter, *factors)
+        return to_inputs, to_weight, gradient.sum(0) if wants_bias else None, None, None, None
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, accumulator: Accumulator) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.parameter, ctx.padding, ctx.accumulator = weight, padding, accumulator
+        return functional.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        weight, ids, rows = ctx.parameter, ctx.saved_tensors[0].flatten(), gradient.reshape(-1, gradient.shape[-1])
+        if ctx.padding is not None:
+            rows = rows.masked_fill(ids[:, None] == ctx.padding, 0)
+        return None, ctx.accumulator.add_rows(weight, ids, rows), None, None

@@ -1,0 +1,1 @@
+"""From a model and a layout to a parallel model."""

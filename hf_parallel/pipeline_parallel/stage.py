@@ -1,0 +1,275 @@
+"""A stage is the model's own `forward`, in which only the stage's blocks are computed.
+
+Every block keeps its place in its list, so per-layer masks stay right. An earlier block returns the results that were
+received, and NaN for those that nothing here should need. The pass ends after the stage's last block.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from hf_parallel.modeling.introspection import (
+    around_forward,
+    has_users_hook,
+    map_tensors,
+    parameter_slots,
+    recorded_router_logits,
+    temporarily,
+    tensors_in,
+)
+from hf_parallel.pipeline_parallel.assignment import Cutting
+from hf_parallel.pipeline_parallel.graph import derives_from
+from hf_parallel.pipeline_parallel.layer_proxy import Slots, holding
+from hf_parallel.pipeline_parallel.lockstep import Relay
+from hf_parallel.pipeline_parallel.placeholders import Absent
+from hf_parallel.pipeline_parallel.stage_io import Shapes
+from hf_parallel.pipeline_parallel.tracer import Result
+from hf_parallel.utils.rng import draw, seeded
+
+_INSTEAD = "Use dp_shard_size or tp_size."
+_OTHER_SHAPE = f"The loss changes the shape of the batch, or a block has one that stages cannot foresee. {_INSTEAD}"
+_LOST = (
+    "With this batch, a layer or the loss needs a weight or an activation that lies on another stage. "
+    "Move the cut with pp_partition, or use dp_shard_size or tp_size."
+)
+
+
+@dataclass
+class _Pass:
+    """One micro-batch on one stage."""
+
+    places: range
+    shapes: Shapes
+    results: dict[Result, Tensor]  # that were received, or that a later stage needs
+    forbids_hooks: bool  # The user's loss might read what they keep, but runs on another stage.
+    reached: int = 0
+    checked: list[Tensor] = field(default_factory=list)  # known not to derive from a NaN of ours
+
+
+class _EndOfStage(Exception):
+    pass
+
+
+class Stages:
+    """Drops the parameters of other ranks, and runs the stages of this one."""
+
+    def __init__(self, model: nn.Module, cutting: Cutting, rank: int, device: torch.device) -> None:
+        self._model, self.cutting, self._rank, self._device = model, cutting, rank, device
+        self._blocks = cutting.flow.blocks
+        self.first_trained = 0  # the stages before it need no backward pass
+        # Under every name, as the first of a tied weight may lie in a block that this rank drops.
+        firsts = {parameter: min(cutting.users[name]) for name, parameter in model.named_parameters()}
+        self._first_users = {name: firsts[p] for name, p in model.named_parameters(remove_duplicate=False)}
+        self._pass: _Pass | None = None
+        self._relay: Relay | None = None
+        self._outside_blocks: list[tuple[int, list[tuple[nn.Module, str]]]] = []  # a holder, and a parameter's places
+        self._fault: str | None = None
+        self._lost = torch.zeros((), dtype=torch.bool, device=device)
+        self._absent = Absent(model, device)
+        self._tower_outputs: dict[nn.Module, Any] = {}
+        self._slots = Slots(self._blocks, self._call)
+        self._lists = [self._slots.lists(places) for places in cutting.stages]
+
+    def holders(self) -> dict[Tensor, tuple[int, ...]]:
+        """The pipeline ranks that need each parameter, and each buffer of a block."""
+        ranks = [self.cutting.ranks[self.cutting.stage_of(place)] for place in range(len(self._blocks))]
+        return {
+            **{b: (rank,) for rank, block in zip(ranks, self._blocks, strict=True) for b in block.module.buffers()},
+            **{parameter: self.cutting.holders(name) for name, parameter in self._model.named_parameters()},
+        }
+
+    def keep_only_mine(self, shapes: Mapping[Tensor, torch.Size]) -> None:
+        """`shapes` gives the shape that each parameter's shard would have."""
+        holders, seen = self.holders(), self.cutting.flow.users
+        unseen = {parameter for name, parameter in self._model.named_parameters() if name not in seen}
+        blocks = (*(block.module for block in self._blocks), *self.cutting.flow.idle)
+        in_blocks, outside = {module for block in blocks for module in block.modules()}, defaultdict(list)
+        for owner, name, parameter in parameter_slots(self._model):
+            if owner not in in_blocks and {*holders[parameter]} != {*self.cutting.ranks}:
+                outside[parameter].append((owner, name))
+            if self._rank not in holders[parameter]:
+                self._absent.drop(owner, name, shapes[parameter])
+                if parameter in unseen:
+                    owner.register_forward_pre_hook(self._check_not_needed)
+        self._outside_blocks = [(holders[parameter][0], places) for parameter, places in outside.items()]
+        self._slots.drop_all_but(self._my_places())
+        for block in self.cutting.flow.idle:
+            around_forward(block, partial(self._run_tower_block, block))
+
+    @contextmanager
+    def all_modules(self) -> Iterator[None]:
+        """In the body the model has every module and parameter, those of other ranks on the meta device."""
+        with self._absent.as_parameters(), holding(self._slots.original):
+            yield
+
+    def run(
+        self, stage: int, function: Callable[[], Any], shapes: Shapes, received: Tensor | None, *, custom_loss: bool
+    ) -> Any:
+        """Run `function`, which calls the model. Returns what the next stage needs, or on the last its result.
+
+        After a fault that is a placeholder, as the other stages must go on until all can hear of it.
+        """
+        places, is_last = self.cutting.stages[stage], stage == len(self.cutting.stages) - 1
+        results = {} if received is None else shapes.unpack(places.start, received)
+        running = _Pass(places, shapes, results, custom_loss and not is_last, checked=list(results.values()))
+        is_frozen = stage < self.first_trained
+        try:
+            with (
+                temporarily(self, "_pass", running),
+                holding(self._lists[stage]),
+                self._absent.with_dtypes(),
+                torch.set_grad_enabled(torch.is_grad_enabled() and not is_frozen),
+            ):
+                result = function()
+                if running.reached < len(self._blocks) or not is_last:
+                    self.abort(f"The loss was computed without running all of the model's blocks. {_INSTEAD}")
+                if isinstance(result, Tensor) and derives_from(result, self._absent.nan):
+                    self.abort(_LOST)
+                return result
+        except _EndOfStage:
+            packed = None if is_last else shapes.pack(places.stop, running.results)
+        if packed is not None:
+            # The schedule runs a backward pass through a frozen stage too, and this gives it a short one.
+            return packed + 0 * received[0] if is_frozen and received is not None else packed
+        self._fault = self._fault or _OTHER_SHAPE
+        nothing = torch.zeros((), device=self._device, requires_grad=True) if received is None else 0 * received.sum()
+        return nothing if is_last else nothing.expand(shapes.packed_size(places.stop))
+
+    @property
+    def is_relaying(self) -> bool:
+        return self._relay is not None
+
+    @contextmanager
+    def relaying(self, relay: Relay) -> Iterator[None]:
+        """In the body all ranks can call the model, together. Each borrows the weights that lie outside the blocks."""
+        with ExitStack() as stack:
+            for holder, places in self._outside_blocks:
+                weight = relay.broadcast(getattr(*places[0]), holder)
+                for owner, name in places:
+                    if name in vars(owner):
+                        stack.enter_context(temporarily(owner, name, weight))
+            stack.enter_context(holding(self._slots.lists(self._my_places())))
+            stack.enter_context(self._absent.with_dtypes())
+            stack.enter_context(temporarily(self, "_relay", relay))
+            stack.enter_context(torch.no_grad())
+            yield
+
+    def first_trained_here(self) -> int:
+        """The first stage that needs a parameter which this rank trains."""
+        places = [self._first_users[name] for name, p in self._model.named_parameters() if p.requires_grad]
+        return self.cutting.stage_of(min(places, default=len(self._blocks)))
+
+    def abort(self, fault: str) -> NoReturn:
+        if self._pass is None:
+            raise ValueError(fault)
+        self._fault = self._fault or fault
+        raise _EndOfStage
+
+    def take_fault(self) -> str | None:
+        fault, self._fault = self._fault or (_LOST if self._lost else None), None
+        self._lost.zero_()
+        return fault
+
+    def _my_places(self) -> list[int]:
+        stages = zip(self.cutting.stages, self.cutting.ranks, strict=True)
+        return [place for places, rank in stages if rank == self._rank for place in places]
+
+    def _call(self, place: int, /, *args: Any, **kwargs: Any) -> Any:
+        running, block = self._pass, self._blocks[place]
+        if running is None:
+            return self._relayed(place, args, kwargs)
+        if place != running.reached:
+            self.abort(
+                "The loss calls the model more than once for each batch, which a pipeline cannot do. "
+                "Join the inputs into one batch in the collator, or use dp_shard_size or tp_size."
+            )
+        hidden = tensors_in((args, kwargs))[0]
+        starts_a_stack = place == 0 or block.stack is not self._blocks[place - 1].stack
+        if starts_a_stack and block.takes is not None and hidden.shape != running.shapes.whole(block.takes):
+            self.abort(_OTHER_SHAPE)
+        running.reached += 1
+        # Each block has its own stream, so that what lies between blocks draws alike on every stage that runs it.
+        seed = draw()
+        if place < running.places.start:
+            return self._received(place, running, hidden.dtype)
+
+        if running.forbids_hooks and any(map(has_users_hook, block.module.modules())):
+            self.abort(
+                f"{block.name} has a forward hook, and a loss of your own might use what it sees, but the loss runs "
+                "on another stage. Remove the hook, or use dp_shard_size."
+            )
+        self._check_for_our_nan(running, tensors_in((args, kwargs)))
+        recorded = recorded_router_logits()
+        known = len(recorded)
+        with seeded(seed, self._device):
+            output = block.module(*args, **kwargs)
+        running.checked += tensors_in(output)
+        for number, tensor in enumerate(tensors_in((output, recorded[known:]))):
+            if self.cutting.flow.last_user.get((place, number), 0) >= running.places.stop:
+                running.results[place, number] = tensor
+        if running.reached == running.places.stop < len(self._blocks):
+            raise _EndOfStage
+        return output
+
+    def _relayed(self, place: int, args: Any, kwargs: Any) -> Any:
+        if self._relay is None:
+            raise ValueError("A part of a model that is cut into stages cannot run alone. Call the whole model.")
+        block = self._blocks[place]
+        before, after = (
+            self._blocks[at].stack if 0 <= at < len(self._blocks) else None for at in (place - 1, place + 1)
+        )
+        if before is not block.stack:
+            self._relay.note_caches((args, kwargs))
+        output = self._relay.run_block(self.cutting.ranks[self.cutting.stage_of(place)], block.module, args, kwargs)
+        if after is not block.stack:
+            self._relay.align_caches((args, kwargs))
+        return output
+
+    def _received(self, place: int, running: _Pass, dtype: torch.dtype) -> Any:
+        block = self._blocks[place]
+        wanted = [(place, number) for number in range(len(block.results))]
+        results = (
+            running.results[result].to(dtype)
+            if result in running.results
+            else self._absent.tensor(running.shapes.of(result), dtype)
+            for result in wanted
+        )
+        output = map_tensors(lambda _: next(results), block.returns)
+        recorded_router_logits().extend(results)
+        return output
+
+    def _run_tower_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Only the first stage computes a tower. The others need its shapes, which one call shows."""
+        if self._relay:
+            return self._relay.run_block(self.cutting.ranks[0], forward, args, kwargs)
+        seed, hidden = draw(), tensors_in((args, kwargs))[0]
+        is_first = self._pass is None or self._pass.places.start == 0
+        if not is_first and block in self._tower_outputs:
+            return map_tensors(lambda _: self._absent.tensor(hidden.shape, hidden.dtype), self._tower_outputs[block])
+        with seeded(seed, self._device), torch.set_grad_enabled(is_first and torch.is_grad_enabled()):
+            output = forward(*args, **kwargs)
+        hollow = map_tensors(lambda tensor: self._absent.tensor(tensor.shape, tensor.dtype), output)
+        if all(tensor.shape == hidden.shape for tensor in tensors_in(output)):
+            self._tower_outputs[block] = hollow
+        return output if is_first else hollow
+
+    def _check_for_our_nan(self, running: _Pass, arguments: list[Tensor]) -> None:
+        """A NaN among a block's arguments is one of ours, unless the last activations had overflowed already."""
+        new = [x for x in arguments if x.is_floating_point() and not any(x is known for known in running.checked)]
+        if new and running.places.start > 0:
+            is_lost = torch.stack([tensor.isnan().any() for tensor in new]).any()
+            for tensor in [*running.results.values(), *running.checked[-1:]]:
+                is_lost = is_lost & tensor.isfinite().all()
+            self._lost |= is_lost
+        running.checked = [tensor for tensor in (*running.checked, *new) if any(tensor is x for x in arguments)]
+
+    def _check_not_needed(self, module: nn.Module, args: object) -> None:
+        """Of another rank's layer that the rehearsal did not run. A later stage may pass it before its blocks."""
+        if self._pass is not None and (self._pass.places.start == 0 or self._pass.reached == len(self._blocks)):
+            self.abort(_LOST)

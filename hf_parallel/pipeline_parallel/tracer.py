@@ -1,0 +1,213 @@
+"""What flows into each block of a model, found by following every tensor through a rehearsal.
+
+A block's results are the tensors that it returns, then the router logits that it records. Whatever a block is given
+derives from parameters and from the results of earlier blocks. Those parameters go on its stage, and those results are
+what must cross the boundaries in between.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_parallel.modeling.dry_run import EndOfRehearsal, MadeUpWeights, example_inputs, rehearse
+from hf_parallel.modeling.introspection import (
+    changes_in_place,
+    function_name,
+    is_stock,
+    map_tensors,
+    recorded_router_logits,
+    stacks_of,
+    tensors_in,
+)
+
+Result = tuple[int, int]  # the place of a block, and the number of one of its results
+Shape = tuple[int | str, ...]  # each size is fixed, or names one of the batch's extents
+# Two batches, in which every extent changes in its own way.
+_TRIALS = ({"rows": 1, "source": 5, "target": 5}, {"rows": 2, "source": 7, "target": 4})
+_INSIDE = -1  # in place of the number of a result: any other tensor that the block made
+_READ_ONLY_THE_FIRST = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+
+
+@dataclass(frozen=True)
+class Block:
+    name: str
+    module: nn.Module
+    stack: nn.ModuleList
+    returns: Any  # what it returns, with empty tensors
+    results: list[Shape | None]  # None where the shape does not follow from the batch's
+    takes: Shape | None  # its hidden states
+
+
+@dataclass(frozen=True)
+class Flow:
+    """Users are named by the place of a block. One past the last is whatever follows the blocks."""
+
+    blocks: list[Block]  # in the order in which they run
+    idle: list[nn.Module]  # blocks that text alone does not run: those of a vision or audio tower
+    users: Mapping[str, set[int]]  # of each parameter, by name
+    last_user: Mapping[Result, int]
+    obstacles: Mapping[int, str]  # why no stage can start at a place
+
+    def crossing(self, place: int) -> list[Result]:
+        """What a stage that starts at `place` must receive."""
+        return sorted(result for result, user in self.last_user.items() if result[0] < place <= user)
+
+
+def extents(rows: int, source: int, target: int) -> dict[str, int]:
+    return {"rows": rows, "source": source, "target": target, "tokens": rows * source, "target tokens": rows * target}
+
+
+def trace(model: nn.Module) -> Flow:
+    names = {module: name for name, module in model.named_modules()}
+    stacks = {block: stack for stack in stacks_of(model) for block in stack}
+    if not stacks:
+        raise ValueError("it has no list of blocks")
+    first, second = _follow(model, list(stacks))
+    order = [call.block for call in first.calls]
+    if twice := next((block for block in order if order.count(block) > 1), None):
+        raise ValueError(f"{names[twice]} runs more than once")
+
+    blocks = [
+        Block(
+            names[one.block],
+            one.block,
+            stacks[one.block],
+            one.returns,
+            [_shape(*pair) for pair in zip(one.results, two.results, strict=True)],
+            _shape(one.takes, two.takes),
+        )
+        for one, two in zip(first.calls, second.calls, strict=True)
+    ]
+    obstacles = {}
+    for (maker, number), user in first.last_user.items():
+        if number == _INSIDE or blocks[maker].results[number] is None:
+            cause = "outside its results" if number == _INSIDE else "whose shape does not follow from the batch's"
+            taker = blocks[user].name if user < len(blocks) else "the head"
+            reason = f"{blocks[maker].name} hands {taker} a tensor {cause}"
+            obstacles.update(dict.fromkeys(range(maker + 1, user + 1), reason))
+    # Text alone does not show that Qwen3-VL adds image features after each of its first blocks.
+    vision = getattr(getattr(model, "config", None), "vision_config", None)
+    for place in range(len(getattr(vision, "deepstack_visual_indexes", ()))):
+        obstacles[place + 1] = f"image features are added after {blocks[place].name}"
+    last_user = {result: user for result, user in first.last_user.items() if result[1] != _INSIDE}
+    return Flow(blocks, [block for block in stacks if block not in order], dict(first.users), last_user, obstacles)
+
+
+def _follow(model: nn.Module, blocks: list[nn.Module]) -> tuple["_Tracer", "_Tracer"]:
+    """A user's own `forward` may do more in training, or with labels: one for each token, or for each row."""
+    is_own = not all(map(is_stock, model.modules()))
+    takes_labels = is_own and "labels" in inspect.signature(model.forward).parameters
+    for label_dims in (2, 1, 0) if takes_labels else (0,):
+        inputs = [example_inputs(model, **trial) for trial in _TRIALS]
+        for batch, trial in zip(inputs, _TRIALS, strict=True) if label_dims else ():
+            length = trial["target" if "decoder_input_ids" in batch else "source"]
+            batch["labels"] = torch.zeros([trial["rows"], length][:label_dims], dtype=torch.long)
+        first = _Tracer(model)
+        try:
+            first.use(rehearse(model, inputs[0], first, blocks, first.run_block, training=is_own))
+            break
+        except Exception:
+            # A head may want inputs of another form. What it has touched by then is taken for all that it needs.
+            if label_dims == 0 and (len(first.calls) < len(blocks) or first.calls[-1].returns is None):
+                raise
+    first.use(first.since_last_block)
+    second = _Tracer(model, stop_after=len(first.calls))
+    rehearse(model, inputs[1], second, blocks, second.run_block, training=is_own)
+    return first, second
+
+
+def _shape(one: torch.Size, two: torch.Size) -> Shape | None:
+    sizes = [extents(**trial) for trial in _TRIALS]
+    names = {(sizes[0][name], sizes[1][name]): name for name in sizes[0]}
+    shape = [a if a == b else names.get((a, b)) for a, b in zip(one, two, strict=True)]
+    return None if None in shape else tuple(size for size in shape if size is not None)
+
+
+@dataclass
+class _Call:
+    block: nn.Module
+    takes: torch.Size
+    returns: Any = None
+    results: list[torch.Size] = field(default_factory=list)
+
+
+class _Tracer(MadeUpWeights):
+    """Marks each tensor with the names of the parameters, and with the results, that it derives from."""
+
+    def __init__(self, model: nn.Module, stop_after: int | None = None) -> None:
+        super().__init__(model)
+        self.calls: list[_Call] = []
+        self.users: dict[str, set[int]] = defaultdict(set)
+        self.last_user: dict[Result, int] = {}
+        self.since_last_block: list[Tensor] = []  # all that was computed, whether or not it is returned
+        self._stop_after, self._in_block = stop_after, False
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        made_up = super().stand_in(tensor)
+        if made_up is not tensor:
+            _mark(made_up, {self.names[tensor]} if tensor in self.names else _sources([tensor]))
+        return made_up
+
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, given = function_name(func), tensors_in((args, kwargs))
+        if name == "scaled_dot_product_attention" and len(args) > 2:  # Only shapes matter, and a spectrogram is long.
+            result = torch.zeros(*args[0].shape[:-1], args[2].shape[-1])
+        else:
+            result = super().call(func, args, kwargs)
+        made = [tensor for tensor in tensors_in(result) if not any(tensor is other for other in given)]
+        if changes_in_place(func):
+            made += [tensor for target in given[:1] for tensor in (target, target._base) if tensor is not None]
+        if name.startswith("new_") or name.endswith("_like"):
+            given = []
+        given = given[:1] if name in _READ_ONLY_THE_FIRST else given
+        if made and self._in_block:
+            self.use(given)
+        elif not self._in_block:
+            self.since_last_block += made
+        for tensor in made:
+            _mark(tensor, {(len(self.calls) - 1, _INSIDE)} if self._in_block else _sources(given))
+        return result
+
+    def use(self, values: Any, *, only_given: bool = False) -> None:
+        """A dict in which some blocks leave notes may be given to all, so being given a note is no use of it."""
+        place = len(self.calls) - self._in_block
+        for source in _sources(tensors_in(values)):
+            if isinstance(source, str):
+                self.users[source].add(place)
+            elif source[0] < place and not (only_given and source[1] == _INSIDE):
+                self.last_user[source] = place
+
+    def run_block(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self.use((args, kwargs), only_given=True)
+        place, call = len(self.calls), _Call(block, tensors_in((args, kwargs))[0].shape)
+        self.calls.append(call)
+        recorded = recorded_router_logits()
+        known, self._in_block = len(recorded), True
+        output = forward(*args, **kwargs)
+        self.use(output)
+        self._in_block = False
+
+        def as_result(tensor: Tensor) -> Tensor:
+            call.results.append(tensor.shape)
+            return _mark(tensor.clone(), {(place, len(call.results) - 1)})
+
+        output, recorded[known:] = map_tensors(as_result, (output, recorded[known:]))
+        call.returns = map_tensors(lambda _: torch.empty(0), output)
+        self.since_last_block = []
+        if len(self.calls) == self._stop_after:
+            raise EndOfRehearsal
+        return output
+
+
+def _sources(tensors: Iterable[Tensor]) -> set[Any]:
+    return {source for tensor in tensors for source in vars(tensor).get("_derives_from", ())}
+
+
+def _mark(tensor: Tensor, sources: set[Any]) -> Tensor:
+    vars(tensor)["_derives_from"] = sources
+    return tensor

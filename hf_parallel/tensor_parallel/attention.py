@@ -1,0 +1,133 @@
+"""Attention, split by heads."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from hf_parallel.distributed.collectives import share, total
+from hf_parallel.distributed.head_sharding import Heads, Packing, Share
+from hf_parallel.distributed.mesh import Axis
+from hf_parallel.distributed.shard_spec import Cut
+from hf_parallel.modeling.introspection import on_input, on_output
+from hf_parallel.tensor_parallel.column_row import Region
+from hf_parallel.tensor_parallel.linear import Linear, too_few
+from hf_parallel.tensor_parallel.sequence import SequenceParallel
+from hf_parallel.tensor_parallel.style import Sharding
+
+_HEAD_COUNTS: dict[str, Callable[[Share], int]] = {
+    **dict.fromkeys(["num_heads", "n_heads", "num_attention_heads"], lambda mine: len(mine.queries)),
+    **dict.fromkeys(["num_key_value_heads", "num_kv_heads"], lambda mine: len(mine.keys)),
+    "num_key_value_groups": lambda mine: len(mine.queries) // len(mine.keys),
+}
+
+
+@dataclass(kw_only=True)
+class Attention(Region):
+    """Attention split by heads. The columns are query, key and value, or one fused projection with its `packing`.
+
+    The attention module is the one that holds the columns. The other fields name attributes of it.
+    """
+
+    label = "split by heads"
+    packing: Packing | None = None
+    head_size: str = "head_dim"
+    widths: Sequence[str] = ()  # numbers that must become the width of this rank's queries
+    reads_config: bool = False  # it counts its heads in `self.config`
+    head_norms: Sequence[str] = ()  # applied to each head alike
+    wide_norms: Sequence[str] = ()  # applied to all queries, and to all keys, at once
+    head_tables: Sequence[str] = ()  # embeddings with a column for each head, where present
+    head_vectors: Sequence[str] = ()  # parameters with a value for each head
+
+    def obstacle(self, module: nn.Module, tp_size: int) -> str | None:
+        if reason := super().obstacle(module, tp_size):
+            return reason
+        if not hasattr(self._attention(module), self.head_size):
+            return f"it has no attribute {self.head_size} that gives the size of a head"
+        return too_few(self._heads(module).queries, "heads", tp_size)
+
+    def shard(self, module: nn.Module, sharding: Sharding, sequence: SequenceParallel | None = None) -> None:
+        axis, attention, heads = sharding.axis, self._attention(module), self._heads(module)
+        queries, keys = heads.query_spans(axis.size), heads.key_spans(axis.size)
+        columns = [heads.fused_spans(axis.size, self.packing) if self.packing else queries, keys, keys]
+        if sequence:  # The module reads the length of its input, so it gets all tokens before the columns do.
+            on_input(module, sequence.join_and_share)
+        self._connect(
+            module,
+            [*columns[: len(self.columns)], queries],
+            sharding,
+            enter=lambda hidden: hidden if sequence else share(hidden, axis),
+            leave=sequence.total_and_split if sequence else lambda output: total(output, axis),
+            splits_tokens=sequence is not None,
+        )
+
+        self._set_head_counts(attention, heads.shares(axis.size)[axis.rank])
+        _cut_masks_by_head(attention, heads.queries, heads.shares(axis.size)[axis.rank].queries)
+        for name in (*self.head_norms, *self.wide_norms):
+            sharding.sum_gradients(attention.get_submodule(name).parameters())
+        for name, spans in zip(self.wide_norms, (queries, keys), strict=False):
+            _run_on_all_heads(attention.get_submodule(name), Cut(0, spans), axis)
+        single_heads = heads.query_spans(axis.size, per_head=1)
+        for name in self.head_tables:
+            if hasattr(attention, name):
+                sharding.cut(getattr(attention, name).weight, Cut(1, single_heads))
+                sharding.heads[heads.queries] = len(single_heads[axis.rank][0])
+        for name in self.head_vectors:
+            sharding.cut(getattr(attention, name), Cut(0, single_heads))
+
+    def _attention(self, module: nn.Module) -> nn.Module:
+        return module.get_submodule(self.columns[0].rpartition(".")[0])
+
+    def _heads(self, module: nn.Module) -> Heads:
+        size = getattr(self._attention(module), self.head_size)
+        queries = Linear(module.get_submodule(self.row)).inputs // size
+        all_heads = sum(Linear(module.get_submodule(name)).outputs for name in self.columns) // size
+        return Heads(queries, (all_heads - queries) // 2, size)
+
+    def _set_head_counts(self, attention: Any, mine: Share) -> None:
+        counts = {name: count(mine) for name, count in _HEAD_COUNTS.items()}
+        vars(attention).update({name: count for name, count in counts.items() if name in vars(attention)})
+        vars(attention).update(dict.fromkeys(self.widths, mine.width))
+        if self.reads_config:
+            attention.config = _ConfigView(attention.config, counts)
+
+
+class _ConfigView:
+    """A config with some values changed for one reader. The model's own config is saved, so it stays as it is."""
+
+    def __init__(self, config: object, changes: Mapping[str, int]) -> None:
+        vars(self).update(changes, _config=config)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_config"), name)
+
+
+def _cut_masks_by_head(attention: nn.Module, heads: int, mine: range) -> None:
+    """A mask may differ from head to head, as it does with ALiBi."""
+
+    def cut(name: str, value: Any) -> Any:
+        per_head = name.endswith("mask") and isinstance(value, Tensor) and value.ndim == 4 and value.shape[1] == heads
+        return value[:, mine.start : mine.stop] if per_head else value
+
+    names = list(inspect.signature(attention.forward).parameters)
+    attention.register_forward_pre_hook(
+        lambda _, args, kwargs: (
+            tuple(cut(name, value) for name, value in zip([*names, *[""] * len(args)], args, strict=False)),
+            {name: cut(name, value) for name, value in kwargs.items()},
+        ),
+        with_kwargs=True,
+    )
+
+
+def _run_on_all_heads(norm: nn.Module, cut: Cut, axis: Axis) -> None:
+    (mine,), width = cut.spans[axis.rank], cut.spans[-1][0].stop
+    counted = all(ranks[0] == axis.rank for ranks in cut.holders.values() if axis.rank in ranks)
+
+    def all_heads(values: Tensor) -> Tensor:
+        placed = nn.functional.pad(values * counted, (mine.start, width - mine.stop))
+        return share(total(placed, axis), axis)
+
+    on_input(norm, all_heads)
+    on_output(norm, lambda values: values[..., mine.start : mine.stop].contiguous())

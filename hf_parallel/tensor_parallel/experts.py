@@ -1,0 +1,43 @@
+"""Mixtures of experts under tensor parallelism."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from hf_parallel.distributed.collectives import share, total
+from hf_parallel.distributed.shard_spec import Cut, balanced
+from hf_parallel.modeling.introspection import around_forward, map_tensors
+from hf_parallel.tensor_parallel.column_row import side_by_side
+from hf_parallel.tensor_parallel.linear import too_few
+from hf_parallel.tensor_parallel.style import Sharding, Style
+
+
+class Experts(Style):
+    """Transformers' stacked experts, each split by its features. The router stays whole."""
+
+    label = "experts split by features"
+
+    def obstacle(self, module: Any, tp_size: int) -> str | None:
+        usual = {"is_concatenated": True, "is_transposed": False, "has_post_expert_norm": False}
+        if (
+            {name for name, _ in module.named_parameters()} != {"gate_up_proj", "down_proj"}
+            or any(getattr(module, name, None) != value for name, value in usual.items())
+            or module._apply_gate.__name__ != "_default_apply_gate"
+        ):
+            return "they are not plain stacked gate_up_proj and down_proj weights"
+        return too_few(module.down_proj.shape[2], "features", tp_size)
+
+    def shard(self, module: Any, sharding: Sharding) -> None:
+        axis, features = sharding.axis, module.down_proj.shape[2]
+        # Grouped matrix products want rows of whole 16-byte words.
+        unit = next(unit for unit in (8, 4, 1) if features % unit == 0 and features // unit >= axis.size)
+        spans = tuple((range(part.start * unit, part.stop * unit),) for part in balanced(features // unit, axis.size))
+        sharding.cut(module.gate_up_proj, Cut(1, side_by_side(spans, 2 * features)))
+        sharding.cut(module.down_proj, Cut(2, spans))
+
+        def on_my_features(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+            args, kwargs = map_tensors(lambda value: share(value, axis), (args, kwargs))
+            return total(forward(*args, **kwargs), axis)
+
+        around_forward(module, on_my_features)

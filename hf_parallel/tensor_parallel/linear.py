@@ -1,0 +1,127 @@
+"""Linear layers cut by their outputs (column-parallel) or by their inputs (row-parallel)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from hf_parallel.distributed.collectives import join, share, split, total
+from hf_parallel.distributed.shard_spec import Cut, Spans, balanced
+from hf_parallel.modeling.introspection import around_forward, on_input, on_output
+from hf_parallel.tensor_parallel.style import Sharding, Style
+from hf_parallel.utils.rng import draw, mix, seeded
+
+_LORA = "peft.tuners.lora.layer.Linear"
+
+
+def linear_obstacle(layer: Any) -> str | None:
+    """Why `layer` is not a matrix product that we know how to cut, if it is not."""
+    base = getattr(layer, "base_layer", layer)
+    own = {name for name, _ in base.named_parameters()}
+    if not isinstance(base, nn.Linear | Conv1D) or not {"weight"} <= own <= {"weight", "bias"}:
+        return f"{type(base).__name__} is not a linear layer"
+    if type(base) not in (nn.Linear, Conv1D) and type(base).__name__ != "FalconLinear":
+        return f"{type(base).__name__} has its own forward"
+    if base is not layer and (f"{type(layer).__module__}.{type(layer).__name__}" != _LORA or layer.lora_variant):
+        return "its adapter is not plain LoRA"
+    return None
+
+
+class Linear:
+    """A view of `nn.Linear`, GPT-2's transposed `Conv1D`, or either inside a LoRA layer."""
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+        self._base = getattr(layer, "base_layer", layer)
+        self._out_dim = 1 if isinstance(self._base, Conv1D) else 0
+        self.outputs, self.inputs = (self._base.weight.shape[dim] for dim in (self._out_dim, 1 - self._out_dim))
+        self._down, self._up = (list(getattr(layer, name, {}).values()) for name in ("lora_A", "lora_B"))
+
+    def cut_outputs(self, spans: Spans, sharding: Sharding) -> None:
+        """The layer then gives this rank's `spans` of its output. Its input must come through `share`."""
+        sharding.cut(self._base.weight, Cut(self._out_dim, spans))
+        for parameter in (self._base.bias, *(parameter for up in self._up for parameter in up.parameters())):
+            sharding.cut(parameter, Cut(0, spans))
+        sharding.sum_gradients(down.weight for down in self._down)
+        width = sum(map(len, spans[sharding.axis.rank]))
+        setattr(self._base, "nf" if isinstance(self._base, Conv1D) else "out_features", width)
+
+    def cut_inputs(
+        self, spans: Spans, sharding: Sharding, reduce: Callable[[Tensor], Tensor], *, splits_tokens: bool = False
+    ) -> None:
+        """The layer then takes this rank's `spans` of its input, and `reduce` sums the ranks' products."""
+        sharding.cut(self._base.weight, Cut(1 - self._out_dim, spans))
+        for down in self._down:
+            sharding.cut(down.weight, Cut(1, spans))
+        sharding.sum_gradients(up.weight for up in self._up)
+        sharding.parallel_inputs.add(self.layer)
+        if splits_tokens and self._base.bias is not None:
+            sharding.sum_gradients([self._base.bias])
+        width = sum(map(len, spans[sharding.axis.rank]))
+        setattr(self._base, "nx" if isinstance(self._base, Conv1D) else "in_features", width)
+        around_forward(self.layer, lambda forward, *args, **kwargs: self._bias_last(reduce, forward, *args, **kwargs))
+
+    def _bias_last(
+        self, reduce: Callable[[Tensor], Tensor], forward: Callable[..., Tensor], *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """Add the bias once, after the sum. Until then an attribute of the same name hides the parameter."""
+        bias = self._base.bias
+        if bias is None:
+            return reduce(forward(*args, **kwargs))
+        vars(self._base)["bias"] = torch.zeros_like(bias)
+        try:
+            output = reduce(forward(*args, **kwargs))
+        finally:
+            del vars(self._base)["bias"]
+        return output + bias.to(output.dtype)
+
+
+def row_obstacle(layer: Any) -> str | None:
+    has_bias = any(up.bias is not None for up in getattr(layer, "lora_B", {}).values())
+    return linear_obstacle(layer) or ("its adapter has a bias" if has_bias else None)
+
+
+def even_spans(features: int, tp_size: int) -> Spans:
+    return tuple((span,) for span in balanced(features, tp_size))
+
+
+def too_few(count: int, what: str, tp_size: int) -> str | None:
+    return f"it has fewer {what} ({count}) than there are tensor-parallel ranks" if count < tp_size else None
+
+
+class Colwise(Style):
+    """Cut by outputs, which are gathered. It needs nothing of its neighbours, so it is right anywhere."""
+
+    label = "colwise, gathered"
+
+    def obstacle(self, module: nn.Module, tp_size: int) -> str | None:
+        return linear_obstacle(module) or too_few(Linear(module).outputs, "outputs", tp_size)
+
+    def shard(self, module: nn.Module, sharding: Sharding) -> None:
+        linear, axis = Linear(module), sharding.axis
+        spans = even_spans(linear.outputs, axis.size)
+        linear.cut_outputs(spans, sharding)
+        on_input(module, lambda hidden: share(hidden, axis))
+        on_output(module, lambda output: join(output, axis, -1, [len(span) for (span,) in spans]))
+
+
+class Rowwise(Style):
+    """Cut by inputs, of which each rank takes its part. It too is right anywhere."""
+
+    label = "rowwise, on a whole input"
+
+    def obstacle(self, module: nn.Module, tp_size: int) -> str | None:
+        return row_obstacle(module) or too_few(Linear(module).inputs, "inputs", tp_size)
+
+    def shard(self, module: nn.Module, sharding: Sharding) -> None:
+        linear, axis = Linear(module), sharding.axis
+        spans = even_spans(linear.inputs, axis.size)
+        linear.cut_inputs(spans, sharding, lambda output: total(output, axis))
+
+        def on_my_part(forward: Callable[..., Tensor], hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            with seeded(mix(draw() if module.training else 0, axis.rank), hidden.device):  # for LoRA's dropout
+                return forward(split(hidden, axis, -1, [len(span) for (span,) in spans]), *args, **kwargs)
+
+        around_forward(module, on_my_part)

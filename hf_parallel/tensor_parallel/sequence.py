@@ -1,0 +1,103 @@
+"""Sequence parallelism: between the split layers of a block, each rank holds a part of the tokens."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from hf_parallel.distributed import collectives
+from hf_parallel.distributed.mesh import Axis
+from hf_parallel.modeling.introspection import around_forward, map_input, map_output, on_input, on_output, tensors_in
+from hf_parallel.tensor_parallel.linear import linear_obstacle
+from hf_parallel.tensor_parallel.style import Sharding
+from hf_parallel.utils.rng import draw, mix, seeded
+
+
+class SequenceParallel:
+    """Shards are padded to one length. Layers that mix tokens get the sequence without the padding."""
+
+    def __init__(self, axis: Axis) -> None:
+        self._axis = axis
+        self._length = 0
+        self._common_seed = 0
+
+    def shard_length(self, length: int) -> int:
+        return -(-length // self._axis.size)
+
+    def expect(self, length: int) -> None:
+        """For a pipeline stage that does not run the first block."""
+        self._length = length
+
+    def _begin(self, hidden: Tensor) -> Tensor:
+        """This rank's part of the input of the first block."""
+        self._length = hidden.shape[1]
+        return self._split(hidden)
+
+    def join_and_share(self, hidden: Tensor) -> Tensor:
+        return collectives.join_and_share(hidden, self._axis, 1)[:, : self._length].contiguous()
+
+    def total_and_split(self, hidden: Tensor) -> Tensor:
+        return collectives.total_and_split(self._padded(hidden), self._axis, 1)
+
+    def attach(self, blocks: nn.ModuleList, handled: Collection[nn.Module], sharding: Sharding) -> None:
+        """`handled` holds the layers that take a shard of the tokens already. Call this after all styles."""
+        for block in blocks:
+            around_forward(block, partial(self._run_block, block))
+            sharding.sum_gradients(block.parameters(recurse=False))
+            for name, layer in block.named_children():
+                if layer in handled:
+                    sharding.parallel_inputs.add(layer)
+                elif layer not in sharding.parallel_inputs and _treats_tokens_alone(layer):
+                    sharding.sum_gradients(layer.parameters())
+                    sharding.parallel_inputs.add(layer)
+                else:
+                    self._give_all_tokens(layer, name)
+        on_input(blocks[0], self._begin)
+        on_output(blocks[-1], self._join)
+
+    def _run_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._common_seed = draw() if block.training else 0  # A draw would change what `generate` samples.
+        state = self._length, self._common_seed
+        with seeded(mix(self._common_seed, self._axis.rank), tensors_in((args, kwargs))[0].device):
+            output = forward(*args, **kwargs)
+
+        def restore(gradient: Tensor) -> None:
+            """A checkpointed block is recomputed in the backward pass, perhaps after other batches have run."""
+            self._length, self._common_seed = state
+
+        hidden = tensors_in(output)[0]
+        if hidden.requires_grad:
+            hidden.register_hook(restore)
+        return output
+
+    def _give_all_tokens(self, layer: nn.Module, name: str) -> None:
+        # A linear layer may be given flattened tokens, and padding cannot disturb it.
+        join, split = (self._join, self._split) if linear_obstacle(layer) else (self._join_rows, self._split_rows)
+
+        def on_all_tokens(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            args, kwargs = map_input(join, args, kwargs)
+            with seeded(mix(self._common_seed, name), tensors_in((args, kwargs))[0].device):
+                return map_output(split, forward(*args, **kwargs))
+
+        around_forward(layer, on_all_tokens)
+
+    def _padded(self, hidden: Tensor) -> Tensor:
+        return collectives.pad(hidden, 1, self.shard_length(self._length) * self._axis.size)
+
+    def _join(self, hidden: Tensor) -> Tensor:
+        return self._join_rows(hidden)[:, : self._length].contiguous()
+
+    def _split(self, hidden: Tensor) -> Tensor:
+        return self._split_rows(self._padded(hidden))
+
+    def _join_rows(self, hidden: Tensor) -> Tensor:
+        return collectives.join(hidden, self._axis, -2, [hidden.shape[-2]] * self._axis.size)
+
+    def _split_rows(self, hidden: Tensor) -> Tensor:
+        return collectives.split(hidden, self._axis, -2, [hidden.shape[-2] // self._axis.size] * self._axis.size)
+
+
+def _treats_tokens_alone(layer: nn.Module) -> bool:
+    """Norms, activations and dropout: no layers inside, and no matrix."""
+    return next(layer.children(), None) is None and all(parameter.ndim <= 1 for parameter in layer.parameters())

@@ -1,0 +1,51 @@
+"""What the styles of a plan have in common, and the record that they keep."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.parallel import ParallelStyle
+
+from hf_parallel.distributed.mesh import Axis
+from hf_parallel.distributed.shard_spec import Cut
+
+
+@dataclass
+class Sharding:
+    """Styles attach their communication to the model and note here how to cut it. They touch no weights."""
+
+    axis: Axis
+    cuts: dict[Tensor, Cut] = field(default_factory=dict)
+    partial: set[Tensor] = field(default_factory=set)  # whole on each rank, with a part of the gradient
+    parallel_inputs: set[nn.Module] = field(default_factory=set)  # modules whose input differs from rank to rank
+    heads: dict[int, int] = field(default_factory=dict)  # of a bias that blocks pass on: from all heads to this rank's
+
+    def cut(self, parameter: Any, cut: Cut) -> None:
+        if parameter is not None:
+            self.cuts[parameter] = cut
+
+    def sum_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
+        self.partial.update(parameters)
+
+    def forget_parameters(self) -> None:
+        """So that whole parameters can be freed as they are sharded."""
+        self.cuts.clear()
+        self.partial.clear()
+
+
+class Style(ParallelStyle):
+    """One way to spread a module over the tensor-parallel ranks."""
+
+    label: str
+
+    def obstacle(self, module: nn.Module, tp_size: int) -> str | None:
+        """Why the style cannot apply to `module`, if it cannot."""
+        return None
+
+    def shard(self, module: nn.Module, sharding: Sharding) -> None:
+        raise NotImplementedError
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        raise ValueError(f"{type(self).__name__} works in a plan of hf_parallel, and not with parallelize_module.")

@@ -1,0 +1,88 @@
+"""The embedding and the head, split by rows of the vocabulary."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_parallel.distributed.collectives import join, share, total
+from hf_parallel.distributed.mesh import Axis
+from hf_parallel.distributed.shard_spec import Cut, balanced
+from hf_parallel.modeling.introspection import around_forward, on_output
+from hf_parallel.ops.cross_entropy import Logits
+from hf_parallel.ops.lazy_logits import DeferredLogits
+from hf_parallel.ops.linear import Accumulator
+from hf_parallel.tensor_parallel.linear import even_spans, too_few
+from hf_parallel.tensor_parallel.style import Sharding, Style
+
+
+class Vocabulary(Style):
+    """For an embedding, or for a head that `Head` then runs. Shards may be uneven, so no row is padding."""
+
+    label = "split by vocabulary"
+
+    def obstacle(self, module: Any, tp_size: int) -> str | None:
+        is_lookup = type(module) is nn.Embedding or type(module).__name__.endswith("ScaledWordEmbedding")
+        if not (type(module) is nn.Linear or is_lookup) or not isinstance(module.weight, nn.Parameter):
+            return f"{type(module).__name__} is not a plain embedding or head"
+        if is_lookup and (module.max_norm is not None or module.scale_grad_by_freq):
+            return "it uses max_norm or scale_grad_by_freq"
+        return too_few(len(module.weight), "rows", tp_size)
+
+    def shard(self, module: Any, sharding: Sharding) -> None:
+        axis, size = sharding.axis, len(module.weight)
+        cut = Cut(0, even_spans(size, axis.size))
+        sharding.cut(module.weight, cut)
+        if isinstance(module, nn.Linear):
+            sharding.cut(module.bias, cut)
+            return
+        (mine,) = cut.spans[axis.rank]
+        module.padding_idx = module.padding_idx - mine.start if module.padding_idx in mine else None
+
+        def look_up(forward: Callable[..., Tensor], ids: Tensor) -> Tensor:
+            here = (ids >= mine.start) & (ids < mine.stop)
+            # An id that no rank has becomes -1, so that every rank fails as one process would.
+            rows = torch.where(here, ids - mine.start, -((ids < 0) | (ids >= size)).to(ids.dtype))
+            return total(forward(rows).masked_fill(~here[..., None], 0), axis)
+
+        around_forward(module, look_up)
+
+
+class EmbeddingFeatures(Style):
+    """An embedding cut by its features, which are gathered."""
+
+    label = "colwise, gathered"
+
+    def obstacle(self, module: Any, tp_size: int) -> str | None:
+        return Vocabulary().obstacle(module, 1) or too_few(module.embedding_dim, "features", tp_size)
+
+    def shard(self, module: Any, sharding: Sharding) -> None:
+        spans = even_spans(module.embedding_dim, sharding.axis.size)
+        sharding.cut(module.weight, Cut(1, spans))
+        on_output(module, lambda output: join(output, sharding.axis, -1, [len(span) for (span,) in spans]))
+
+
+class Head:
+    """Runs a language-model head whose vocabulary is split over `axis`, which may be one rank."""
+
+    def __init__(self, layer: nn.Linear, axis: Axis) -> None:
+        self._layer, self._axis = layer, axis
+        self._spans = balanced(layer.out_features, axis.size)
+        self.defers = False  # whether logits are computed only if someone looks at them
+        self.most_targets: int | None = None  # that the loss will not ignore, if the host knows
+        self.accumulator: Accumulator | None = None
+        self.is_split, self.calls = axis.size > 1, 0
+        around_forward(layer, self._logits)
+
+    def _logits(self, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        self.calls += 1
+        layer, device = self._layer, hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else layer.weight.dtype
+        logits = Logits(
+            share(hidden, self._axis), layer.weight, layer.bias, dtype, self._axis, self._spans, self.most_targets
+        )
+        if self.accumulator and self.accumulator.takes(layer.weight):
+            logits = replace(logits, accumulation=(self.accumulator, layer.weight))
+        return DeferredLogits.of(logits) if self.defers else logits.compute()

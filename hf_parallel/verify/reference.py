@@ -1,0 +1,173 @@
+"""What one process computes, and how far another result lies from it."""
+
+import inspect
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.engine.loss_weights import ItemCount, Reduction, rows_of, shifts_labels
+from hf_parallel.modeling.introspection import has_router_loss, tensors_in, without_adapters
+from hf_parallel.pipeline_parallel.microbatch import scatter_inputs
+from hf_parallel.utils.rng import seeded
+from hf_parallel.verify.batches import Batch, offers, on_device
+
+TOLERANCE = 1e-4
+MARGIN = 4  # between what rounding does to one process, and a difference that counts
+_ROUNDING = 2e-7
+_MOST_DATA_RANKS = 4  # Any others get fillers, so that one process can follow any number of ranks.
+
+
+@dataclass(frozen=True)
+class Dealing:
+    """How a global batch is dealt out to data ranks."""
+
+    ranks: int
+    batches: int  # of each
+    rows: int  # of each batch
+    microbatches: int  # of each batch, where that changes the loss
+    one_process_too: bool = False  # whether it takes the same micro-batches, and not the global batch at once
+
+    @classmethod
+    def of(cls, layout: ParallelConfig, world_size: int) -> "Dealing":
+        """A pipeline gets a window that fills any schedule."""
+        ranks = min(world_size // (layout.tp_size * layout.cp_size * layout.pp_size), _MOST_DATA_RANKS)
+        batches, rows = (2, layout.pp_size) if layout.pp_size > 1 else (1, 4)
+        return cls(ranks, batches, rows, layout.chunks(batches, router_loss=True))
+
+    @property
+    def global_rows(self) -> int:
+        return self.ranks * self.batches * self.rows
+
+    def deal(self, whole: Batch) -> list[Batch]:
+        return scatter_inputs(whole, self.global_rows, self.ranks * self.batches)
+
+
+@dataclass(frozen=True)
+class Reference:
+    loss: float
+    gradients: dict[str, Tensor]  # in the order of the backward pass
+    outputs: dict[str, Tensor]  # of each module in the order in which they end, with a row for each real token
+    tolerance: float = TOLERANCE
+
+    def scales(self) -> dict[str, float]:
+        """What each gradient's error is relative to. A key bias's is only rounding, and has no scale of its own."""
+        largest = {name: float(gradient.abs().max()) for name, gradient in self.gradients.items()}
+        floor = 1e-2 * max(largest.values())
+        return {name: max(value, floor) for name, value in largest.items()}
+
+    def distance(self, other: "Reference") -> float:
+        if self.gradients.keys() != other.gradients.keys():
+            return math.inf
+        errors = [error(other.gradients[name], self.gradients[name], scale) for name, scale in self.scales().items()]
+        return max(abs(other.loss / self.loss - 1), *errors)
+
+
+def first_that_runs(
+    model: Any, dealing: Dealing, device: torch.device
+) -> tuple[dict[str, Batch], dict[str, Reference]]:
+    """Batches with targets that the model takes, and their references. Not every model takes packed ones."""
+    causes = []
+    with seeded(0, device):
+        for offer in offers(model, dealing.global_rows):
+            references = {}
+            for name, batch in offer.items():
+                try:
+                    references[name] = one_process(model, on_device(batch, device), dealing)
+                except Exception as cause:
+                    causes.append(cause)
+                    break
+            if references:
+                return {name: offer[name] for name in references}, references
+    raise causes[0]
+
+
+def one_process(model: Any, whole: Batch, dealing: Dealing) -> Reference:
+    """A router loss does not add up, so it is always taken in the micro-batches that the ranks will have."""
+    pieces, total = [whole], count_labels(model, whole)
+    if dealing.one_process_too or has_router_loss(model):
+        pieces = [
+            p for batch in dealing.deal(whole) for p in scatter_inputs(batch, rows_of(batch), dealing.microbatches)
+        ]
+    order: dict[str, Tensor] = {}
+    summed = 0.0
+    model.zero_grad()
+    with ExitStack() as stack:
+        outputs = stack.enter_context(recording(model))
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(partial(order.__setitem__, name)))
+        for piece in pieces:
+            loss = loss_of(model, total, dict(piece), 1.0)
+            loss = (
+                loss.as_subclass(Tensor) if isinstance(loss, ItemCount) else loss * count_labels(model, piece) / total
+            )
+            loss.backward()
+            summed += loss.item()
+    gradients = {name: p.grad for name, p in order.items() if p.grad is not None and p.numel()}
+    if not math.isfinite(summed) or not summed or not all(values.isfinite().all() for values in gradients.values()):
+        raise ArithmeticError("its loss is zero or not finite in one process, or a gradient is not finite")
+    return Reference(summed, gradients, _of_real_tokens(outputs, whole))
+
+
+def rounding_error(
+    model: Any, batches: Mapping[str, Batch], references: Mapping[str, Reference], dealing: Dealing
+) -> float:
+    """How far one process lies from itself with another seed, once the last digit of `model`'s weights is changed."""
+    with seeded(1, model.device):
+        for parameter in model.parameters():
+            parameter.data = parameter.data * (1 + _ROUNDING * torch.randn_like(parameter))
+        others = (one_process(model, on_device(batch, model.device), dealing) for batch in batches.values())
+        return max(references[name].distance(other) for name, other in zip(batches, others, strict=True))
+
+
+def loss_of(model: Any, count: int, inputs: dict[str, Any], share: float) -> Tensor:
+    """As the Trainer calls a model."""
+    inner = without_adapters(model)
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(inner.forward).parameters.values())
+    if getattr(inner, "accepts_loss_kwargs", takes_any) and "labels" in inputs:
+        items = torch.tensor(count * share, device=inputs["labels"].device)
+        inputs = {**inputs, "num_items_in_batch": items.as_subclass(ItemCount)}
+    output = model(**inputs)
+    return output["loss"] if isinstance(output, dict) else output[0]
+
+
+def count_labels(model: Any, batch: Batch) -> int:
+    return Reduction().size(batch, shifts_labels=shifts_labels(model)).labels
+
+
+def error(actual: Tensor, expected: Tensor, scale: float) -> float:
+    difference = float((actual - expected).abs().max())
+    return math.inf if math.isnan(difference) else difference / scale
+
+
+@contextmanager
+def recording(model: nn.Module) -> Iterator[dict[str, list[Tensor]]]:
+    """The hidden states that each module returns."""
+    outputs: dict[str, list[Tensor]] = defaultdict(list)
+
+    def note(name: str, module: nn.Module, args: object, output: Any) -> None:
+        hidden = next(iter(tensors_in(output)), None)
+        if type(hidden) is Tensor and hidden.ndim == 3 and hidden.is_floating_point():
+            outputs[name].append(hidden.detach().clone())
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name and not isinstance(module, nn.Dropout):  # Styles swap those.
+                hooks.enter_context(module.register_forward_hook(partial(note, name)))
+        yield outputs
+
+
+def _of_real_tokens(outputs: dict[str, list[Tensor]], whole: Batch) -> dict[str, Tensor]:
+    if "input_ids" not in whole:
+        return {}
+    real = whole.get("attention_mask", torch.ones_like(whole["input_ids"])).bool()
+    per_token = {name: torch.cat(parts) for name, parts in outputs.items() if len({p.shape[1:] for p in parts}) == 1}
+    return {name: hidden[real] for name, hidden in per_token.items() if hidden.shape[:2] == real.shape}

@@ -1,0 +1,124 @@
+"""Verifying a layout from start to end: on a twin, or on a model with its own weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+
+from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.parallelize.decide import draw_blueprint
+from hf_parallel.pipeline_parallel.assignment import Window
+from hf_parallel.utils.rng import seeded
+from hf_parallel.verify.comparison import Comparison, compare
+from hf_parallel.verify.ranks import Stopped, as_a_trial, world
+from hf_parallel.verify.reference import MARGIN, TOLERANCE, Dealing, Reference, first_that_runs, rounding_error
+from hf_parallel.verify.tiny_model import NoTwin, Original, Twin, describe, find_twin, without_cache
+from hf_parallel.weights.lazy_tensor import realise
+
+_MOST_NOISE = 2e-3
+
+
+@dataclass(frozen=True)
+class Verdict:
+    comparisons: list[Comparison]
+    twin: Twin | None = None
+    stopped: Stopped | None = None
+
+    @property
+    def fault(self) -> str | None:
+        """A sentence on what went wrong, if anything did."""
+        if self.stopped:
+            return self.stopped.text if self.stopped.is_refusal else f"A rank fails with {self.stopped.text}"
+        for comparison in self.comparisons:
+            if not comparison.agrees:
+                module, what = comparison.first_difference()
+                module = self.twin.original_name(module) if self.twin else module
+                return f"On the {comparison.batch} batch, the first to differ from one process is {module}: {what}."
+        return None
+
+
+def settled(model: Any, layout: ParallelConfig, world_size: int, window: Window) -> ParallelConfig:
+    """`layout` with the schedule that `model` will get. Raises what `model` will be refused for."""
+    cutting = draw_blueprint(model, layout, world_size, window).cutting
+    return replace(layout, pp_schedule=cutting.schedule) if cutting else layout
+
+
+def verify_twin(
+    original: Original, layout: ParallelConfig, device: torch.device, timeout: timedelta, dealing: Dealing | None = None
+) -> Verdict:
+    """All ranks call this, and get the same verdict or raise `NoTwin`."""
+    with as_a_trial(device):
+        check = partial(_check_fit, original, layout)
+        dealing = dealing or Dealing.of(layout, world().size)
+        twin, references = on_first_rank(partial(find_twin, original, layout, dealing, device, check))
+        return judge_twin(original, twin, references, layout, dealing, device, timeout)
+
+
+def judge_twin(
+    original: Original,
+    twin: Twin,
+    references: dict[str, Reference],
+    layout: ParallelConfig,
+    dealing: Dealing,
+    device: torch.device,
+    timeout: timedelta,
+) -> Verdict:
+    model = twin.build(original, torch.device("cpu"))
+    try:
+        return Verdict(compare(model, twin.layout(layout), dealing, twin.batches, references, device, timeout), twin)
+    except Stopped as stopped:
+        return Verdict([], twin, stopped)
+
+
+def verify_weights(
+    load: Callable[[], Any], layout: ParallelConfig, device: torch.device, timeout: timedelta
+) -> Verdict:
+    """`load` gives the model in fp32. The first rank holds all of it, and three sets of gradients."""
+    dealing = Dealing.of(layout, world().size)
+
+    def loaded() -> Any:
+        with seeded(0, torch.device("cpu")):  # for weights that the files lack
+            return without_cache(load()).eval()
+
+    def alone() -> Any:
+        try:
+            model = loaded()
+            for parameter in model.parameters():
+                realise(parameter)
+            batches, references = first_that_runs(model.to(device), dealing, device)
+            noise = rounding_error(model, batches, references, dealing)
+        except Exception as cause:  # The model's own code may raise anything.
+            raise ValueError(f"The model does not run in one process: {describe(cause)}") from None
+        if noise > _MOST_NOISE:
+            raise ValueError(f"In one process, rounding or chance moves the gradients by {noise:.0e}. Use a twin.")
+        # Real weights cannot be tamed as a twin's are, and one process may know fewer digits than we ask for.
+        tolerance = max(TOLERANCE, MARGIN * noise)
+        return batches, {name: replace(reference, tolerance=tolerance) for name, reference in references.items()}
+
+    with as_a_trial(device):
+        batches, references = on_first_rank(alone)
+        try:
+            return Verdict(compare(loaded(), layout, dealing, batches, references, device, timeout))
+        except Stopped as stopped:
+            return Verdict([], stopped=stopped)
+
+
+def on_first_rank(function: Callable[[], tuple[Any, dict[str, Reference]]]) -> tuple[Any, dict[str, Reference]]:
+    """All ranks get the first of its results. The references stay where they are."""
+    ranks = world()
+    with ranks.failing_together():
+        shared, references = function() if ranks.rank == 0 else (None, {})
+    return ranks.broadcast_object(shared), references
+
+
+def _check_fit(original: Original, layout: ParallelConfig, twin: Twin) -> None:
+    """A twin may lack a block that a plan names, or places to cut. That says nothing against the original."""
+    if layout.plan or layout.pp_size > 1:
+        without_context = replace(twin.layout(layout), cp_size=1, dp_replicate_size=None)
+        try:
+            draw_blueprint(twin.build(original, torch.device("cpu")), without_context, world().size, Window(1))
+        except ValueError as refusal:
+            raise NoTwin(f"the layout does not fit it ({refusal})") from None

@@ -1,0 +1,69 @@
+"""Tensors whose values have not been read or drawn yet, and can be had box by box."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from hf_parallel.distributed.shard_spec import Box, index, whole
+from hf_parallel.modeling.introspection import METADATA, function_name, map_tensors
+
+Reader = Callable[[Box], Tensor]
+_BOOKKEEPING = {"requires_grad_", "grad", "grad_fn", "is_leaf", "is_meta", "is_sparse", "element_size", "__len__"}
+
+
+class Pending(Tensor):
+    """Looks like a CPU tensor, and takes no memory. Whatever uses its values turns it into an ordinary one, in place.
+
+    So a script can add LoRA to a pending model or resize its embeddings, and only what that touches is loaded.
+    """
+
+    read: Reader
+    seed: int | None = None  # from which its values will be drawn, if they are random
+    # While a model is being built: given a function and its arguments, a result that is pending too, or None.
+    postpone: ClassVar[Callable[[Any, tuple[Any, ...], dict[str, Any]], Any] | None] = None
+
+    @classmethod
+    def of(cls, shape: Sequence[int], dtype: torch.dtype, read: Reader) -> "Pending":
+        nothing = torch.full((), math.nan if dtype.is_floating_point else 0, dtype=dtype, device="cpu")
+        pending = Tensor._make_subclass(cls, nothing.expand(tuple(shape)))
+        pending.read = read
+        return pending
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, function_name(func)
+        if name in METADATA or name in _BOOKKEEPING:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if name == "is_contiguous":
+            return True
+        if cls.postpone and (result := cls.postpone(func, args, kwargs)) is not None:
+            return result
+        map_tensors(realise, (args, kwargs))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return realise(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        copy = memo[id(self)] = Pending.of(self.shape, self.dtype, self.read).requires_grad_(self.requires_grad)
+        vars(copy).update(vars(self))
+        return copy
+
+
+def realise(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Pending):
+        values = tensor.read(whole(tensor.shape))
+        del tensor.read
+        vars(tensor).pop("seed", None)
+        tensor.__class__ = nn.Parameter if vars(tensor).pop("_is_param", False) else Tensor  # type: ignore[assignment]
+        tensor.data = values.contiguous()
+    return tensor
+
+
+def read(source: Tensor, box: Box) -> Tensor:
+    return source.read(box) if isinstance(source, Pending) else source.detach()[index(box)]

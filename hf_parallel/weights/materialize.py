@@ -1,0 +1,98 @@
+"""Swapping a model's whole parameters for this rank's shards, one tensor at a time."""
+
+import zlib
+from collections.abc import Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from hf_parallel.distributed.mesh import Mesh
+from hf_parallel.modeling.introspection import parameter_slots
+from hf_parallel.weights import init
+from hf_parallel.weights.lazy_tensor import Pending, realise
+from hf_parallel.weights.sharded import ShardedWeights
+
+
+def start_from_rank_zero(model: nn.Module, mesh: Mesh) -> None:
+    """Give all ranks rank 0's values where they differ, as a new head or adapter does if no seed was set."""
+    if mesh.world.size == 1:
+        return
+    tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    everyone = mesh.world.gather_objects({name: (tuple(t.shape), _checksum(t)) for name, t in tensors.items()})
+    for other in everyone:
+        for name in sorted({*other, *everyone[0]}):
+            if name not in other or name not in everyone[0] or other[name][0] != everyone[0][name][0]:
+                raise ValueError(
+                    f"The ranks built different models: they disagree about {name}. Build the same on each."
+                )
+    for name, tensor in tensors.items():
+        if any(other[name] != everyone[0][name] for other in everyone):
+            values = realise(tensor).detach().to(mesh.device).contiguous()
+            dist.broadcast(values, group=mesh.world.group, group_src=0)
+            tensor.detach().copy_(values)
+
+
+def _checksum(tensor: Tensor) -> int | None:
+    if isinstance(tensor, Pending):
+        return tensor.seed
+    return zlib.crc32(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+
+
+def hollow_out(weights: ShardedWeights, *, everything: bool) -> dict[str, Tensor]:
+    """Put a meta parameter of the shard's shape in place of each that will be sharded. Returns the originals."""
+    originals: dict[str, Tensor] = {}
+    shells = {}
+    for name, parameter in weights.parameters().items():
+        layout = weights.layouts[name]
+        if everything or layout.cut or isinstance(parameter, Pending):
+            shell = torch.empty(layout.shard_shape(weights.mesh.tp.rank), dtype=layout.dtype, device="meta")
+            originals[name], shells[parameter] = parameter, nn.Parameter(shell, parameter.requires_grad)
+    for owner, slot, parameter in parameter_slots(weights.model):
+        setattr(owner, slot, shells.get(parameter, parameter))
+    return originals
+
+
+def fill_shards(weights: ShardedWeights, originals: dict[str, Tensor]) -> None:
+    """Give the meta parameters their values. `originals` is emptied on the way, so that each can be freed."""
+    device, parameters = weights.mesh.device, weights.parameters()
+    if device.type == "meta":  # A layout on paper: the shapes are all that it needs.
+        return
+    # All memory is reserved first. Between short-lived copies, the shards would keep the allocator from freeing those.
+    for shell in (parameters[name] for name in originals):
+        torch.utils.swap_tensors(shell, nn.Parameter(torch.empty_like(shell, device=device), shell.requires_grad))
+    while originals:
+        name, original = originals.popitem()
+        weights.fill(name, parameters[name], original)
+    for tensor in (*weights.model.parameters(), *weights.model.buffers()):
+        if not isinstance(tensor, DTensor):
+            tensor.data = tensor.data.to(device)
+    for name, parameter in parameters.items():
+        if weights.layouts[name].cut:
+            init.mark_as_shard(parameter, weights.layouts[name], weights.mesh)
+
+
+def repoint(optimizer: torch.optim.Optimizer, names: Mapping[nn.Parameter, str], weights: ShardedWeights) -> None:
+    """Make an optimizer that was built on the whole parameters, named by `names`, work on the shards."""
+    parameters = weights.parameters()
+    states = {names[old]: optimizer.state.pop(old) for old in names if old in optimizer.state}
+    for group in optimizer.param_groups:
+        kept = [place for place, old in enumerate(group["params"]) if names[old] in parameters]
+        group["params"] = [parameters[names[group["params"][place]]] for place in kept]
+        if "param_names" in group:
+            group["param_names"] = [group["param_names"][place] for place in kept]
+    for name in states.keys() & parameters.keys():
+        optimizer.state[parameters[name]] = shard_state(states[name], name, parameters[name], weights)
+
+
+def shard_state(
+    state: Mapping[str, object], name: str, parameter: Tensor, weights: ShardedWeights
+) -> dict[str, object]:
+    """The optimizer state of a whole parameter, cut like the parameter."""
+    sharded = dict(state)
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value.ndim and value.shape == weights.layouts[name].shape:
+            sharded[key] = shard = torch.empty_like(parameter, dtype=value.dtype, device=weights.mesh.device)
+            weights.fill(name, shard, value)
+    return sharded
