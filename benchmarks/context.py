@@ -24,11 +24,11 @@ LENGTHS = (2048, 4096, 10240, 20480)
 CONFIG = LlamaConfig(**SHAPE, num_hidden_layers=8, vocab_size=1024, max_position_embeddings=max(LENGTHS))
 LAYOUTS = {"cp=1": 1, "cp=2": 2, "cp=2,cp_method=ulysses": 2, "cp=4": 4}
 PACKINGS = {"one": (8192,), "long first": (5200, 130, 1700, 20, 842, 300), "long last": (300, 842, 20, 1700, 130, 5200)}
-deal_by_document = load_balance._deal
+balance_by_document = load_balance._balance
 SPLITS = {
     "contiguous": lambda edges, degree: torch.arange(edges[-1]).view(degree, -1),
-    "zigzag over the row": lambda edges, degree: deal_by_document([0, edges[-1]], degree),
-    "by document": deal_by_document,
+    "zigzag over the row": lambda edges, degree: balance_by_document([0, edges[-1]], degree),
+    "by document": balance_by_document,
 }
 
 
@@ -64,7 +64,7 @@ def measure_balance(folder: str) -> None:
     seconds, pairs = defaultdict(list), {}
     for _, packing, name in product(range(5), PACKINGS, SPLITS):  # in turn, so that drift in speed hits all alike
         positions, key = torch.cat([torch.arange(length) for length in PACKINGS[packing]])[None], f"{packing} | {name}"
-        with mock.patch.object(load_balance, "_deal", SPLITS[name]):
+        with mock.patch.object(load_balance, "_balance", SPLITS[name]):
             seconds[key].append(one_step(trainer, PACKINGS[packing]))
             shards = load_balance.Split.of(positions.shape[1], 2, positions == 0)
         pairs[key] = [int(shards.take(positions + 1, rank).sum()) / 1e6 for rank in range(2)]

@@ -59,8 +59,8 @@ def train(entrant: Entrant, settings: Settings, model: str, onednn: bool = True)
 
 
 def collate(samples: list[Sample]) -> Sample:
-    fillers = {"input_ids": 0, "attention_mask": 0, "labels": IGNORED}
-    return {name: pad_sequence([sample[name] for sample in samples], True, fillers[name]) for name in samples[0]}
+    padding = {"input_ids": 0, "attention_mask": 0, "labels": IGNORED}
+    return {name: pad_sequence([sample[name] for sample in samples], True, padding[name]) for name in samples[0]}
 
 
 def arguments(folder: str, **options: Any) -> transformers.TrainingArguments:

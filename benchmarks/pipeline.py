@@ -58,7 +58,7 @@ def measure_idle(schedule: str, folder: str) -> None:
     for name in ("forward_one_chunk", "backward_one_chunk", "backward_weight_one_chunk"):
         time_calls(schedules._Stage, name, "busy")
     trainer.train()
-    costs = trainer._parallel.stages.cutting.costs
+    costs = trainer._parallel.stages.assignment.costs
     work = MICROBATCHES * sum(cost.work for cost in costs) / 2
     on_paper = 1 - work / step_time(schedules.SCHEDULES[schedule], costs, MICROBATCHES)
     report(on_paper=on_paper, **{kind: list(by_step.values())[1:] for kind, by_step in seconds.items()})

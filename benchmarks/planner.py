@@ -26,7 +26,7 @@ from ranks import measure, report, reset_peak, resident_bytes
 from hf_parallel import ParallelPlugin, Trainer, TrainingArguments
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.estimator.block_profile import Job
-from hf_parallel.estimator.empty_model import blank_model
+from hf_parallel.estimator.empty_model import empty_model
 from hf_parallel.estimator.hardware import KINDS, Cluster
 from hf_parallel.estimator.planner import Estimate, Planner
 from hf_parallel.estimator.setting import Batching
@@ -51,7 +51,7 @@ def batching_of(config: ParallelConfig, ranks: int, option: str) -> Batching:
 
 def predict(case: str, cluster: Cluster) -> Estimate:
     layout, _, option = case.partition(":")
-    model = blank_model(CONFIG, torch.float32, lora_rank=LORA_RANK if option == "lora" else None)
+    model = empty_model(CONFIG, torch.float32, lora_rank=LORA_RANK if option == "lora" else None)
     job = Job(LENGTH, torch.bfloat16 if option == "bf16" else None, recomputes=option == "checkpointing")
     config = ParallelConfig.from_spec(layout)
     return Planner(model, cluster, job).estimate(config, batching_of(config, cluster.size, option))

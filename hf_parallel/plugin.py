@@ -28,10 +28,10 @@ class ParallelPlugin(ParallelConfig):
         sequence_parallel: Between tensor-parallel layers, split activations along the sequence.
         cp_method: "ring", which passes keys and values around, or "ulysses", which trades tokens for heads.
         pp_schedule: "auto", "gpipe", "1f1b", "interleaved", "zbv" or "dualpipev".
-        pp_partition: The number of blocks in each stage. By default, stages are cut by estimated work and memory.
-        num_microbatches: The pieces that each per-device batch is cut into. By default, enough to fill the pipeline.
+        pp_partition: The number of blocks in each stage. By default, stages are balanced by estimated work and memory.
+        num_microbatches: Micro-batches for each per-device batch. By default, enough to fill the pipeline.
         plan: `{pattern: style}`, laid over the family's tensor-parallel plan.
-        verify: Before training an architecture that has no tested plan, compare a tiny twin of it with one process.
+        verify: Before training an architecture that has no tested plan, compare a tiny model of it with one process.
     """
 
     def __post_init__(self) -> None:

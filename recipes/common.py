@@ -84,8 +84,10 @@ def load_tokenizer(source: ModelArguments, model: Any) -> Any:
 def pad_after(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
     """Padding comes last and has no label, so causal attention needs no mask to ignore it."""
     tokens, labels = (
-        torch.nn.utils.rnn.pad_sequence([torch.tensor(row.get(name, row["input_ids"])) for row in rows], True, filler)
-        for name, filler in (("input_ids", 0), ("labels", -100))
+        torch.nn.utils.rnn.pad_sequence(
+            [torch.tensor(row.get(name, row["input_ids"])) for row in rows], True, padding_value
+        )
+        for name, padding_value in (("input_ids", 0), ("labels", -100))
     )
     return {"input_ids": tokens, "labels": labels}
 

@@ -15,7 +15,7 @@ from torch.distributed.pipelining import PipelineStage
 import hf_parallel
 from hf_parallel.integrations.accelerate.accelerator import DataParallelAccelerator
 from hf_parallel.integrations.overrides import OVERRIDES
-from hf_parallel.modeling.introspection import is_recording_hook, recorded_router_logits
+from hf_parallel.modeling.router_logits import is_recording_hook, recorded_router_logits
 from hf_parallel.pipeline_parallel.schedules import _Stage
 from hf_parallel.weights import from_config
 from tests.support import models
@@ -36,7 +36,8 @@ LAYERS = [
     {"plans"},
     {"tensor_parallel", "context_parallel", "pipeline_parallel", "data_parallel"},
     {"weights", "ops"},
-    {"distributed", "config"},
+    {"config"},
+    {"distributed"},
     {"modeling"},
     {"utils"},
 ]

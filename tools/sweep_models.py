@@ -1,6 +1,6 @@
-"""Verify a twin of each causal language model of Transformers on each axis, and write docs/models.md.
+"""Verify a tiny model of each causal language model of Transformers on each axis, and write docs/models.md.
 
-Given model types, it runs only those, and keeps the page's other rows. It exits 1 if a twin runs and is wrong.
+Given model types, it runs only those, and keeps the page's other rows. It exits 1 if a tiny model runs and is wrong.
 """
 
 import argparse
@@ -18,12 +18,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.verify.ranks import as_a_trial, run_on_new_ranks, world
-from hf_parallel.verify.reference import Dealing, Reference
-from hf_parallel.verify.tiny_model import NoTwin, Original, Twin, describe, find_twin
-from hf_parallel.verify.verdict import judge_twin, on_first_rank
+from hf_parallel.verify.reference import BatchSplit, Reference
+from hf_parallel.verify.tiny_model import NoTinyModel, Original, TinyModel, describe, find_tiny_model
+from hf_parallel.verify.verdict import judge_tiny_model, on_first_rank
 
 AXES = ("tp", "cp", "pp")
-VERIFIED, REFUSED, NO_TWIN, WRONG = OUTCOMES = "verified", "refused", "no twin", "WRONG"
+VERIFIED, REFUSED, NO_TINY_MODEL, WRONG = OUTCOMES = "verified", "refused", "no tiny model", "WRONG"
 CPU, TIMEOUT = torch.device("cpu"), timedelta(seconds=120)
 _EXPERTS = {"n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6, "moe_intermediate_size": 1408}
 # What some default configs leave out, and every checkpoint of the type gives.
@@ -36,20 +36,20 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
 }
 INTRODUCTION = """# Models
 
-Each causal language model of Transformers {version}, as a [twin](verify.md) of its default config on 2 CPU ranks,
+Each causal language model of Transformers {version}, as a [tiny model](verify.md) of its default config on 2 CPU ranks,
 against one process. `make models` writes this page. For a checkpoint's own config, or another layout, run
 `hf-parallel verify`.
 
 - **verified:** the loss and every gradient agree to 1e-4, on a padded batch and, with `position_ids`, a packed one.
 - **refused:** the Trainer raises a `ValueError` with this reason. `dp_shard_size` takes any model.
-- **no twin:** nothing was compared. The Trainer warns, and makes its other checks.
+- **no tiny model:** nothing was compared. The Trainer warns, and makes its other checks.
 """
 
 
 def check(model_type: str) -> list[str]:
-    """One cell for each axis. They share a twin and its reference."""
+    """One cell for each axis. They share a tiny model and its reference."""
 
-    def find() -> tuple[tuple[Original, Twin], dict[str, Reference]]:
+    def find() -> tuple[tuple[Original, TinyModel], dict[str, Reference]]:
         try:
             with torch.device("meta"):
                 config = transformers.AutoConfig.for_model(model_type, **COMPLETIONS.get(model_type, {}))
@@ -57,19 +57,19 @@ def check(model_type: str) -> list[str]:
                     config.is_decoder = True
                 original = Original.of(transformers.AutoModelForCausalLM.from_config(config))
         except Exception as cause:
-            raise NoTwin(f"its default config does not build ({describe(cause)})") from None
+            raise NoTinyModel(f"its default config does not build ({describe(cause)})") from None
         layout = ParallelConfig(tp_size=2)
-        twin, references = find_twin(original, layout, Dealing.of(layout, 2), CPU)
-        return (original, twin), references
+        tiny, references = find_tiny_model(original, layout, BatchSplit.of(layout, 2), CPU)
+        return (original, tiny), references
 
     try:
-        (original, twin), references = on_first_rank(find)
-    except NoTwin as cause:
-        return [f"{NO_TWIN}: {_brief(str(cause))}", NO_TWIN, NO_TWIN]
+        (original, tiny), references = on_first_rank(find)
+    except NoTinyModel as cause:
+        return [f"{NO_TINY_MODEL}: {_brief(str(cause))}", NO_TINY_MODEL, NO_TINY_MODEL]
     cells = []
     for axis in AXES:
         layout = ParallelConfig.from_spec(f"{axis}=2")
-        verdict = judge_twin(original, twin, references, layout, Dealing.of(layout, 2), CPU, TIMEOUT)
+        verdict = judge_tiny_model(original, tiny, references, layout, BatchSplit.of(layout, 2), CPU, TIMEOUT)
         outcome = REFUSED if verdict.stopped and verdict.stopped.is_refusal else WRONG
         cells.append(f"{outcome}: {_brief(verdict.fault)}" if verdict.fault else VERIFIED)
     return cells

@@ -41,7 +41,7 @@ def export(
     """
     weights.refresh()
     world, adapters = weights.mesh.world, adapter_names(weights, with_embeddings=True)
-    writers = [rank for rank, it_writes in enumerate(world.gather_objects(writes)) if it_writes]
+    writers = [rank for rank, it_writes in enumerate(world.all_gather_object(writes)) if it_writes]
     skeleton = _without_ties(weights)
     tensors = _whole_tensors(
         weights, weights.tensors(), adapters or {weights.names[name] for name in skeleton}, writers
@@ -116,7 +116,7 @@ def adapter_names(weights: ShardedWeights, *, with_embeddings: bool) -> set[str]
     named = {
         first for name, first in weights.names.items() if adapters & {*name.split(".")} or name.startswith(prefixes)
     }
-    return named.union(*weights.mesh.pp.gather_objects(trained))
+    return named.union(*weights.mesh.pp.all_gather_object(trained))
 
 
 def _without_ties(weights: ShardedWeights) -> StateDict:
@@ -184,11 +184,11 @@ def _whole_tensors(
         for name, tensor in held.items()
         if name in names
     }
-    everyone = world.gather_objects({name: [block.box for block in blocks] for name, blocks in mine.items()})
-    for name, layout in weights.layouts.items():
+    everyone = world.all_gather_object({name: [block.box for block in blocks] for name, blocks in mine.items()})
+    for name, spec in weights.specs.items():
         if name not in names:
             continue
-        whole = torch.empty(layout.shape if world.rank in writers else 0, dtype=layout.dtype, device="cpu")
+        whole = torch.empty(spec.shape if world.rank in writers else 0, dtype=spec.dtype, device="cpu")
         for sender, boxes in enumerate(everyone):
             for number, box in enumerate(boxes.get(name, ())):
                 if sender == world.rank:
@@ -199,7 +199,7 @@ def _whole_tensors(
                 elif world.rank in writers:
                     place = whole[index(box)]
                     direct = mesh.device.type == "cpu" and place.is_contiguous()
-                    values = place if direct else torch.empty(box_shape(box), dtype=layout.dtype, device=mesh.device)
+                    values = place if direct else torch.empty(box_shape(box), dtype=spec.dtype, device=mesh.device)
                     wait(exchange([world.receive(values, sender)]))
                     place.copy_(values)
         if world.rank in writers:

@@ -23,7 +23,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer")
 def load_weights(weights: ShardedWeights, folder: Path) -> None:
     adapters = adapter_names(weights, with_embeddings=False)
     stored = _adapters(weights, folder) if adapters else _whole_model(weights, folder)
-    _load(weights, stored, adapters or {*weights.layouts}, folder)
+    _load(weights, stored, adapters or {*weights.specs}, folder)
 
 
 def load_frozen_weights(weights: ShardedWeights, folder: Path) -> None:
@@ -51,7 +51,7 @@ def load_optimizer(weights: ShardedWeights, optimizer: Optimizer, path: Path) ->
     for group, group_names in zip(saved["param_groups"], members, strict=True):
         for number, name in zip(group["params"], group_names, strict=True):
             state = saved["state"].get(number, {})
-            if any(state[key].shape != weights.layouts[name].shape for key in _MOMENTS if state.get(key) is not None):
+            if any(state[key].shape != weights.specs[name].shape for key in _MOMENTS if state.get(key) is not None):
                 raise other_parameters
             if state and name in parameters:
                 states[name] = shard_state(state, name, parameters[name], weights)
@@ -69,7 +69,7 @@ def _load(weights: ShardedWeights, stored: dict[str, Tensor], needed: set[str], 
 def _whole_model(weights: ShardedWeights, folder: Path) -> dict[str, Tensor]:
     model: Any = weights.model
     if not isinstance(model, PreTrainedModel):
-        return _pending(folder / SAFE_WEIGHTS_NAME)
+        return _lazy_tensors(folder / SAFE_WEIGHTS_NAME)
     try:
         kind = PreTrainedConfig.get_config_dict(folder)[0].get("model_type")
         if kind != model.config.model_type:
@@ -90,7 +90,7 @@ def _whole_model(weights: ShardedWeights, folder: Path) -> dict[str, Tensor]:
         raise ValueError(f"Cannot load {folder} as a {type(model).__name__}: {error}") from None
     # What does not fit the class as its config builds it may fit the model, if the script has replaced a layer.
     unfit = {*report["unexpected_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    files = [_pending(path) for path in folder.glob("model*.safetensors")] if unfit else []
+    files = [_lazy_tensors(path) for path in folder.glob("model*.safetensors")] if unfit else []
     return {
         **{name: t for name, t in stored_tensors(loaded).items() if name not in {*report["missing_keys"], *unfit}},
         **{name: tensor for file in files for name, tensor in file.items() if name in unfit},
@@ -102,7 +102,7 @@ def _adapters(weights: ShardedWeights, folder: Path) -> dict[str, Tensor]:
     stored = {}
     for adapter in weights.model.peft_config:  # type: ignore[union-attr]
         names = {_peft_key(name, adapter): name for name in weights.names}
-        tensors = _pending(folder / ("" if adapter == "default" else adapter) / ADAPTER_SAFE_WEIGHTS_NAME)
+        tensors = _lazy_tensors(folder / ("" if adapter == "default" else adapter) / ADAPTER_SAFE_WEIGHTS_NAME)
         stored.update({names.get(_peft_key(key, adapter), key): tensor for key, tensor in tensors.items()})
     return stored
 
@@ -114,6 +114,6 @@ def _peft_key(name: str, adapter: str) -> str:
     return "prompt_embeddings" if key == "prompt_encoder.embedding" else key
 
 
-def _pending(path: Path) -> dict[str, Tensor]:
+def _lazy_tensors(path: Path) -> dict[str, Tensor]:
     file = SafetensorsFile(path)
     return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict

@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 
 from hf_parallel.checkpoint import dcp
 from hf_parallel.checkpoint.hf_export import adapter_names
-from hf_parallel.modeling.introspection import map_tensors, without_adapters
+from hf_parallel.modeling.introspection import without_adapters
+from hf_parallel.utils.pytree import map_tensors
 from hf_parallel.weights.sharded import ShardedWeights
 
 FORMAT_VERSION = 1
@@ -36,7 +37,7 @@ def save_state(weights: ShardedWeights, optimizer: Optimizer, folder: Path) -> N
                 small.setdefault(name, {})[key] = map_tensors(Tensor.cpu, value)
     dcp.save(_entries(weights, tensors), folder / _STATE, world)
 
-    state = {name: values for stage in weights.mesh.pp.gather_objects(small) for name, values in stage.items()}
+    state = {name: values for stage in weights.mesh.pp.all_gather_object(small) for name, values in stage.items()}
     groups = [
         {**{key: value for key, value in group.items() if key not in _MEMBERS}, "params": members}
         for group, members in zip(optimizer.param_groups, group_members(weights, optimizer), strict=True)
@@ -56,7 +57,9 @@ def write_manifest(weights: ShardedWeights, folder: Path, **facts: object) -> No
         name: size for name, size in sizes.items() if name.startswith(_STATE) or name.endswith((".safetensors", ".pt"))
     }
     facts = {"format_version": FORMAT_VERSION, "architecture": _architecture(weights), **facts}
-    (folder / MANIFEST).write_text(json.dumps({**facts, "layout": weights.mesh.sizes, "files": files}, indent=2) + "\n")
+    (folder / MANIFEST).write_text(
+        json.dumps({**facts, "layout": weights.mesh.dims.degrees, "files": files}, indent=2) + "\n"
+    )
 
 
 class Checkpoint:
@@ -115,7 +118,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 def check_shapes(stored: Mapping[str, torch.Size], weights: ShardedWeights, needed: set[str], source: Path) -> None:
     for name in sorted({*stored, *needed}):
-        ours = tuple(weights.layouts[name].shape) if name in weights.layouts else "absent"
+        ours = tuple(weights.specs[name].shape) if name in weights.specs else "absent"
         theirs = tuple(stored[name]) if name in stored else "absent"
         if ours != theirs:
             raise ValueError(f"{source} is of another model: {name} is {theirs} there, and {ours} in this one.")
@@ -125,7 +128,7 @@ def group_members(weights: ShardedWeights, optimizer: Optimizer) -> list[list[st
     """The names in each parameter group, over all stages, in the model's order."""
     names = {parameter: name for name, parameter in weights.parameters().items()}
     mine = [{names[parameter] for parameter in group["params"]} for group in optimizer.param_groups]
-    members = [set().union(*stages) for stages in zip(*weights.mesh.pp.gather_objects(mine), strict=True)]
+    members = [set().union(*stages) for stages in zip(*weights.mesh.pp.all_gather_object(mine), strict=True)]
     return [[name for name in weights.parameter_names if name in group] for group in members]
 
 
@@ -184,7 +187,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 
 def _saved_names(weights: ShardedWeights) -> set[str]:
     """A frozen base model under adapters is loaded from where it came from."""
-    return adapter_names(weights, with_embeddings=False) or set(weights.layouts)
+    return adapter_names(weights, with_embeddings=False) or set(weights.specs)
 
 
 def _architecture(weights: ShardedWeights) -> str:
@@ -192,4 +195,4 @@ def _architecture(weights: ShardedWeights) -> str:
 
 
 def _entries(weights: ShardedWeights, tensors: Mapping[str, tuple[str, Tensor]]) -> dcp.Entries:
-    return {key: (weights.layouts[name].shape, [*weights.blocks(name, t)]) for key, (name, t) in tensors.items()}
+    return {key: (weights.specs[name].shape, [*weights.blocks(name, t)]) for key, (name, t) in tensors.items()}

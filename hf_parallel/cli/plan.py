@@ -1,6 +1,6 @@
 """Rank the layouts that fit a model on some devices. It needs no weights and no GPU.
 
-For each layout it estimates the memory of each rank under AdamW, the idle share, the traffic and the
+For each layout it estimates the memory of each rank under AdamW, the pipeline bubble, the traffic and the
 step time, and it says why the others fail. It exits with 0 if a layout fits, 1 if none does, and 2 for bad input.
 
 example:
@@ -112,12 +112,12 @@ def _planner(arguments: argparse.Namespace, config: Any) -> Any:
     import torch
 
     from hf_parallel.estimator.block_profile import Job
-    from hf_parallel.estimator.empty_model import blank_model
+    from hf_parallel.estimator.empty_model import empty_model
     from hf_parallel.estimator.planner import Planner
 
     cluster = _cluster(arguments)
     weights, autocast = _PRECISIONS[arguments.precision or ("fp32" if cluster.device.is_cpu else "bf16")]
-    model = blank_model(config, getattr(torch, weights), lora_rank=arguments.lora, trusted=arguments.trust_remote_code)
+    model = empty_model(config, getattr(torch, weights), lora_rank=arguments.lora, trusted=arguments.trust_remote_code)
     if arguments.seq_len > (getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf):
         print("hf-parallel plan: --seq-len is beyond the model's max_position_embeddings.", file=sys.stderr)
     job = Job(arguments.seq_len, getattr(torch, autocast) if autocast else None, arguments.checkpointing)

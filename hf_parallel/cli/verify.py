@@ -1,6 +1,6 @@
 """Check that a layout gives one process's loss and gradients, on padded and on packed batches.
 
-It makes a tiny twin of MODEL from its config alone, and starts the ranks itself, on the CPU:
+It makes a tiny model of MODEL from its config alone, and starts the ranks itself, on the CPU:
 
   hf-parallel verify HuggingFaceTB/SmolLM2-135M-Instruct --parallel_config tp=2,pp=2
 
@@ -37,7 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=not os.environ.get("HF_PARALLEL_CONFIG"),
         help="a layout file, or a list such as tp=2,pp=2 (default: $HF_PARALLEL_CONFIG)",
     )
-    parser.add_argument("--real-weights", action="store_true", help="use the model itself, in fp32, and not a twin")
+    parser.add_argument(
+        "--real-weights", action="store_true", help="use the model itself, in fp32, and not a tiny model"
+    )
     parser.add_argument(
         "--timeout", type=_seconds, default="600", metavar="SECONDS", help="how long a rank waits (default: 600)"
     )
@@ -50,10 +52,11 @@ def run(arguments: argparse.Namespace) -> int:
     import transformers
 
     from hf_parallel.config.parallel_config import ParallelConfig
+    from hf_parallel.config.step_shape import StepShape
     from hf_parallel.distributed import launch
-    from hf_parallel.pipeline_parallel.assignment import Window
+    from hf_parallel.distributed.parallel_dims import ParallelDims
     from hf_parallel.verify import ranks, verdict
-    from hf_parallel.verify.tiny_model import NoTwin, Original
+    from hf_parallel.verify.tiny_model import NoTinyModel, Original
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -62,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
     if is_launched:
         size = launch.world_size()
     else:
-        size = layout.tp_size * layout.cp_size * layout.pp_size * layout.dp_shard_size * (layout.dp_replicate_size or 1)
+        size = ParallelDims.of(layout).size("world")
         torch.set_num_threads(1)  # A fork would lose the others.
         if size > _MOST_RANKS:
             raise ValueError(
@@ -71,43 +74,43 @@ def run(arguments: argparse.Namespace) -> int:
             )
     sizes = layout.sizes(size)
 
-    model = _blank_with_head(arguments)
+    model = _empty_with_head(arguments)
     original = Original.of(model)
-    layout = verdict.settled(model, layout, size, Window(layout.chunks(1, router_loss=False)))
+    layout = verdict.settled(model, layout, size, StepShape.of(layout, model, 1))
     if arguments.real_weights:
         verify = partial(verdict.verify_weights, partial(_load, type(model), arguments.model, model.config))
     else:
-        verify = partial(verdict.verify_twin, original)
+        verify = partial(verdict.verify_tiny_model, original)
     device = ranks.join_launched_ranks() if is_launched else torch.device("cpu")
     job = partial(verify, layout, device, arguments.timeout)
     try:
         result = job() if is_launched else ranks.run_on_new_ranks(size, job, arguments.timeout)
-    except NoTwin as cause:
-        raise ValueError(f"No twin of {type(model).__name__} can be made: {cause}. Try --real-weights.") from None
+    except NoTinyModel as cause:
+        raise ValueError(f"No tiny model of {type(model).__name__} can be made: {cause}. Try --real-weights.") from None
     if result.stopped and result.stopped.is_refusal:
         raise ValueError(result.fault)
 
     if ranks.world().rank == 0:
         axes = [f"{axis}={n}" for axis, n in sizes.items() if n > 1] + [layout.pp_schedule] * (layout.pp_size > 1)
-        subject = f"a twin with {len(result.twin.blocks)} blocks" if result.twin else "its own weights"
+        subject = f"a tiny model with {len(result.tiny.blocks)} blocks" if result.tiny else "its own weights"
         print(f"{type(model).__name__}, {subject}, on {size} x {device.type}: {', '.join(axes) or 'one process'}\n")
         print(*_table(result), result.fault or _AGREES.format(result.comparisons[0].tolerance), sep="\n")
         sys.stdout.flush()
-    ranks.world().gather_objects(None)  # A launcher ends all ranks as soon as one exits with an error.
+    ranks.world().all_gather_object(None)  # A launcher ends all ranks as soon as one exits with an error.
     return 1 if result.fault else 0
 
 
-def _blank_with_head(arguments: argparse.Namespace) -> Any:
+def _empty_with_head(arguments: argparse.Namespace) -> Any:
     """The full-size model, with no memory for its weights. One that was saved with no head would have no loss."""
     import torch
     from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-    from hf_parallel.estimator.empty_model import blank_model
+    from hf_parallel.estimator.empty_model import empty_model
 
     config = read_config(arguments)
     if config.architectures == [MODEL_MAPPING_NAMES.get(config.model_type)]:
         config.architectures = None
-    return blank_model(config, torch.float32, trusted=arguments.trust_remote_code)
+    return empty_model(config, torch.float32, trusted=arguments.trust_remote_code)
 
 
 def _table(result: "Verdict") -> list[str]:

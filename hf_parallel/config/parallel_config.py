@@ -1,6 +1,5 @@
 """The options of a layout: their defaults and validation."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import chain
@@ -10,10 +9,10 @@ from typing import Self
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from hf_parallel.config.parser import read_spec, suggest
+from hf_parallel.distributed.parallel_dims import AXES, ParallelDims
 
 STYLE_NAMES = ("colwise", "rowwise", "data_parallel", "non_parallel")
-_SIZES = ("tp_size", "cp_size", "pp_size", "dp_shard_size", "dp_replicate_size")
-_SHORT_NAMES = {name.removesuffix("_size"): name for name in _SIZES}
+_SIZES = tuple(f"{axis}_size" for axis in AXES)
 _CHOICES = {
     "cp_method": ("ring", "ulysses"),
     "pp_schedule": ("auto", "gpipe", "1f1b", "interleaved", "zbv", "dualpipev"),
@@ -66,7 +65,16 @@ class ParallelConfig:
 
     @property
     def shards_weights(self) -> bool:
-        return self.tp_size * self.pp_size * self.dp_shard_size > 1
+        """Whether a rank lacks some of the weights."""
+        return self.pp_size > 1 or self.shards_matrices
+
+    @property
+    def shards_matrices(self) -> bool:
+        return self.tp_size > 1 or self.uses_fsdp
+
+    @property
+    def uses_fsdp(self) -> bool:
+        return ParallelDims.of(self).size("fsdp") > 1
 
     @property
     def splits_tokens(self) -> bool:
@@ -74,24 +82,14 @@ class ParallelConfig:
         return self.sequence_parallel and self.tp_size > 1
 
     def chunks(self, batches: int, *, router_loss: bool) -> int:
-        """The micro-batches that each of a window's batches is cut into, if it has the rows."""
+        """The micro-batches that each of a step's batches is split into, if it has the rows."""
         if self.num_microbatches or self.pp_size == 1 or router_loss:  # That loss counts once for each micro-batch.
             return self.num_microbatches or 1
         return -(-_MICROBATCHES_PER_RANK * self.pp_size // batches)
 
     def sizes(self, world_size: int) -> dict[str, int]:
         """The degree of each axis on `world_size` ranks, outermost first."""
-        given = {short: getattr(self, name) for short, name in _SHORT_NAMES.items()}
-        needed = math.prod(size or 1 for size in given.values())
-        if world_size % needed or (self.dp_replicate_size and needed != world_size):
-            layout = " x ".join(f"{axis}={size}" for axis, size in given.items() if size and size > 1)
-            raise ValueError(
-                f"The layout {layout or 'dp_replicate=1'} needs {'' if self.dp_replicate_size else 'a multiple of '}"
-                f"{needed} ranks, but this run has {world_size}. Change the sizes, or launch with "
-                f"`accelerate launch --multi_gpu --num_processes {needed}` (on CPU too: `--cpu` starts one process)."
-            )
-        given["dp_replicate"] = self.dp_replicate_size or world_size // needed
-        return {axis: given[axis] for axis in ("pp", "dp_replicate", "dp_shard", "cp", "tp")}
+        return ParallelDims.of(self, world_size).degrees
 
 
 def check_styles(plan: object) -> None:

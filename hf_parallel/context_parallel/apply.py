@@ -12,38 +12,30 @@ from torch import Tensor, nn
 from hf_parallel.context_parallel import attention
 from hf_parallel.context_parallel.attention import SplitMask
 from hf_parallel.context_parallel.collator import READY_MADE_MASK, tokens_of
-from hf_parallel.context_parallel.key_ranges import Visibility
+from hf_parallel.context_parallel.key_ranges import KeyRanges
 from hf_parallel.context_parallel.load_balance import Split, document_starts
-from hf_parallel.distributed.collectives import join_and_share
+from hf_parallel.distributed.collectives import all_gather_scatter_grad
 from hf_parallel.distributed.mesh import Axis
-from hf_parallel.modeling.introspection import (
-    Arguments,
-    around_forward,
-    body_of,
-    instances_in,
-    map_output,
-    map_tensors,
-    recorded_router_logits,
-    tensors_in,
-)
+from hf_parallel.modeling.router_logits import recorded_router_logits
+from hf_parallel.modeling.structure import ModelStructure
+from hf_parallel.utils.patching import around_forward
+from hf_parallel.utils.pytree import Arguments, instances_in, map_output, map_tensors, tensors_in
 from hf_parallel.utils.rng import draw, mix, seeded
 
 
 class ContextParallel:
-    """A batch that the collator cut stays cut, through to the loss. Outside a step nothing is cut.
+    """A batch that the collator split stays split, through to the loss. Outside a step nothing is split.
 
-    A whole batch is cut where it enters the first block and joined where it leaves the last. So the model makes its
+    A whole batch is split where it enters the first block and joined where it leaves the last. So the model makes its
     own positions and masks, and any pooler, head and loss see whole sequences.
     """
 
-    def __init__(
-        self, model: nn.Module, blocks: nn.ModuleList, axis: Axis, method: str, refuse: Callable[[str], NoReturn]
-    ) -> None:
-        self._refuse = refuse
+    def __init__(self, structure: ModelStructure, axis: Axis, method: str, refuse: Callable[[str], NoReturn]) -> None:
+        self._refuse, (blocks,) = refuse, structure.stacks
         self._axis, self._method, self._ends = axis, method, (blocks[0], blocks[-1])
         self._in_step = False
         self._whole: Mapping[str, Any] | None = None
-        body = body_of(model, blocks)
+        body = structure.body(blocks)
         stock = stock_attention(body)
         self._blind_see_all = stock == "eager" and not any(hasattr(module, "sinks") for module in blocks.modules())
         self._argument_names = list(inspect.signature(body.forward).parameters)
@@ -54,7 +46,7 @@ class ContextParallel:
 
     @contextmanager
     def active(self, whole: Mapping[str, Any] | None) -> Iterator[None]:
-        """`whole` is the batch before the collator cut it, or None if it did not."""
+        """`whole` is the batch before the collator split it, or None if it did not."""
         self._in_step, self._whole = True, whole
         try:
             yield
@@ -73,11 +65,11 @@ class ContextParallel:
         def make_mask(batch_size: int, q_length: int, local_size: int | None = None, **asked: Any) -> SplitMask:
             length = tokens_of(whole).shape[1] if whole else q_length
             if whole:
-                visibility = Visibility.causal(whole, local_size, blind_see_all=self._blind_see_all)
+                key_ranges = KeyRanges.causal(whole, local_size, blind_see_all=self._blind_see_all)
             else:
-                visibility = visibility_of(batch_size, length, asked, blind_see_all=self._blind_see_all)
+                key_ranges = key_ranges_of(batch_size, length, asked, blind_see_all=self._blind_see_all)
             rows = torch.arange(batch_size, device="cpu").view(-1, 1, 1, 1)
-            return SplitMask(self._axis, self._method, split_of(length), visibility, rows)
+            return SplitMask(self._axis, self._method, split_of(length), key_ranges, rows)
 
         token = attention.mask_maker.set(make_mask)
         try:
@@ -88,7 +80,7 @@ class ContextParallel:
     def _run_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         masks = instances_in(SplitMask, (args, kwargs))
         if not masks and attention.mask_maker.get():
-            self._refuse(f"cp_size cannot cut this batch: {READY_MADE_MASK}. Or use tp_size or dp_shard_size.")
+            self._refuse(f"cp_size cannot split this batch: {READY_MADE_MASK}. Or use tp_size or dp_shard_size.")
         if not masks or self._whole:
             return forward(*args, **kwargs)
         split, axis, rows = masks[0].split, self._axis, len(masks[0].rows)
@@ -99,7 +91,7 @@ class ContextParallel:
             output = forward(*args, **kwargs)
 
         def joined(shard: Tensor) -> Tensor:
-            return split.in_order(join_and_share(shard, axis, 1))
+            return split.in_order(all_gather_scatter_grad(shard, axis, 1))
 
         router_logits[known:] = [
             joined(logits.reshape(rows, -1, logits.shape[-1])).flatten(0, 3 - logits.ndim)
@@ -112,16 +104,16 @@ def stock_attention(body: Any) -> str:
     return "eager" if body.config._attn_implementation == "eager" or not body._supports_sdpa else "sdpa"
 
 
-def visibility_of(rows: int, length: int, asked: Mapping[str, Any], **options: bool) -> Visibility:
+def key_ranges_of(rows: int, length: int, asked: Mapping[str, Any], **options: bool) -> KeyRanges:
     """`asked` holds the arguments with which Transformers asks for a mask."""
     if asked["kv_length"] != length:
         raise ValueError("cp_size cannot attend to a cache or to another sequence. Use tp_size or pp_size.")
     mask, device = asked["attention_mask"], asked["device"]
-    return Visibility.of_function(asked["mask_function"], rows, length, mask, device, **options)
+    return KeyRanges.of_function(asked["mask_function"], rows, length, mask, device, **options)
 
 
 def take_tokens(arguments: Arguments, split: Split, rank: int, rows: int, *, hidden_too: bool) -> Arguments:
-    """Cut each of a block's arguments that has a value for each token, such as positions and rotary tables."""
+    """Split each of a block's arguments that has a value for each token, such as positions and rotary tables."""
     (args, kwargs), hidden = arguments, tensors_in(arguments)[0]
 
     def is_whole(tensor: Tensor) -> bool:

@@ -13,12 +13,12 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from hf_parallel.context_parallel import ulysses
 from hf_parallel.context_parallel.kernels import Kernel
-from hf_parallel.context_parallel.key_ranges import Visibility
+from hf_parallel.context_parallel.key_ranges import KeyRanges
 from hf_parallel.context_parallel.load_balance import Split
 from hf_parallel.context_parallel.ring import Ring
-from hf_parallel.distributed.collectives import pad
 from hf_parallel.distributed.mesh import Axis
-from hf_parallel.modeling.introspection import register_tensor_holder
+from hf_parallel.utils.padding import pad
+from hf_parallel.utils.pytree import register_tensor_holder
 from hf_parallel.utils.rng import draw
 
 
@@ -29,7 +29,7 @@ class SplitMask:
     axis: Axis
     method: str
     split: Split
-    visibility: Visibility
+    key_ranges: KeyRanges
     rows: Tensor  # those of the batch that the layer is given, as [rows, 1, 1, 1] on the CPU
     _rings: dict[tuple[int, ...], Ring] = field(default_factory=dict)
 
@@ -41,13 +41,13 @@ class SplitMask:
             by_heads = self.method == "ulysses"
             everywhere = torch.arange(split.length, device="cpu")[None, None]
             axis, places = (Axis(), everywhere) if by_heads else (self.axis, split.places)
-            self._rings[key] = Ring(axis, [self.visibility.between(rows, places[axis.rank], keys) for keys in places])
+            self._rings[key] = Ring(axis, [self.key_ranges.between(rows, places[axis.rank], keys) for keys in places])
         if self.method == "ulysses":
             return ulysses.attend(self.axis, split, self._rings[key], inputs, options, sinks)
         return self._rings[key].attend(inputs, options, sinks)
 
 
-# A layer that is data-parallel cuts the tensors among its arguments by rows, and so must see `rows`.
+# A layer that is data-parallel splits the tensors among its arguments by rows, and so must see `rows`.
 register_tensor_holder(SplitMask, "rows")
 # Transformers hands a mask function no module, so the running forward pass leaves here how to make its masks.
 mask_maker: ContextVar[Callable[..., SplitMask] | None] = ContextVar("mask_maker", default=None)

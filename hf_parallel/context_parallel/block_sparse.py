@@ -11,7 +11,7 @@ from torch import Tensor
 from hf_parallel.utils.host_copy import to_device
 
 LARGEST_MASK = 1024  # the side of a tile that has an explicit mask or explicit scores
-_WORTH_A_MASK = 0.8  # a tile of which this much is visible is not cut further
+_WORTH_A_MASK = 0.8  # a tile of which this much is visible is not split further
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Staircase:
+class BlockSparseMask:
     """Query i sees the keys from `low[:, i]` up to `high[:, i]` that are `real`, or all of those if it is `blind`."""
 
     low: Tensor
@@ -91,20 +91,20 @@ class Staircase:
         return Tile(tile.rows, queries, _within(tile.keys, int(low[sees].min()), int(high[sees].max())))
 
     def _parts(self, tile: Tile, low: Tensor, high: Tensor) -> list[Tile]:
-        """Cut between rows that differ, at the edge of a document or chunk, around a full rectangle, or in halves."""
+        """Split between rows that differ, at the edge of a document or chunk, around a full rectangle, or in halves."""
         rows, queries, keys = tile.shape
         if (low != low[:1]).any() or (high != high[:1]).any():
             return [replace(tile, rows=_within(tile.rows, row, row + 1)) for row in range(rows)]
         steps = (low[0].diff().abs() + high[0].diff().abs() > 2).nonzero()[:, 0] + 1
         full = int(low.max()), int(high.min()) - 1  # The last of these keys starts a causal triangle.
         if len(steps):
-            axis, cuts = "queries", [int(steps[(steps - queries // 2).abs().argmin()])]
+            axis, inner_edges = "queries", [int(steps[(steps - queries // 2).abs().argmin()])]
         elif keys // 4 < full[1] - full[0] < keys - 1:
-            axis, cuts = "keys", list(full)
+            axis, inner_edges = "keys", list(full)
         else:
-            axis, cuts = ("queries", [queries // 2]) if queries >= keys else ("keys", [keys // 2])
+            axis, inner_edges = ("queries", [queries // 2]) if queries >= keys else ("keys", [keys // 2])
         span = getattr(tile, axis)
-        edges = pairwise([0, *cuts, span.stop - span.start])
+        edges = pairwise([0, *inner_edges, span.stop - span.start])
         return [replace(tile, **{axis: _within(span, *edge)}) for edge in edges if edge[0] < edge[1]]  # type: ignore[arg-type]
 
 

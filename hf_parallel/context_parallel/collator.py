@@ -1,4 +1,4 @@
-"""Cutting a collated batch for one context-parallel rank."""
+"""Splitting a collated batch for one context-parallel rank."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from hf_parallel.context_parallel.load_balance import Split, document_starts
-from hf_parallel.distributed.collectives import pad
+from hf_parallel.utils.padding import pad
 
 IGNORED_LABEL = -100
-# A cut batch keeps the uncut one under this key: masks and label counts are properties of whole sequences.
+# A split batch keeps the unsplit one under this key: masks and label counts are properties of whole sequences.
 WHOLE = "whole_sequences"
 READY_MADE_MASK = (
     "its attention_mask has 4 dimensions, or is a dict of such; give a 2-D mask, or position_ids for packed documents"
@@ -38,8 +38,8 @@ class SequenceCollator:
     def __call__(self, samples: Any) -> Any:
         batch = self.collator(samples)
         if not isinstance(batch, Mapping) or not _is_usual(batch):
-            return batch  # It is cut at the first block instead, or refused on all ranks at once.
-        return {**cut_batch(batch, self.rank, self.degree), WHOLE: dict(batch)}
+            return batch  # It is split at the first block instead, or refused on all ranks at once.
+        return {**split_batch(batch, self.rank, self.degree), WHOLE: dict(batch)}
 
 
 def tokens_of(batch: Mapping[str, Any]) -> Any:
@@ -47,7 +47,7 @@ def tokens_of(batch: Mapping[str, Any]) -> Any:
 
 
 def obstacle(batch: Mapping[str, Any]) -> str | None:
-    """Why this batch cannot be cut, if it cannot."""
+    """Why this batch cannot be split, if it cannot."""
     mask = batch.get("attention_mask")
     if mask is not None and getattr(mask, "ndim", 4) > 3:
         return READY_MADE_MASK
@@ -60,8 +60,8 @@ def _is_usual(batch: Mapping[str, Any]) -> bool:
     return isinstance(tokens_of(batch), Tensor) and not is_odd
 
 
-def cut_batch(batch: Mapping[str, Any], rank: int, degree: int) -> dict[str, Any]:
-    """Shift labels and number positions while the sequence is whole, then pad it to equal chunks and cut."""
+def split_batch(batch: Mapping[str, Any], rank: int, degree: int) -> dict[str, Any]:
+    """Shift labels and number positions while the sequence is whole, then pad it to equal chunks and split."""
     batch, tokens = dict(batch), tokens_of(batch)
     rows, length = tokens.shape[:2]
     split = Split.of(length, degree, document_starts(batch, length))
@@ -69,7 +69,7 @@ def cut_batch(batch: Mapping[str, Any], rank: int, degree: int) -> dict[str, Any
         batch["position_ids"] = torch.arange(length, device=tokens.device).expand(rows, -1)
     if batch.get("labels") is not None and batch.get("shift_labels") is None:
         batch["shift_labels"] = pad(batch["labels"][:, 1:], 1, length, IGNORED_LABEL)
-    for name, filler in _PER_TOKEN.items():
+    for name, padding_value in _PER_TOKEN.items():
         if batch.get(name) is not None:
-            batch[name] = split.take(batch[name], rank, filler)
+            batch[name] = split.take(batch[name], rank, padding_value)
     return batch

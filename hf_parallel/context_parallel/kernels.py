@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_parallel.context_parallel.varlen import Bundle
-from hf_parallel.distributed.collectives import pad
+from hf_parallel.context_parallel.varlen import VarlenBatch
+from hf_parallel.utils.padding import pad
 from hf_parallel.utils.rng import seeded
 
 aten = torch.ops.aten
@@ -72,9 +72,9 @@ class CudaFlash(Kernel):
 
 @dataclass(frozen=True, kw_only=True)
 class CudaVarlen(Kernel):
-    """Flash attention over all runs of a bundle in one call. Here tensors are [tokens, heads, head size]."""
+    """Flash attention over all runs of a varlen batch in one call. Here tensors are [tokens, heads, head size]."""
 
-    bundle: Bundle
+    varlen: VarlenBatch
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         out, lse, *_ = aten._flash_attention_forward(query, key, value, *self._runs(), False, **self._options())
@@ -88,12 +88,12 @@ class CudaVarlen(Kernel):
         )
 
     def _runs(self) -> tuple[Tensor, Tensor, int, int, float, bool]:
-        bundle, (queries, keys) = self.bundle, self.bundle.longest
+        varlen, (queries, keys) = self.varlen, self.varlen.longest
         # Told of single queries, the kernel would take its path for decoding, which regroups the heads.
-        return bundle.query_edges, bundle.key_edges, max(queries, 2), keys, 0.0, bundle.window == (-1, 0)
+        return varlen.query_edges, varlen.key_edges, max(queries, 2), keys, 0.0, varlen.window == (-1, 0)
 
     def _options(self) -> dict[str, float]:
-        left, right = self.bundle.window
+        left, right = self.varlen.window
         return {"scale": self.scale, "window_size_left": left, "window_size_right": right}
 
 

@@ -6,17 +6,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from hf_parallel.context_parallel.block_sparse import Staircase
+from hf_parallel.context_parallel.block_sparse import BlockSparseMask
 from hf_parallel.context_parallel.collator import tokens_of
 from hf_parallel.context_parallel.load_balance import document_starts
-from hf_parallel.distributed.collectives import pad
 from hf_parallel.utils.host_copy import to_host
+from hf_parallel.utils.padding import pad
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of Transformers: row, head, query, key
 _CHECKED_QUERIES = 32
 
 
-class Visibility:
+class KeyRanges:
     """A query sees the keys from `first` up to `stop` that `mask` keeps. All are [rows, positions], on the CPU.
 
     That covers causal and bidirectional attention, padding, packed documents, sliding windows and chunks.
@@ -70,7 +70,7 @@ class Visibility:
             raise ValueError("Under cp_size a token must attend to one run of tokens. Use tp_size.")
         return cls(first, stop, mask, **options)
 
-    def between(self, rows: Tensor, queries: Tensor, keys: Tensor) -> Staircase:
+    def between(self, rows: Tensor, queries: Tensor, keys: Tensor) -> BlockSparseMask:
         """For rising positions, [rows or 1, tokens]. Those past the sequence's end neither see nor are seen."""
         length, beyond = self._first.shape[1], 1 + int(max(queries.max(), keys.max()))
         queries, keys = (places.expand(len(rows), -1).contiguous() for places in (queries, keys))
@@ -79,4 +79,4 @@ class Visibility:
             return pad(values[rows], 1, max(length, beyond)).gather(1, places)
 
         low, high = (torch.searchsorted(keys, at(edge, queries)) for edge in (self._first, self._stop))
-        return Staircase(low, high.maximum(low), at(self._real, keys), at(self._blind, queries), length)
+        return BlockSparseMask(low, high.maximum(low), at(self._real, keys), at(self._blind, queries), length)

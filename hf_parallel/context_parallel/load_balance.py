@@ -1,6 +1,6 @@
 """Which tokens of a batch each context rank holds.
 
-Each document is cut into 2 x degree chunks, and a rank takes an early one and its mirror. Every rank then has the same
+Each document is split into 2 x degree chunks, and a rank takes an early one and its mirror. All ranks then have one
 share of every document's attention, however uneven the documents are. A row that is not packed is one document.
 """
 
@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from hf_parallel.context_parallel.zigzag import chunks_of
-from hf_parallel.distributed.collectives import pad
 from hf_parallel.distributed.shard_spec import balanced
 from hf_parallel.utils.host_copy import to_device
+from hf_parallel.utils.padding import pad
 
 
 @dataclass(frozen=True)
@@ -28,17 +28,17 @@ class Split:
         """`starts` is true where a document starts, or None if rows are not packed."""
         padded = shard_length(length, degree) * degree
         if starts is None:
-            return cls(length, _deal([0, padded], degree)[:, None])
-        # A row of one document is dealt as if no row were packed, since a micro-batch may hold only such rows.
+            return cls(length, _balance([0, padded], degree)[:, None])
+        # A row of one document is split as if no row were packed, since a micro-batch may hold only such rows.
         edges = [[*row.nonzero()[:, 0].tolist(), length, padded] if row[1:].any() else [0, padded] for row in starts]
-        return cls(length, torch.stack([_deal(row, degree) for row in edges], 1))
+        return cls(length, torch.stack([_balance(row, degree) for row in edges], 1))
 
     def of_rows(self, rows: Tensor) -> Self:
         return self if self.places.shape[1] == 1 else type(self)(self.length, self.places[:, rows])
 
-    def take(self, tensor: Tensor, rank: int, filler: float = 0) -> Tensor:
+    def take(self, tensor: Tensor, rank: int, padding_value: float = 0) -> Tensor:
         """The shard of `rank`, of a tensor whose second dimension is the sequence."""
-        return _reorder(self._padded(tensor, filler), self.places[rank])
+        return _reorder(self._padded(tensor, padding_value), self.places[rank])
 
     def in_order(self, shards: Tensor) -> Tensor:
         """The sequence, from all ranks' shards side by side."""
@@ -48,8 +48,8 @@ class Split:
         """Undo `in_order`."""
         return _reorder(self._padded(tensor, 0), self._by_rank())
 
-    def _padded(self, tensor: Tensor, filler: float) -> Tensor:
-        return pad(tensor, 1, max(self.length, self.places[:, 0].numel()), filler)
+    def _padded(self, tensor: Tensor, padding_value: float) -> Tensor:
+        return pad(tensor, 1, max(self.length, self.places[:, 0].numel()), padding_value)
 
     def _by_rank(self) -> Tensor:
         return self.places.transpose(0, 1).flatten(1)
@@ -68,7 +68,7 @@ def document_starts(inputs: Mapping[str, Any], length: int) -> Tensor | None:
     return starts if starts[:, 1:].any() else None
 
 
-def _deal(edges: list[int], degree: int) -> Tensor:
+def _balance(edges: list[int], degree: int) -> Tensor:
     """[ranks, tokens] for one row. Where a document does not divide, its spare tokens go to the ranks with fewest."""
     places: list[list[int]] = [[] for _ in range(degree)]
     work = [0] * degree

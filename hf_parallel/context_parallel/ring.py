@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_parallel.context_parallel.block_sparse import Staircase
+from hf_parallel.context_parallel.block_sparse import BlockSparseMask
 from hf_parallel.context_parallel.kernels import CudaVarlen, Kernel, Unfused, fused_kernel, has_flash
-from hf_parallel.context_parallel.varlen import Bundle, bundles_of
+from hf_parallel.context_parallel.varlen import VarlenBatch, varlen_batches_of
+from hf_parallel.distributed.collectives import refuse_second_order
 from hf_parallel.distributed.mesh import Axis, exchange, wait
-from hf_parallel.modeling.introspection import refuse_second_order
 from hf_parallel.utils.rng import mix
 
 # An index into [rows, heads, tokens]. With tensors in it, what it selects is a copy, as [tokens, heads].
@@ -22,8 +22,10 @@ Place = tuple[slice | Tensor, slice, slice | Tensor]
 @dataclass(frozen=True)
 class Ring:
     axis: Axis
-    staircases: Sequence[Staircase]  # between this rank's queries and the keys of each rank
-    _bundles: dict[int, list[Bundle] | None] = field(default_factory=dict, init=False)  # made once for all layers
+    block_masks: Sequence[BlockSparseMask]  # between this rank's queries and the keys of each rank
+    _varlen_batches: dict[int, list[VarlenBatch] | None] = field(
+        default_factory=dict, init=False
+    )  # made once for all layers
 
     def attend(self, inputs: Sequence[Tensor], options: Kernel, sinks: Tensor | None) -> Tensor:
         """`inputs` are queries, keys and values. `sinks` has a logit for each head, which competes with the keys."""
@@ -47,19 +49,19 @@ class Ring:
         return arriving, exchange([axis.send(tensor, after), axis.receive(arriving, before)])
 
     def kernels(self, source: int, query: Tensor, options: Kernel) -> Iterator[tuple[Kernel, Place, Place]]:
-        """Kernels that together cover what our queries see of the keys of `source`: by bundles, or else by tiles."""
-        staircase, unfused = self.staircases[source], bool(options.dropout or options.softcap)
+        """Kernel calls that cover what our queries see of the keys of `source`: varlen ones, or else tiles."""
+        block_mask, unfused = self.block_masks[source], bool(options.dropout or options.softcap)
         if has_flash(query) and not unfused:
-            if source not in self._bundles:
-                self._bundles[source] = bundles_of(staircase, query.device)
-            if (bundles := self._bundles[source]) is not None:
-                for bundle in bundles:
-                    at_queries, at_keys = ((at[0], slice(None), at[1]) for at in (bundle.queries, bundle.keys))
-                    yield CudaVarlen(options.scale, bundle=bundle), at_queries, at_keys
+            if source not in self._varlen_batches:
+                self._varlen_batches[source] = varlen_batches_of(block_mask, query.device)
+            if (varlen_batches := self._varlen_batches[source]) is not None:
+                for varlen in varlen_batches:
+                    at_queries, at_keys = ((at[0], slice(None), at[1]) for at in (varlen.queries, varlen.keys))
+                    yield CudaVarlen(options.scale, varlen=varlen), at_queries, at_keys
                 return
-        for tile in staircase.small_tiles if unfused else staircase.tiles:
+        for tile in block_mask.small_tiles if unfused else block_mask.tiles:
             kind = Unfused if unfused or tile.blind else fused_kernel(query, masked=tile.masked)
-            mask, blind = staircase.masks(tile, query.device) if tile.masked else (None, None)
+            mask, blind = block_mask.masks(tile, query.device) if tile.masked else (None, None)
             seed = mix(options.seed, source, tile) if options.dropout else 0
             kernel = kind(options.scale, tile.causal, mask, options.dropout, options.softcap, seed, blind)
             yield kernel, (tile.rows, slice(None), tile.queries), (tile.rows, slice(None), tile.keys)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_parallel.modeling.introspection import around_forward
+from hf_parallel.utils.patching import around_forward
 
 
 class RopeReach:
-    """Shows dynamic RoPE and LongRoPE the last position of the global batch, which a shard or piece may not hold."""
+    """Shows dynamic RoPE and LongRoPE the last position of the global batch, which a rank may not hold."""
 
     def __init__(self, model: nn.Module) -> None:
         self.last_position = 0

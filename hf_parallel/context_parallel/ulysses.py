@@ -9,7 +9,7 @@ from torch import Tensor
 from hf_parallel.context_parallel.kernels import Kernel
 from hf_parallel.context_parallel.load_balance import Split
 from hf_parallel.context_parallel.ring import Ring
-from hf_parallel.distributed.collectives import trade
+from hf_parallel.distributed.collectives import all_to_all
 from hf_parallel.distributed.head_sharding import Heads
 from hf_parallel.distributed.mesh import Axis
 
@@ -39,5 +39,5 @@ def _traded(parcels: list[Tensor], heads: list[int], axis: Axis) -> list[Tensor]
     rows, tokens, _, size = parcels[0].shape
     shapes = [(rows, tokens, count, size) for count in heads]
     sent, received = [parcel.numel() for parcel in parcels], [math.prod(shape) for shape in shapes]
-    arrived = trade(torch.cat([parcel.flatten() for parcel in parcels]), axis, sent, received)
+    arrived = all_to_all(torch.cat([parcel.flatten() for parcel in parcels]), axis, sent, received)
     return [values.view(shape) for values, shape in zip(arrived.split(received), shapes, strict=True)]

@@ -1,6 +1,6 @@
 """Checking that tokens meet only in attention, and that our attention is the model's.
 
-In a rehearsal, each kind of block runs twice: on a whole sequence with the model's own attention, masked so that two
+In a dry run, each kind of block runs twice: on a whole sequence with the model's own attention, masked so that two
 shards do not see each other; and on one of these shards with ours. Only if nothing else mixes tokens do both agree.
 """
 
@@ -12,23 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from hf_parallel.context_parallel import attention
-from hf_parallel.context_parallel.apply import stock_attention, take_tokens, visibility_of
+from hf_parallel.context_parallel.apply import key_ranges_of, stock_attention, take_tokens
 from hf_parallel.context_parallel.attention import SplitMask
-from hf_parallel.context_parallel.key_ranges import Visibility
+from hf_parallel.context_parallel.key_ranges import KeyRanges
 from hf_parallel.context_parallel.load_balance import Split
 from hf_parallel.distributed.mesh import Axis
-from hf_parallel.modeling.dry_run import MadeUpWeights, example_inputs, rehearse
-from hf_parallel.modeling.introspection import (
-    Arguments,
-    body_of,
-    function_name,
-    instances_in,
-    is_stock,
-    map_input,
-    map_instances,
-    temporarily,
-    tensors_in,
-)
+from hf_parallel.modeling.dry_run import FakeWeights, dry_run, example_inputs
+from hf_parallel.modeling.introspection import is_stock
+from hf_parallel.modeling.structure import ModelStructure, kind_of
+from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.pytree import Arguments, instances_in, map_input, map_instances, tensors_in
+from hf_parallel.utils.torch_function import function_name
 
 _LENGTH = 12
 _STOCK_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.Dropout, nn.Identity, nn.ModuleList, nn.ModuleDict)
@@ -38,7 +32,7 @@ class _Obstacle(Exception):
     pass
 
 
-class _CountWatcher(MadeUpWeights):
+class _CountWatcher(FakeWeights):
     """Notes the lengths of counts that become numbers: a scale by position may be 1 for all of a short trial."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -54,16 +48,20 @@ class _CountWatcher(MadeUpWeights):
         return result
 
 
-def obstacle(model: nn.Module, blocks: nn.ModuleList) -> str | None:
-    """Why `blocks` cannot work on a shard of the sequence, if they cannot."""
-    names, weights = {module: name for name, module in model.named_modules()}, _CountWatcher(model)
-    mixing = nn.Conv1d | nn.RNNBase | nn.MultiheadAttention
-    if mixer := next((module for module in blocks.modules() if isinstance(module, mixing)), None):
+def obstacle(structure: ModelStructure) -> str | None:
+    """Why the model's blocks cannot work on a shard of the sequence, if they cannot."""
+    model, names, (blocks,), weights = (
+        structure.model,
+        structure.names,
+        structure.stacks,
+        _CountWatcher(structure.model),
+    )
+    for mixer in structure.mixers:
         return f"{names[mixer]}, a {type(mixer).__name__}, mixes tokens outside the model's attention"
-    body = body_of(model, blocks)
+    body = structure.body(blocks)
     if body is None:
         return "it is not a Transformers model, and so does not use AttentionInterface"
-    tried: set[str] = set()
+    tried: set[object] = set()
     calls: list[nn.Module] = []
 
     def watcher(block: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -75,8 +73,8 @@ def obstacle(model: nn.Module, blocks: nn.ModuleList) -> str | None:
         if not masks:
             raise _Obstacle(f"{names[block]} does not attend through AttentionInterface")
         try:
-            if _kind_of(block) not in tried:
-                tried.add(_kind_of(block))
+            if kind_of(block) not in tried:
+                tried.add(kind_of(block))
                 weights.counted, length = set(), masks[0].split.length
                 if culprit := _first_to_differ(block, forward, (args, kwargs), length):
                     raise _Obstacle(f"{names[culprit]} mixes tokens, or counts them, outside AttentionInterface")
@@ -89,12 +87,12 @@ def obstacle(model: nn.Module, blocks: nn.ModuleList) -> str | None:
         return output
 
     def make_mask(batch_size: int, q_length: int, **asked: Any) -> SplitMask:
-        return _on_one_rank(visibility_of(batch_size, q_length, asked), q_length)
+        return _on_one_rank(key_ranges_of(batch_size, q_length, asked), q_length)
 
     token = attention.mask_maker.set(make_mask)
     try:
         with temporarily(body.config, "_attn_implementation", attention.register(stock_attention(body))):
-            rehearse(model, example_inputs(model, 1, _LENGTH, _LENGTH), weights, [body, *{*blocks}], watcher)
+            dry_run(model, example_inputs(model, 1, _LENGTH, _LENGTH), weights, [body, *{*blocks}], watcher)
     except _Obstacle as error:
         return str(error)
     except Exception as error:  # The model's own code may raise anything. Its head may, for want of labels.
@@ -102,35 +100,24 @@ def obstacle(model: nn.Module, blocks: nn.ModuleList) -> str | None:
             return f"a trial with our attention in place of its own failed ({type(error).__name__}: {error})"
     finally:
         attention.mask_maker.reset(token)
-    # The sequence is cut before the first block and joined after the last, which may be one block that is repeated.
+    # The sequence is split before the first block and joined after the last, which may be one block that is repeated.
     is_in_order = calls == list(dict.fromkeys(blocks)) or (len(blocks) == 1 and bool(calls))
     return None if is_in_order else f"the blocks in {names[blocks]} do not each run once, in order"
 
 
-def _kind_of(block: nn.Module) -> str:
-    """Equal for blocks that differ only in their weights and their number."""
-    settings = [
-        (name, value if isinstance(value, int | str) else "replaced")
-        for module in block.modules()
-        for name, value in vars(module).items()
-        if name == "forward" or (isinstance(value, int | str) and not name.endswith("idx"))
-    ]
-    return f"{block} {settings}"
-
-
-def has_stock_ends(model: nn.Module, blocks: nn.ModuleList) -> bool:
+def has_stock_ends(structure: ModelStructure) -> bool:
     """Whether all outside the blocks is as Transformers or PEFT made it, and so known to treat each token alone."""
-    inside = set(blocks.modules())
+    inside = set(structure.stacks[0].modules())
     return all(
         is_stock(module) and (type(module) in _STOCK_LAYERS or not type(module).__module__.startswith("torch."))
-        for module in model.modules()
+        for module in structure.names
         if module not in inside
     )
 
 
-def _on_one_rank(visibility: Visibility, length: int) -> SplitMask:
+def _on_one_rank(key_ranges: KeyRanges, length: int) -> SplitMask:
     split = Split(length, torch.arange(length).view(1, 1, -1))
-    return SplitMask(Axis(), "ring", split, visibility, torch.zeros(1, 1, 1, 1, dtype=torch.long))
+    return SplitMask(Axis(), "ring", split, key_ranges, torch.zeros(1, 1, 1, 1, dtype=torch.long))
 
 
 def _first_to_differ(
@@ -143,7 +130,7 @@ def _first_to_differ(
 
     apart = torch.zeros(1, 1, length, length).masked_fill(~(is_mine == is_mine[:, None]).tril(), -1e9)
     whole = _outputs(block, forward, map_instances(SplitMask, lambda _: apart, arguments))
-    causal = _on_one_rank(Visibility.causal({"input_ids": mine[None]}, None), len(mine))
+    causal = _on_one_rank(KeyRanges.causal({"input_ids": mine[None]}, None), len(mine))
     arguments = take_tokens(arguments, split, 0, 1, hidden_too=True)
     shard = _outputs(block, forward, map_instances(SplitMask, lambda _: causal, arguments))
     for module, expected in whole.items():

@@ -7,17 +7,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hf_parallel.context_parallel.block_sparse import Staircase
+from hf_parallel.context_parallel.block_sparse import BlockSparseMask
 from hf_parallel.utils.host_copy import to_device
 
-_FEW_BUNDLES = 8  # Up to here it is not worth finding the tiles to count them.
+_FEW_CALLS = 8  # Up to here it is not worth finding the tiles to count them.
 # The keys that a query sees to its left and right, or -1 for all. A run's last query is level with its last key.
 Window = tuple[int, int]
 _JUMP = -1
 
 
 @dataclass(frozen=True)
-class Bundle:
+class VarlenBatch:
     """Runs of queries, each with its own run of keys, laid end to end. No query or key is in it twice."""
 
     window: Window
@@ -40,15 +40,15 @@ class _Chain:
     runs: list[_Run] = field(default_factory=list)
 
 
-def bundles_of(staircase: Staircase, device: torch.device) -> list[Bundle] | None:
+def varlen_batches_of(block_mask: BlockSparseMask, device: torch.device) -> list[VarlenBatch] | None:
     """None where tiles do better: if one without a mask covers all, or if they are fewer."""
-    if staircase.blind.any():
+    if block_mask.blind.any():
         return None
     # Number the real keys through all rows, and leave out the queries that see none.
-    rows, width = staircase.real.shape
-    before = torch.nn.functional.pad(staircase.real.flatten().cumsum(0), (1, 0))
+    rows, width = block_mask.real.shape
+    before = torch.nn.functional.pad(block_mask.real.flatten().cumsum(0), (1, 0))
     row_starts = width * torch.arange(rows, device="cpu")[:, None]
-    low, high = before[staircase.low + row_starts], before[staircase.high + row_starts]
+    low, high = before[block_mask.low + row_starts], before[block_mask.high + row_starts]
     sees = high > low
 
     chains: list[_Chain] = []
@@ -57,11 +57,11 @@ def bundles_of(staircase: Staircase, device: torch.device) -> list[Bundle] | Non
         if (chain := next(free, None)) is None:
             chains.append(chain := _Chain(run.window))
         chain.runs.append(run)
-        if len(chains) > _FEW_BUNDLES and len(chains) > len(staircase.tiles):
+        if len(chains) > _FEW_CALLS and len(chains) > len(block_mask.tiles):
             return None
-    if len(chains) == 1 and len(chains[0].runs) <= rows and [tile.masked for tile in staircase.tiles] == [False]:
+    if len(chains) == 1 and len(chains[0].runs) <= rows and [tile.masked for tile in block_mask.tiles] == [False]:
         return None
-    return [_bundle(chain, sees.nonzero(), staircase.real.nonzero(), device) for chain in chains]
+    return [_varlen_batch(chain, sees.nonzero(), block_mask.real.nonzero(), device) for chain in chains]
 
 
 def _runs(low: Tensor, high: Tensor) -> Iterator[_Run]:
@@ -85,7 +85,7 @@ def _runs(low: Tensor, high: Tensor) -> Iterator[_Run]:
             start = span.stop
 
 
-def _bundle(chain: _Chain, queries: Tensor, keys: Tensor, device: torch.device) -> Bundle:
+def _varlen_batch(chain: _Chain, queries: Tensor, keys: Tensor, device: torch.device) -> VarlenBatch:
     def end_to_end(places: Tensor, spans: list[range]) -> tuple[Tensor, Tensor, int]:
         lengths = [len(span) for span in spans]
         edges = torch.tensor([0, *lengths], device="cpu").cumsum(0).int()
@@ -94,4 +94,4 @@ def _bundle(chain: _Chain, queries: Tensor, keys: Tensor, device: torch.device) 
 
     at_queries, query_edges, most_queries = end_to_end(queries, [run.queries for run in chain.runs])
     at_keys, key_edges, most_keys = end_to_end(keys, [run.keys for run in chain.runs])
-    return Bundle(chain.window, at_queries, at_keys, query_edges, key_edges, (most_queries, most_keys))
+    return VarlenBatch(chain.window, at_queries, at_keys, query_edges, key_edges, (most_queries, most_keys))

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from hf_parallel.distributed.shard_spec import balanced
-from hf_parallel.modeling.introspection import tensors_in
+from hf_parallel.utils.pytree import tensors_in
 
 
 def chunks_of(rank: int, degree: int) -> tuple[int, int]:

@@ -7,14 +7,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from hf_parallel.distributed.mesh import Mesh
-from hf_parallel.modeling.introspection import around_forward, has_tower, parameter_slots, without_adapters
+from hf_parallel.modeling.introspection import parameter_slots
+from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.utils import torch_compat
+from hf_parallel.utils.patching import around_forward
 
 
 class _Root(nn.Module):
@@ -31,10 +33,10 @@ class _Root(nn.Module):
 class FullySharded:
     """Gradients are summed, not averaged: the losses are weighted already."""
 
-    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
-        assert mesh.shards.group is not None
+    def __init__(self, model: nn.Module, structure: ModelStructure, mesh: Mesh) -> None:
+        assert mesh.fsdp.group is not None
         kind = "cpu" if mesh.device.type == "meta" else mesh.device.type  # FSDP shards meta weights for a real device.
-        ranks = DeviceMesh.from_group(mesh.shards.group, kind, mesh_dim_names=("dp_shard",))
+        ranks = DeviceMesh.from_group(mesh.fsdp.group, kind, mesh_dim_names=("dp_shard",))
         scalars = {parameter for parameter in model.parameters() if parameter.ndim == 0}
         # Weights are gathered as they are stored, and autocast converts them as it would in one process.
         is_narrow = any(parameter.requires_grad and parameter.itemsize == 2 for parameter in model.parameters())
@@ -43,10 +45,8 @@ class FullySharded:
         self._device = mesh.device
         self._root: Any = _Root(model)
         self._running = False
-        self._shards = mesh.shards
         # A rank whose batch has no image skips the tower, so a tower cannot be gathered block by block.
-        inner = without_adapters(model)
-        self._may_skip = has_tower(inner)
+        inner, self._may_skip = structure.model, structure.has_tower
         self._watched: set[str] = set()
         self._used: set[str] = set()
         in_decoder = set(inner.get_decoder().modules()) if self._may_skip else None
@@ -69,13 +69,10 @@ class FullySharded:
         finally:
             self._running = False
 
-    def drop_unused_gradients(self) -> None:
-        """FSDP gave zeros to what a rank did not use. What none used must have no gradient, or it would decay."""
-        if self._may_skip:
-            used, self._used = set().union(*self._shards.gather_objects(self._used)), set()
-            for name, parameter in self._root.named_parameters():
-                if name in self._watched and name not in used:
-                    parameter.grad = None
+    def take_unused(self) -> set[Tensor]:
+        """The parameters that this rank did not use since the last call. FSDP gave them zeros."""
+        unused, self._used = self._watched - self._used, set()
+        return set(map(self._root.get_parameter, unused))
 
     def reshard(self) -> None:
         """After forward passes with no backward pass, which would have done it."""

@@ -1,75 +1,73 @@
-"""Summing the replicas' gradients while the last backward pass of a step is still running."""
+"""All-reducing the replicas' gradients while the last backward pass of a step is still running."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+from torch.distributed.tensor import DTensor
 
-from hf_parallel.engine.grad_sync import buckets, start_sum
-from hf_parallel.weights.sharded import ShardedWeights
+from hf_parallel.distributed.buckets import buckets, start_all_reduce
+from hf_parallel.distributed.mesh import Axis
+from hf_parallel.distributed.shard_spec import local
+from hf_parallel.ops.linear import GradAccumulator
+from hf_parallel.utils.patching import temporarily
+
+_MOST_COPIES = 4  # Buckets of 16-bit gradients travel as fp32 copies, so few may be on their way at once.
 
 
-class OverlappedSum:
-    """All ranks send the same buckets in the same order: each when it is ready, or else when the pass has ended.
+class GradOverlap:
+    """All ranks send the same buckets in the same order: each when it is ready, or else when the passes have ended.
 
-    The first step only watches. A weight that is reached twice, as under reentrant checkpoints if blocks share it,
-    is not ready at the first time, and then nothing is ever sent early.
+    The first step only counts how often a pass reaches each weight: twice if two stages or checkpoints share it.
     """
 
-    def __init__(self, weights: ShardedWeights) -> None:
-        self._weights, self._axis = weights, weights.mesh.copies
-        self._sends_early: bool | None = None
-
-    @staticmethod
-    def suits(weights: ShardedWeights) -> bool:
-        """Other axes have their own traffic in a backward pass; and sums in a wider type would need a second copy."""
-        mesh = weights.mesh
-        is_widened = any(mesh.copies.widened(p.new_empty(0)).dtype != p.dtype for p in _trained(weights))
-        return mesh.copies.size > 1 and mesh.pp.size == mesh.cp.size == mesh.shards.size == 1 and not is_widened
+    def __init__(self, axis: Axis, accumulator: GradAccumulator) -> None:
+        self._axis, self._accumulator = axis, accumulator
+        self._visits: dict[Tensor, int] = {}  # in one pass, at most
+        self.unused: set[Tensor] = set()  # in the last step, so this rank sent zeros
 
     @contextmanager
-    def around_last_backward(self) -> Iterator[None]:
-        parameters = _trained(self._weights)[::-1]
-        waiting, reached = deque(buckets(parameters)), Counter[Tensor]()
-        used: dict[Tensor, bool] = {}
-        finishers: list[Callable[[], None]] = []
+    def during(self, parameters: Sequence[Tensor], passes: int, fsdp_passes: int) -> Iterator[None]:
+        """`parameters` are in the order of the backward pass. FSDP reduce-scatters in `fsdp_passes` of the `passes`."""
+        parameters, self.unused = parameters if self._axis.size > 1 else [], set()
+        counts = {parameter: fsdp_passes if isinstance(parameter, DTensor) else passes for parameter in parameters}
+        waiting, reached, sent = deque(buckets(parameters)), Counter[Tensor](), set[Tensor]()
+        finishers: deque[Callable[[], None]] = deque()
 
-        def send_next() -> None:
-            gradients = []
-            for parameter in waiting.popleft():
-                used[parameter] = parameter.grad is not None
-                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                gradients.append(parameter.grad)
-            finishers.append(start_sum(self._axis, gradients))
+        def is_ready(parameter: Tensor) -> bool:
+            is_through = parameter in self._visits and reached[parameter] >= self._visits[parameter] * counts[parameter]
+            return is_through and not self._accumulator.postponed[parameter]
+
+        def send(*, only_ready: bool = True) -> None:
+            while waiting and (not only_ready or all(map(is_ready, reversed(waiting[0])))):
+                sent.update(bucket := waiting.popleft())
+                for parameter in (parameter for parameter in bucket if parameter.grad is None):
+                    self.unused.add(parameter)
+                    parameter.grad = torch.zeros_like(parameter)
+                finishers.append(start_all_reduce(self._axis, [local(p.grad) for p in bucket if p.grad is not None]))
+                if bucket[0].itemsize == 2 and len(finishers) > _MOST_COPIES:
+                    finishers.popleft()()
 
         def on_reached(parameter: Tensor, *_: object) -> None:
-            if parameter in used:
+            if parameter in sent:
                 raise RuntimeError("A weight got more gradient after it had been sent. Set use_reentrant=False.")
             reached[parameter] += 1
-            while self._sends_early and waiting and all(map(reached.get, waiting[0])):
-                send_next()
+            send()
 
-        with ExitStack() as hooks:
-            # A hook on the tensor would not hear of a gradient that an `Accumulator` has added.
-            nodes = [get_gradient_edge(parameter).node for parameter in parameters]
-            for parameter, node in zip(parameters, nodes, strict=True):
-                hooks.callback(node.register_hook(partial(on_reached, parameter)).remove)
+        nodes = []
+        with ExitStack() as hooks, temporarily(self._accumulator, "on_added", send):
+            for parameter in parameters:
+                if isinstance(parameter, DTensor):
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(on_reached))
+                else:  # A hook on the tensor would not hear of a gradient that a `GradAccumulator` has added.
+                    nodes.append(get_gradient_edge(parameter).node)  # It lives only while it is referred to.
+                    hooks.enter_context(nodes[-1].register_hook(partial(on_reached, parameter)))
             yield
-        self._sends_early = self._sends_early is not False and max(reached.values(), default=0) <= 1
-        while waiting:
-            send_next()
+        self._visits = {p: max(self._visits.get(p, 1), -(-reached[p] // count)) for p, count in counts.items()}
+        send(only_ready=False)
         for finish in finishers:
             finish()
-        users = torch.tensor([used[parameter] for parameter in parameters], dtype=torch.int32)
-        for parameter, count in zip(
-            parameters, self._axis.sum_(users.to(self._weights.mesh.device)).tolist(), strict=True
-        ):
-            parameter.grad = parameter.grad if count else None
-
-
-def _trained(weights: ShardedWeights) -> list[Tensor]:
-    return [parameter for parameter in weights.parameters().values() if parameter.requires_grad]

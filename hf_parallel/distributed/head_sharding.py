@@ -1,4 +1,4 @@
-"""Dealing attention heads out to ranks, whether or not their numbers divide."""
+"""Sharding attention heads (MHA, GQA or MQA) over ranks, whether or not their numbers divide."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,10 +1,9 @@
 """The grid of ranks, and the groups that run along its axes."""
 
 import logging
-import math
 import os
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
+from hf_parallel.distributed.parallel_dims import AXES, WEIGHT_GROUPS, ParallelDims
 from hf_parallel.utils import torch_compat
 
 logger = logging.getLogger("hf_parallel")
@@ -34,7 +34,7 @@ class Axis:
     def rank(self) -> int:
         return 0 if self.group is None else self.group.rank()
 
-    def sum_(self, tensor: Tensor) -> Tensor:
+    def all_reduce_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             terms = self.widened(tensor)
             dist.all_reduce(terms, ReduceOp.SUM, self.group)
@@ -46,7 +46,7 @@ class Axis:
         """16-bit terms in fp32, so that their sum is rounded once. That of two is anyway, at half the traffic."""
         return terms.float() if self.size > 2 and terms.dtype in (torch.bfloat16, torch.float16) else terms
 
-    def stack(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, along a new first dimension."""
         if self.size == 1:
             return tensor[None]
@@ -54,7 +54,7 @@ class Axis:
         torch_compat.all_gather_single(stacked.view(-1), tensor.contiguous().view(-1), self.group)
         return stacked
 
-    def gather_objects(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.group)
@@ -80,7 +80,7 @@ class Axis:
             yield
         except (ValueError, OSError) as error:
             failure = error
-        failures = self.gather_objects(failure)
+        failures = self.all_gather_object(failure)
         for first in (failure, *failures):
             if first is not None:
                 raise first
@@ -118,37 +118,33 @@ def wait(transfers: list[dist.Work]) -> None:
 
 
 class Mesh:
-    """All ranks as a grid of `sizes`, outermost axis first.
+    """The process groups of `dims`, which says what each is for.
 
     `last_stage_first` numbers the pipeline axis backwards, so that the loss is computed on the rank that logs.
     """
 
     def __init__(
-        self, sizes: Mapping[str, int], device: torch.device, timeout: timedelta, *, last_stage_first: bool = False
+        self, dims: ParallelDims, device: torch.device, timeout: timedelta, *, last_stage_first: bool = False
     ) -> None:
-        self.sizes = dict(sizes)
+        self.dims, self._timeout = dims, timeout
         self.device = torch.device("cpu") if device.type == "cpu" else device  # `.to("cpu:0")` would always copy
-        self._timeout = timeout
         self._axes: dict[str, Axis] = {}
-        self._grid = torch.arange(math.prod(sizes.values()), device="cpu").view(*sizes.values())
-
-        self.world = self._along(*sizes)
-        self.tp = self._along("tp")
-        _warn_if_across_nodes(self.tp)
-        self.cp = self._along("cp")
-        # Where weights are sharded at all, the context ranks share them out too.
-        is_sharded = sizes["dp_shard"] > 1
-        self.shards = self._along("dp_shard", "cp") if is_sharded else Axis()
-        self.data = self._along("dp_replicate", "dp_shard")  # ranks that read different samples
-        self.replica = self._along("pp", "cp", "tp")  # ranks that share one batch
-        self.copies = self._along("dp_replicate", *[] if is_sharded else ["cp"])  # ranks that hold the same shards
+        self.world, self.tp, self.cp, self.fsdp, self.dp, self.model_parallel, self.replicate = (
+            self._axis(self._rows(group))
+            for group in ("world", "tp", "cp", "fsdp", "dp", "model_parallel", "replicate")
+        )
         self._pipelines = self._rows("pp").flip(1) if last_stage_first else self._rows("pp")
         self.pp = self._axis(self._pipelines)
+        self.ranks = {group: self[group].rank for group in WEIGHT_GROUPS}
+        _warn_if_across_nodes(self.tp)
 
     @classmethod
     def alone(cls, device: torch.device) -> Self:
         """This rank on its own, whatever others there are."""
-        return cls(dict.fromkeys(("pp", "dp_replicate", "dp_shard", "cp", "tp"), 1), device, timedelta())
+        return cls(ParallelDims(), device, timedelta())
+
+    def __getitem__(self, group: str) -> Axis:
+        return getattr(self, group)
 
     def among(self, pp_ranks: Sequence[int]) -> Axis:
         """Some ranks of each pipeline. All ranks must ask, in one order; one that is not among them is alone."""
@@ -160,19 +156,15 @@ class Mesh:
         try:
             yield
         except RuntimeError as error:
-            error.add_note(f"Under {self}, {what} must be called on every rank, and not on the main process alone.")
+            error.add_note(
+                f"Under {self.dims}, {what} must be called on every rank, and not on the main process alone."
+            )
             raise
 
-    def __str__(self) -> str:
-        return " x ".join(f"{axis}={size}" for axis, size in self.sizes.items() if size > 1) or "one process"
-
-    def _along(self, *names: str) -> Axis:
-        return self._axis(self._rows(*names))
-
-    def _rows(self, *names: str) -> Tensor:
-        dims = [list(self.sizes).index(name) for name in names]
-        size = math.prod(self.sizes[name] for name in names)
-        return self._grid.movedim(dims, list(range(-len(dims), 0))).reshape(-1, size)
+    def _rows(self, group: str) -> Tensor:
+        grid = torch.arange(self.dims.size("world"), device="cpu").view(*self.dims.degrees.values())
+        along = [AXES.index(axis) for axis in self.dims.axes(group)]
+        return grid.movedim(along, list(range(-len(along), 0))).reshape(-1, self.dims.size(group))
 
     def _axis(self, rows: Tensor) -> Axis:
         """One group for each row. Every rank makes every group, in one order, as NCCL requires."""
@@ -186,7 +178,7 @@ class Mesh:
                 if dist.get_rank() in ranks:
                     self._axes[key] = Axis(group)
             # NCCL wants all members in a group's first call, which a transfer between two would not be.
-            self._axes[key].sum_(torch.zeros(1, device=self.device))
+            self._axes[key].all_reduce_(torch.zeros(1, device=self.device))
         return self._axes[key]
 
 

@@ -1,23 +1,24 @@
-"""Which blocks of a parameter each rank holds.
+"""Which blocks of a parameter each rank holds, and over which groups its gradient is all-reduced.
 
-Under tensor parallelism a parameter is a plain tensor made of slices of the original. DTensor placements cannot say
-"these query heads, and a key head that a neighbour holds too", or "a third of each of Q, K and V"; a `Cut` can.
-FSDP2 may shard that tensor once more. Gradient reduction, the norm, loading and saving all work on `Block`s, in the
-coordinates of the original parameter, and so none of them depends on the layout.
+A shard is a plain tensor made of slices of the original. DTensor placements cannot say "these query heads, and a key
+head that a neighbour holds too", or "a third of each of Q, K and V"; `Shards` can. FSDP2 may shard that tensor once
+more. The gradient norm, loading and saving work on `Block`s, in the original's coordinates, whatever the layout.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from hf_parallel.distributed.mesh import Mesh
+from hf_parallel.distributed.parallel_dims import WEIGHT_GROUPS
 
-Spans = tuple[tuple[range, ...], ...]  # ranges of indices for each tensor-parallel rank
+Spans = tuple[tuple[range, ...], ...]  # ranges of indices for each rank of a group
 Box = tuple[range, ...]  # one range of indices for each dimension
 
 
@@ -62,8 +63,8 @@ def local(tensor: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Cut:
-    """For each tensor-parallel rank, the ranges along `dim` that it joins into its shard. Ranks may overlap."""
+class Shards:
+    """For each rank of a group, the ranges along `dim` that it joins into its shard. Ranks may overlap."""
 
     dim: int
     spans: Spans
@@ -101,54 +102,46 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How one parameter is spread over the mesh."""
+class ShardSpec:
+    """How one parameter lies on the mesh. Groups go by their names in `ParallelDims`, and shard different dims."""
 
     shape: torch.Size
     dtype: torch.dtype
-    cut: Cut | None = None
-    partial: bool = False  # not cut, yet each tensor-parallel rank computes only a part of the gradient
+    shards: Mapping[str, Shards] = field(default_factory=dict)
+    partial: tuple[str, ...] = ("fsdp", "replicate")  # groups whose ranks each compute a term of the gradient
     pp_ranks: tuple[int, ...] = (0,)
 
-    def shard_shape(self, tp_rank: int) -> torch.Size:
-        shape = list(self.shape)
-        if self.cut:
-            shape[self.cut.dim] = self.cut.size(tp_rank)
-        return torch.Size(shape)
+    def shard_shape(self, **ranks: int) -> torch.Size:
+        """Before FSDP, for the given rank of each group."""
+        sizes = {shards.dim: shards.size(ranks[group]) for group, shards in self.shards.items()}
+        return torch.Size(sizes.get(dim, size) for dim, size in enumerate(self.shape))
 
-    def summed_boxes(self) -> list[Box]:
-        """The boxes that a cut gives to several ranks, each of which computes a part of their gradient."""
-        return [self._box(part) for part, ranks in self.cut.holders.items() if len(ranks) > 1] if self.cut else []
+    def shared_boxes(self) -> Iterator[tuple[str, Box]]:
+        """The boxes that several ranks of a group hold, like a GQA key head. Each computes a term of the gradient."""
+        for group, shards in self.shards.items():
+            for part in (part for part, ranks in shards.holders.items() if len(ranks) > 1):
+                yield group, self._box({shards.dim: part})
 
     def blocks(self, tensor: Tensor, mesh: Mesh) -> Iterator[Block]:
         """The blocks of the parameter, or of a gradient or optimizer state that is sharded like it."""
         values, stored = local(tensor), whole(tensor.shape)
-        copies = mesh.copies.size * len(self.pp_ranks)
-        primary = mesh.copies.rank == 0 and mesh.pp.rank == self.pp_ranks[0]
+        holders = {group: range(mesh[group].size) for group in WEIGHT_GROUPS} | {"pp": self.pp_ranks}
         if isinstance(tensor, DTensor):
-            first_row = -(-len(tensor) // mesh.shards.size) * mesh.shards.rank
-            stored = (range(first_row, first_row + len(values)), *stored[1:])
-        else:
-            copies, primary = copies * mesh.shards.size, primary and mesh.shards.rank == 0
-
-        for box, in_shard, tp_ranks in self._tensor_parallel_boxes(mesh):
-            here = overlap(in_shard, stored)
-            if all(here):
+            first_row = -(-len(tensor) // mesh.fsdp.size) * mesh.fsdp.rank
+            stored, holders["fsdp"] = (range(first_row, first_row + len(values)), *stored[1:]), (mesh.fsdp.rank,)
+        for parts in product(*(shards.parts(mesh[group].rank) for group, shards in self.shards.items())):
+            spans, places = {}, {}
+            for (group, shards), (part, position) in zip(self.shards.items(), parts, strict=True):
+                spans[shards.dim], places[shards.dim] = part, range(position, position + len(part))
+                holders[group] = tuple(shards.holders[part])
+            box, in_shard = self._box(spans), self._box(places)
+            if all(here := overlap(in_shard, stored)):
                 yield Block(
                     tuple(span[part] for span, part in zip(box, index(here, in_shard), strict=True)),
                     values[index(here, stored)],
-                    copies * len(tp_ranks),
-                    primary and mesh.tp.rank == tp_ranks[0],
+                    math.prod(map(len, holders.values())),
+                    all(mesh[group].rank == ranks[0] for group, ranks in holders.items()),
                 )
 
-    def _tensor_parallel_boxes(self, mesh: Mesh) -> Iterator[tuple[Box, Box, Sequence[int]]]:
-        """Each box as it lies in the parameter and in this rank's shard, and the ranks that hold it."""
-        if self.cut is None:
-            yield whole(self.shape), whole(self.shape), range(mesh.tp.size)
-            return
-        for part, position in self.cut.parts(mesh.tp.rank):
-            yield self._box(part), self._box(range(position, position + len(part))), self.cut.holders[part]
-
-    def _box(self, span: range) -> Box:
-        assert self.cut is not None
-        return tuple(span if dim == self.cut.dim else range(size) for dim, size in enumerate(self.shape))
+    def _box(self, spans: Mapping[int, range]) -> Box:
+        return tuple(spans.get(dim, range(size)) for dim, size in enumerate(self.shape))

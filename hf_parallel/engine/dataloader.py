@@ -1,6 +1,6 @@
 """Giving each data-parallel rank its batches, so that together they read what one process would.
 
-Batches are dealt out in turn. A rank that gets none in the last round is given a `Filler`, which counts for nothing:
+Batches go to the ranks in turn. One that gets none in the last round is given a `DummyBatch`, which counts for nothing:
 it must still take part in the collectives.
 """
 
@@ -20,73 +20,73 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from hf_parallel.context_parallel.collator import WHOLE
 from hf_parallel.distributed.mesh import Mesh
 from hf_parallel.engine.loss_weights import rows_of
-from hf_parallel.modeling.introspection import checksum, map_tensors
 from hf_parallel.utils.host_copy import to_host
+from hf_parallel.utils.pytree import checksum, map_tensors
 
 logger = logging.getLogger("hf_parallel")
 
 
-class Filler(dict[str, Any]):
+class DummyBatch(dict[str, Any]):
     """A batch that holds no sample of its own. The mark is its type, which survives pinning and moving."""
 
 
 def marked_like(original: object, batch: Any) -> Any:
-    """A script that copies a batch, as to move it to a device, makes a plain dict of a filler."""
-    return Filler(batch) if isinstance(original, Filler) else batch
+    """A script that copies a batch, as to move it to a device, makes a plain dict of a dummy batch."""
+    return DummyBatch(batch) if isinstance(original, DummyBatch) else batch
 
 
 def counted(batch: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The batch as it counts towards tokens and labels: with whole sequences, and without rows if it is a filler."""
+    """The batch as it counts towards tokens and labels: with whole sequences, and without rows if it is a dummy."""
     whole = batch.get(WHOLE, batch)
     return (
         map_tensors(lambda tensor: tensor[:0] if tensor.ndim else tensor, dict(whole))
-        if isinstance(batch, Filler)
+        if isinstance(batch, DummyBatch)
         else whole
     )
 
 
-def deal_out(loader: DataLoader[Any], mesh: Mesh, rounds_per_step: int, **changes: Any) -> DataLoader[Any]:
+def shard_loader(loader: DataLoader[Any], mesh: Mesh, rounds_per_step: int, **changes: Any) -> DataLoader[Any]:
     """This rank's view of `loader`. With `drop_last`, only whole steps of `rounds_per_step` batches are kept."""
     if isinstance(loader.sampler, DistributedSampler):
         raise ValueError("A DistributedSampler would split the data a second time. Use a plain sampler.")
     if loader.batch_sampler is None:
-        raise ValueError("A DataLoader with batch_size=None cannot be dealt out to ranks. Give it a batch size.")
+        raise ValueError("A DataLoader with batch_size=None cannot be distributed to ranks. Give it a batch size.")
     shared = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "generator")
     options = {name: getattr(loader, name) for name in (*shared, "prefetch_factor", "persistent_workers")}
     options.update(changes, collate_fn=_MarkingCollator(loader.collate_fn))
     if isinstance(loader.dataset, IterableDataset):
-        stream = _DealtStream(loader.dataset, loader.batch_size, loader.drop_last, mesh.data.size, mesh.data.rank)
+        stream = _StreamShard(loader.dataset, loader.batch_size, loader.drop_last, mesh.dp.size, mesh.dp.rank)
         stream.rounds = rounds_per_step if loader.drop_last else 1
         return DataLoader(stream, batch_size=loader.batch_size, **options)
-    batches = _DealtBatches(loader.batch_sampler, mesh, rounds_per_step)
-    dataset: Any = _WithSpare(loader.dataset) if mesh.data.size > 1 else loader.dataset
+    batches = _BatchSamplerShard(loader.batch_sampler, mesh, rounds_per_step)
+    dataset: Any = _WithSpare(loader.dataset) if mesh.dp.size > 1 else loader.dataset
     return DataLoader(dataset, batch_sampler=batches, **options)
 
 
 def samples_if_short(batch: Mapping[str, Any], loader: Any) -> int | None:
     """The samples in a batch that `loader` has just given, if it is not full. A collator may join them into one row."""
     batches = getattr(loader, "batch_sampler", None)
-    if isinstance(batch, Filler) or not isinstance(batches, _DealtBatches):
+    if isinstance(batch, DummyBatch) or not isinstance(batches, _BatchSamplerShard):
         return rows_of(counted(batch))
     return batches.last_size if loader.end_of_dataloader and batches.last_size != batches.batch_size else None
 
 
-def is_dealt_out(loader: object) -> bool:
+def is_sharded_loader(loader: object) -> bool:
     return isinstance(getattr(loader, "collate_fn", None), _MarkingCollator)
 
 
 def agree_on_batches(batches: list[Any], mesh: Mesh) -> list[Any]:
     """Ranks that share a batch each load it. If randomness that no seed controls made them differ, the first wins."""
-    if mesh.replica.size == 1:
+    if mesh.model_parallel.size == 1:
         return batches
     wholes = [{**batch.get(WHOLE, batch)} for batch in batches]
-    if len(set(mesh.replica.gather_objects(checksum(to_host(wholes))))) == 1:
+    if len(set(mesh.model_parallel.all_gather_object(checksum(to_host(wholes))))) == 1:
         return batches
     _warn_of_different_batches()
-    mine = [(isinstance(batch, Filler), whole) for batch, whole in zip(batches, wholes, strict=True)]
-    firsts = mesh.replica.broadcast_object(map_tensors(Tensor.cpu, mine))
+    mine = [(isinstance(batch, DummyBatch), whole) for batch, whole in zip(batches, wholes, strict=True)]
+    firsts = mesh.model_parallel.broadcast_object(map_tensors(Tensor.cpu, mine))
     return [
-        Filler(whole) if is_filler else whole for is_filler, whole in map_tensors(lambda t: t.to(mesh.device), firsts)
+        DummyBatch(whole) if is_dummy else whole for is_dummy, whole in map_tensors(lambda t: t.to(mesh.device), firsts)
     ]
 
 
@@ -109,7 +109,7 @@ class _MarkingCollator:
 
     def __call__(self, samples: Any) -> Any:
         if isinstance(samples, list) and isinstance(samples[0], _Spare):
-            return Filler(self.collator([samples[0].sample]))
+            return DummyBatch(self.collator([samples[0].sample]))
         return self.collator(samples)
 
 
@@ -135,7 +135,7 @@ class _WithSpare:
         return getattr(vars(self).get("dataset"), name)
 
 
-class _DealtBatches:
+class _BatchSamplerShard:
     def __init__(self, batches: Any, mesh: Mesh, rounds_per_step: int) -> None:
         self._batches, self._mesh, self._rounds = batches, mesh, rounds_per_step
         self.batch_size = self.last_size = getattr(batches, "batch_size", None)
@@ -155,15 +155,15 @@ class _DealtBatches:
                 source.set_epoch(epoch)
 
     def __len__(self) -> int:
-        ranks = self._mesh.data.size
+        ranks = self._mesh.dp.size
         if getattr(self._batches, "drop_last", False):
             return len(self._batches) // (ranks * self._rounds) * self._rounds
         return -(-len(self._batches) // ranks)
 
     def __iter__(self) -> Iterator[Any]:
-        world, data, order = self._mesh.world, self._mesh.data, list(self._batches)
+        world, data, order = self._mesh.world, self._mesh.dp, list(self._batches)
         # A sampler may draw from a generator that the ranks have used differently.
-        if len(set(world.gather_objects(zlib.crc32(pickle.dumps(order))))) > 1:
+        if len(set(world.all_gather_object(zlib.crc32(pickle.dumps(order))))) > 1:
             order = world.broadcast_object(order)
         mine = order[data.rank :: data.size][: len(self)]
         if mine and self.batch_size:
@@ -173,7 +173,7 @@ class _DealtBatches:
             yield [_Spare(order[0][0])]
 
 
-class _DealtStream(IterableDatasetShard):
+class _StreamShard(IterableDatasetShard):
     """Every rank reads the whole stream and keeps its batches, so the order is that of one process."""
 
     rounds = 1

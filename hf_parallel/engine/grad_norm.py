@@ -1,43 +1,66 @@
-"""Refusing torch's own gradient clipping where it would clip each rank by the norm of its share."""
+"""The norm of the whole model's gradient, and refusing torch's own clipping, which would take that of a shard."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
+from contextlib import ExitStack
 from typing import Any
-from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad
 
+from hf_parallel.distributed.shard_spec import local
+from hf_parallel.utils.patching import temporarily
 from hf_parallel.weights.sharded import ShardedWeights
 
-_GUARDED: WeakValueDictionary[int, ShardedWeights] = WeakValueDictionary()
+_LONGEST_CPU_SUM = 2**14  # A longer one in fp32 loses digits, and by how much would depend on the layout.
+_guard, _guarded = ExitStack(), set[int]()
 
 
-def refuse_clipping_by_shares(weights: ShardedWeights) -> None:
-    """FSDP's shards need no guard, since torch knows them."""
-    if weights.mesh.tp.size * weights.mesh.pp.size > 1:
-        _GUARDED[id(weights)] = weights
-        _watch_torch()
+def gradient_norm(weights: ShardedWeights) -> Tensor:
+    """Each copy of a value adds its share, so that a non-finite one is seen by all."""
+    by_copies, squares = defaultdict(list), [torch.zeros((), device=weights.mesh.device)]
+    for name, parameter in weights.parameters().items():
+        for block in weights.blocks(name, parameter.grad) if parameter.grad is not None else ():
+            values = block.values
+            if values.is_cpu and values.numel() > _LONGEST_CPU_SUM:
+                values = torch.linalg.vector_norm(values, dim=-1, dtype=torch.float32)
+            by_copies[block.copies, values.dtype].append(values)
+    for (copies, _), tensors in by_copies.items():
+        squares.append(torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).square().sum() / copies)
+    return weights.mesh.world.all_reduce_(torch.stack(squares).sum()).sqrt()
 
 
-@cache
-def _watch_torch() -> None:
-    """Scripts may have imported `clip_grad_norm_` already, so this wraps the function that it calls."""
+def scale_gradients(weights: ShardedWeights, factor: Tensor) -> None:
+    gradients = [local(parameter.grad) for parameter in weights.parameters().values() if parameter.grad is not None]
+    if gradients:
+        torch._foreach_mul_(gradients, factor)
+
+
+def refuse_torch_clipping(weights: ShardedWeights) -> None:
+    """Scripts may have imported `clip_grad_norm_` already, so this wraps what it calls, until the update."""
     stock = clip_grad._clip_grads_with_norm_
 
     def clip(parameters: Sequence[Tensor], *args: Any, **kwargs: Any) -> None:
-        if any(_is_a_share(set(parameters), weights) for weights in _GUARDED.values()):
+        if _is_a_share(set(parameters), weights):
             raise ValueError(
                 "torch.nn.utils.clip_grad_norm_ would take the norm of one rank's share of the model. "
                 "Use accelerator.clip_grad_norm_, or the Trainer's max_grad_norm."
             )
         stock(parameters, *args, **kwargs)
 
-    clip_grad._clip_grads_with_norm_ = clip  # type: ignore[assignment]
+    if weights.mesh.dims.size("tp", "pp") > 1 and id(weights) not in _guarded:  # FSDP's shards torch knows.
+        _guarded.add(id(weights))
+        _guard.enter_context(temporarily(clip_grad, "_clip_grads_with_norm_", clip))
+
+
+def allow_torch_clipping(*_: object) -> None:
+    _guard.close()
+    _guarded.clear()
 
 
 def _is_a_share(given: set[Tensor], weights: ShardedWeights) -> bool:
     """A layer that this rank holds whole may be clipped on its own."""
     trained = {parameter: name for name, parameter in weights.parameters().items() if parameter.requires_grad}
-    has_a_shard = any(weights.layouts[name].cut for parameter, name in trained.items() if parameter in given)
+    has_a_shard = any(weights.specs[name].shards for parameter, name in trained.items() if parameter in given)
     return has_a_shard or (weights.mesh.pp.size > 1 and len(trained) > 1 and trained.keys() <= given)

@@ -1,130 +1,84 @@
-"""Summing gradients over the ranks that computed parts of them, and their norm."""
+"""The all-reduce of gradients: each over the groups that its shard spec names."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from hf_parallel.data_parallel.grad_overlap import GradOverlap
+from hf_parallel.distributed.buckets import buckets, start_all_reduce
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.distributed.shard_spec import box_shape, index, local, overlap
-from hf_parallel.weights.sharded import ShardedWeights
+from hf_parallel.parallelize.model import ParallelModel
 
-_BUCKET_BYTES = 2**24
-_SENT_ALONE = 2**20  # Copying a larger tensor into a bucket would cost more than a call of its own.
-
-
-def reduce_gradients(weights: ShardedWeights, *, over_copies: bool = True) -> None:
-    """Leave on each rank the gradient of the global batch, for the values that it holds. FSDP has done its part."""
-    mesh, layouts = weights.mesh, weights.layouts
-    if mesh.world.size == 1:
-        return
-    gradients = _gradients_that_any_rank_has(weights)
-    _sum(mesh.tp, (gradient for name, gradient in gradients.items() if layouts[name].partial))
-    for name, gradient in gradients.items():
-        _sum_shared_heads(weights, name, gradient)
-    for holders in sorted({layouts[name].pp_ranks for name in weights.parameter_names}):
-        _sum(
-            mesh.among(holders), (gradient for name, gradient in gradients.items() if layouts[name].pp_ranks == holders)
-        )
-    _sum(mesh.shards, (gradient for gradient in gradients.values() if not isinstance(gradient, DTensor)))
-    if over_copies:
-        _sum(mesh.copies, gradients.values())
+Parameters = dict[str, nn.Parameter]
 
 
-@contextmanager
-def set_aside(weights: ShardedWeights) -> Iterator[None]:
-    """Gradients that are there were reduced already. They are added to the body's at its end."""
-    earlier = {parameter: parameter.grad for parameter in weights.parameters().values() if parameter.grad is not None}
-    for parameter in earlier:
-        parameter.grad = None
-    try:
-        yield
-    finally:
-        for parameter, gradient in earlier.items():
-            parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
+class GradSync:
+    """Leaves on each rank the gradient of the global batch, for the values that it holds."""
+
+    def __init__(self, model: ParallelModel) -> None:
+        self._model, self._weights, self._mesh = model, model.weights, model.mesh
+        self._overlap = GradOverlap(model.mesh.replicate, model.accumulator)
+
+    @contextmanager
+    def earlier_gradients_set_aside(self) -> Iterator[Parameters]:
+        """Gradients that are there were all-reduced already. They are added to the body's at its end."""
+        parameters = self._weights.parameters()
+        earlier = {parameter: parameter.grad for parameter in parameters.values() if parameter.grad is not None}
+        for parameter in earlier:
+            parameter.grad = None
+        try:
+            yield parameters
+        finally:
+            for parameter, gradient in earlier.items():
+                parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
+
+    def overlapping(self, parameters: Parameters, passes: int) -> AbstractContextManager[None]:
+        """Around the backward passes of a step, in which replicas all-reduce."""
+        specs, model = self._weights.specs, self._model
+        replicated = [p for name, p in parameters.items() if p.requires_grad and "replicate" in specs[name].partial]
+        return self._overlap.during(replicated[::-1], passes, fsdp_passes=1 if model.pipeline else passes)
+
+    def finish(self, parameters: Parameters) -> None:
+        """All-reduce over the other groups. FSDP has done its part."""
+        mesh, specs = self._mesh, self._weights.specs
+        gradients = self._gradients_that_any_rank_has(parameters) if mesh.world.size > 1 else {}
+        _all_reduce(mesh.tp, (grad for name, grad in gradients.items() if "tp" in specs[name].partial))
+        for name, gradient in gradients.items():
+            self._all_reduce_shared_heads(name, gradient)
+        for holders in sorted({specs[name].pp_ranks for name in self._weights.parameter_names}):  # tied weights
+            _all_reduce(mesh.among(holders), (g for name, g in gradients.items() if specs[name].pp_ranks == holders))
+        unmanaged = {name: gradient for name, gradient in gradients.items() if not isinstance(gradient, DTensor)}
+        _all_reduce(mesh.fsdp, (grad for name, grad in unmanaged.items() if "fsdp" in specs[name].partial))
+
+    def _gradients_that_any_rank_has(self, parameters: Parameters) -> dict[str, Tensor]:
+        """A parameter that only some ranks used gets zeros on the others. One that none used keeps no gradient."""
+        names, mesh, fsdp = self._weights.parameter_names, self._mesh, self._model.fsdp
+        only_zeros = self._overlap.unused | (fsdp.take_unused() if fsdp else set())
+        mine = [
+            (p := parameters.get(name)) is not None and p.grad is not None and p not in only_zeros for name in names
+        ]
+        users = mesh.world.all_reduce_(torch.tensor(mine, dtype=torch.int32, device=mesh.device)).tolist()
+        for parameter, count in ((parameters[n], c) for n, c in zip(names, users, strict=True) if n in parameters):
+            if not count or parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter) if count else None
+        return {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
+
+    def _all_reduce_shared_heads(self, name: str, gradient: Tensor) -> None:
+        """A key head that several ranks hold may lie anywhere in their shards, so it gets a buffer of its own."""
+        for group, box in self._weights.specs[name].shared_boxes():
+            total = local(gradient).new_zeros(box_shape(box))
+            mine = [block for block in self._weights.blocks(name, gradient) if all(overlap(block.box, box))]
+            for block in mine:
+                total[index(block.box, box)] = block.values
+            self._mesh.fsdp.all_reduce_(self._mesh[group].all_reduce_(total))
+            for block in mine:
+                block.values.copy_(total[index(block.box, box)])
 
 
-def gradient_norm(weights: ShardedWeights) -> Tensor:
-    """The norm of the whole model's gradient. Each copy adds its share, so that a non-finite one is seen by all."""
-    squares = [torch.zeros((), device=weights.mesh.device)]
-    for name, parameter in weights.parameters().items():
-        for block in weights.blocks(name, parameter.grad) if parameter.grad is not None else ():
-            squares.append(_sum_of_squares(block.values) / block.copies)
-    return weights.mesh.world.sum_(torch.stack(squares).sum()).sqrt()
-
-
-def scale_gradients(weights: ShardedWeights, factor: Tensor) -> None:
-    gradients = [local(parameter.grad) for parameter in weights.parameters().values() if parameter.grad is not None]
-    if gradients:
-        torch._foreach_mul_(gradients, factor)
-
-
-def _sum_of_squares(values: Tensor) -> Tensor:
-    # By rows first: one long fp32 sum on a CPU loses digits, and by how much would depend on the layout.
-    return torch.linalg.vector_norm(values, dim=-1 if values.ndim else None, dtype=torch.float32).square().sum()
-
-
-def _gradients_that_any_rank_has(weights: ShardedWeights) -> dict[str, Tensor]:
-    """A parameter that only some ranks used gets zeros on the others. One that none used keeps no gradient."""
-    parameters = weights.parameters()
-    mine = [name in parameters and parameters[name].grad is not None for name in weights.parameter_names]
-    users = weights.mesh.world.sum_(torch.tensor(mine, dtype=torch.int32, device=weights.mesh.device)).tolist()
-    gradients = {}
-    for name, count in zip(weights.parameter_names, users, strict=True):
-        if count and name in parameters:
-            parameter = parameters[name]
-            parameter.grad = gradients[name] = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-    return gradients
-
-
-def _sum_shared_heads(weights: ShardedWeights, name: str, gradient: Tensor) -> None:
-    """A key head that several ranks hold may lie anywhere in their shards, so it is summed in a buffer of its own."""
-    for box in weights.layouts[name].summed_boxes():
-        total = local(gradient).new_zeros(box_shape(box))
-        mine = [block for block in weights.blocks(name, gradient) if all(overlap(block.box, box))]
-        for block in mine:
-            total[index(block.box, box)] = block.values
-        weights.mesh.shards.sum_(weights.mesh.tp.sum_(total))
-        for block in mine:
-            block.values.copy_(total[index(block.box, box)])
-
-
-def _sum(axis: Axis, gradients: Iterable[Tensor]) -> None:
-    if axis.size == 1:
-        return
-    for bucket in buckets([local(gradient) for gradient in gradients]):
-        start_sum(axis, bucket)()
-
-
-def start_sum(axis: Axis, bucket: list[Tensor]) -> Callable[[], None]:
-    """Sum each tensor over the ranks, in place. The result is there once the returned function has been called."""
-    is_direct = len(bucket) == 1 and bucket[0].is_contiguous()
-    totals = axis.widened(bucket[0] if is_direct else torch.cat([values.flatten() for values in bucket]))
-    transfer = dist.all_reduce(totals, group=axis.group, async_op=True)
-
-    def finish() -> None:
-        transfer.wait()
-        if totals is not bucket[0]:
-            for values, total in zip(bucket, totals.flatten().split([v.numel() for v in bucket]), strict=True):
-                values.copy_(total.view(values.shape))
-
-    return finish
-
-
-def buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    size = 0
-    for tensor in tensors:
-        if tensor.nbytes >= _SENT_ALONE:
-            yield [tensor]
-            continue
-        if bucket and (size + tensor.nbytes > _BUCKET_BYTES or tensor.dtype != bucket[0].dtype):
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(tensor)
-        size += tensor.nbytes
-    if bucket:
-        yield bucket
+def _all_reduce(axis: Axis, gradients: Iterable[Tensor]) -> None:
+    for bucket in buckets(map(local, gradients)) if axis.size > 1 else ():
+        start_all_reduce(axis, bucket)()

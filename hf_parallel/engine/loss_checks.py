@@ -38,7 +38,7 @@ def watching_the_loss(model: ParallelModel) -> Iterator[None]:
 
 def disagreement(loss: Tensor, mesh: Mesh, tolerance: float) -> str | None:
     """Tensor and context ranks each compute a user's loss whole, so it must be the same on all."""
-    losses = mesh.cp.stack(mesh.tp.stack(loss))
+    losses = mesh.cp.all_gather(mesh.tp.all_gather(loss))
     if losses.isfinite().all() and losses.max() - losses.min() > tolerance * losses.abs().max():
         return (
             "The loss differs between ranks that share a batch, so it reads a shard: of a weight, or of an activation "

@@ -11,13 +11,18 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from hf_parallel.context_parallel.collator import IGNORED_LABEL
-from hf_parallel.engine.loss_weights import Inputs, Reduction, rows_of
+from hf_parallel.engine.loss_weights import Inputs, Reduction, Size, rows_of
+from hf_parallel.engine.microbatches import MicroBatch
+from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.pipeline_parallel.microbatch import is_media, scatter_inputs
+from hf_parallel.utils.patching import evaluating
+from hf_parallel.utils.pytree import map_tensors
 
 ClassWeights = tuple[float, ...] | None
 # From a batch and its share of `num_items_in_batch` to the loss, and the class weights that it used.
 Trial = Callable[[Inputs, float], tuple[float, ClassWeights]]
 _ROUNDING = 1e-5
+NOT_ADDITIVE = "The loss is no sum, nor a mean over labels, rows or a mask, so it depends on how a batch is split."
 
 
 class ClassWeightWatcher(TorchFunctionMode):
@@ -30,6 +35,26 @@ class ClassWeightWatcher(TorchFunctionMode):
         if func in (functional.cross_entropy, functional.nll_loss) and kwargs.get("weight") is not None:
             self.weights = tuple(kwargs["weight"].tolist())
         return func(*args, **kwargs)
+
+
+def learn_reduction(
+    model: ParallelModel, microbatches: list[MicroBatch], loss_of: Callable[..., Any], infer: Any, tolerance: float
+) -> Reduction | None:
+    """All ranks try one micro-batch and see one result, so that they make the same calls."""
+
+    def watched(microbatch: MicroBatch) -> tuple[float, ClassWeights]:
+        with ClassWeightWatcher() as watcher:
+            return float(loss_of(dict(microbatch.inputs), microbatch.weight)), watcher.weights
+
+    def trial(inputs: Inputs, share: float) -> tuple[float, ClassWeights]:
+        (result,) = infer([MicroBatch(dict(inputs), dict(inputs), Size(), share)], watched)
+        return model.mesh.world.broadcast_object(result)
+
+    offers = model.mesh.dp.all_gather_object(map_tensors(Tensor.cpu, [(m.size.labels, m.inputs) for m in microbatches]))
+    _, fullest = max((offer for rank in offers for offer in rank), key=lambda offer: offer[0])
+    with evaluating(model.module):
+        inputs = map_tensors(lambda tensor: tensor.to(model.mesh.device), fullest)
+        return find_reduction(inputs, trial, shifts_labels=model.shifts_labels, tolerance=tolerance)
 
 
 def find_reduction(inputs: Inputs, trial: Trial, *, shifts_labels: bool, tolerance: float) -> Reduction | None:

@@ -1,21 +1,19 @@
-"""How the losses of micro-batches add up to the loss of the global batch.
+"""Scaling each micro-batch's loss, so that the losses of all ranks add up to that of the global batch.
 
 A loss that was divided by the global `num_items_in_batch` simply adds up. Any other is weighted by its share of the
 batch. Whether a model uses that number cannot be read from its signature, so we watch what happens to it.
 """
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hf_parallel.context_parallel.collator import IGNORED_LABEL
-from hf_parallel.modeling.introspection import function_name, tensors_in, without_adapters
+from hf_parallel.utils.pytree import tensors_in
+from hf_parallel.utils.torch_function import function_name
 
 Inputs = Mapping[str, Any]
 _SUMS = {"add", "add_", "sub", "sub_", "__rsub__", "stack", "cat", "lerp"}
@@ -73,21 +71,29 @@ class Reduction:
         return size.terms / total.terms if total.terms else 0.0
 
 
-def shifts_labels(model: Any) -> bool:
-    """Causal models do, but for a few that compute their loss inline, such as BART's decoder."""
-    inner = without_adapters(model)
-    stock = next((k for k in type(inner).__mro__ if k.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()), None)
-    if stock is None:
-        is_causal = LOSS_MAPPING.get(getattr(inner, "loss_type", None)) is ForCausalLMLoss
-        return is_causal and not getattr(getattr(inner, "config", None), "is_encoder_decoder", False)
-    code = inspect.unwrap(stock.forward).__code__  # type: ignore[attr-defined]
-    return any(name == "loss_function" or "shift" in name for name in (*code.co_names, *code.co_varnames))
+@dataclass
+class LossWeights:
+    """Scales the losses of one loss function. Until its `reduction` is known, a mean over labels is assumed."""
 
+    reduction: Reduction
+    is_known: bool
+    has_router_loss: bool
+    guessed: bool = False  # whether a loss was scaled by that assumption
 
-def has_own_loss(model: Any) -> bool:
-    """Whether the model's loss is anything but what Transformers wrote."""
-    inner = without_adapters(model)
-    return not type(inner).__module__.startswith("transformers.models.") or "_loss_function" in vars(inner)
+    def share_of_count(self, weight: float) -> float:
+        """The part of `num_items_in_batch` that a micro-batch of this weight is given."""
+        return (weight or 1.0) if self.reduction.shares_count else 1.0
+
+    def scale(self, loss: Tensor, size: Size, weight: float, copies: int) -> tuple[Tensor, Tensor]:
+        """A micro-batch's term of the global loss, which `copies` ranks compute: to differentiate, and to report."""
+        is_counted = isinstance(loss, ItemCount) and not self.reduction.shares_count
+        # A router loss is added for each micro-batch, as in the stock Trainer.
+        adds_up = is_counted and (not isinstance(loss, PartlyCounted) or self.has_router_loss)
+        self.guessed |= not (adds_up or self.is_known or weight == 1)
+        weight = (float(size.rows > 0) if is_counted else weight) / copies
+        scaled = loss.as_subclass(Tensor) * weight
+        value = scaled.detach().float().reshape(())
+        return scaled, value if weight else torch.zeros_like(value)
 
 
 def rows_of(inputs: Inputs) -> int:

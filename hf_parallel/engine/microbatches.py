@@ -1,4 +1,4 @@
-"""Cutting this rank's batches into micro-batches, each with its weight in the loss of the global batch."""
+"""Splitting this rank's batches into micro-batches, each with its weight in the loss of the global batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hf_parallel.context_parallel.collator import WHOLE, obstacle, tokens_of
-from hf_parallel.engine.dataloader import Filler, counted
+from hf_parallel.engine.dataloader import DummyBatch, counted
 from hf_parallel.engine.loss_weights import Inputs, Reduction, Size, has_half_an_answer, rows_of
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.pipeline_parallel.microbatch import media_follow_rows, scatter_inputs
@@ -15,7 +15,7 @@ from hf_parallel.utils.host_copy import to_host
 
 
 @dataclass(frozen=True)
-class Piece:
+class MicroBatch:
     """A micro-batch. One of size zero runs like any other, and counts for nothing."""
 
     inputs: dict[str, Any]
@@ -24,8 +24,8 @@ class Piece:
     weight: float = 1.0  # of its loss, in that of the global batch
 
     @property
-    def is_cut(self) -> bool:
-        """Whether the collator has cut its sequences."""
+    def is_split(self) -> bool:
+        """Whether the collator has split its sequences."""
         return WHOLE in self.on_host
 
     @property
@@ -35,54 +35,57 @@ class Piece:
 
     def for_the_loss(self, inputs: Inputs | None = None) -> dict[str, Any]:
         """A copy, as a loss may change what it is given."""
-        return (dict if self.size.rows else Filler)(inputs or self.inputs)
+        return (dict if self.size.rows else DummyBatch)(inputs or self.inputs)
 
 
-class Pieces(NamedTuple):
-    mine: list[Piece]
+class MicroBatches(NamedTuple):
+    mine: list[MicroBatch]
     total: Size  # of the global batch
     real: int  # how many hold samples, over all data ranks
 
 
-def cut_into_pieces(
+def make_microbatches(
     model: ParallelModel,
     batches: Sequence[Inputs],
+    whole_step: Sequence[Inputs],
     reduction: Reduction,
     *,
-    shifts_labels: bool,
     keep_whole: bool,
     as_many_on_all: bool,
-    window: Sequence[Inputs] = (),
-) -> Pieces:
-    """All data ranks call this. If `batches` are not all that this rank has of the global batch, `window` is."""
-    data = model.mesh.data
+) -> MicroBatches:
+    """All data ranks call this. If `batches` are not all that this rank has of the global batch, `whole_step` is."""
+    data, shifts_labels = model.mesh.dp, model.shifts_labels
     chunks = 1 if keep_whole else model.config.chunks(len(batches), router_loss=model.has_router_loss)
-    pieces: list[Piece] = []
+    microbatches: list[MicroBatch] = []
     with data.failing_together():
         for batch, copy in zip(batches, to_host([dict(batch) for batch in batches], only=_is_read), strict=True):
-            _check(model, copy, is_cut=len(window or batches) * chunks * data.size > 1)
-            can_cut = media_follow_rows(copy, getattr(model.module, "config", None))
-            both = (scatter_inputs(each, rows_of(batch), chunks if can_cut else 1) for each in (batch, copy))
+            _check(model, copy, is_split=len(whole_step or batches) * chunks * data.size > 1)
+            can_split = media_follow_rows(copy, getattr(model.module, "config", None))
+            both = (scatter_inputs(each, rows_of(batch), chunks if can_split else 1) for each in (batch, copy))
             for inputs, on_host in zip(*both, strict=True):
                 inputs.pop(WHOLE, None)
                 size = reduction.size(on_host.get(WHOLE, on_host), shifts_labels=shifts_labels)
-                pieces.append(Piece(inputs, on_host, Size() if isinstance(batch, Filler) else size))
+                microbatches.append(MicroBatch(inputs, on_host, Size() if isinstance(batch, DummyBatch) else size))
 
-    real = [piece for piece in pieces if piece.size.rows]
-    reach = max((_last_position(piece.whole) for piece in real), default=0) if model.rope.needed else 0
-    parts = [reduction.size(counted(batch), shifts_labels=shifts_labels) for batch in window]
-    mine = len(pieces), len(real), sum(parts or (piece.size for piece in pieces), Size()), reach
-    counts, reals, sizes, reaches = zip(*data.gather_objects(mine), strict=True)
+    real = [microbatch for microbatch in microbatches if microbatch.size.rows]
+    reach = max((_last_position(microbatch.whole) for microbatch in real), default=0) if model.rope.needed else 0
+    parts = [reduction.size(counted(batch), shifts_labels=shifts_labels) for batch in whole_step]
+    mine = len(microbatches), len(real), sum(parts or (microbatch.size for microbatch in microbatches), Size()), reach
+    counts, reals, sizes, reaches = zip(*data.all_gather_object(mine), strict=True)
     model.rope.last_position, total = max(reaches), sum(sizes, Size())
     if as_many_on_all:
-        pieces += [replace(pieces[-1], size=Size())] * (max(counts) - len(pieces))
-    return Pieces([replace(piece, weight=reduction.weight(piece.size, total)) for piece in pieces], total, sum(reals))
+        microbatches += [replace(microbatches[-1], size=Size())] * (max(counts) - len(microbatches))
+    return MicroBatches(
+        [replace(microbatch, weight=reduction.weight(microbatch.size, total)) for microbatch in microbatches],
+        total,
+        sum(reals),
+    )
 
 
-def _check(model: ParallelModel, batch: Inputs, *, is_cut: bool) -> None:
+def _check(model: ParallelModel, batch: Inputs, *, is_split: bool) -> None:
     if model.context and (reason := obstacle(batch.get(WHOLE, batch))):
-        raise ValueError(f"cp_size cannot cut this batch: {reason}. Or use tp_size or dp_shard_size.")
-    if is_cut and has_half_an_answer(batch):
+        raise ValueError(f"cp_size cannot split this batch: {reason}. Or use tp_size or dp_shard_size.")
+    if is_split and has_half_an_answer(batch):
         raise ValueError(
             "An answer starts inside its input and ends beyond it, so the two halves of the loss cannot be "
             "weighted together. Put both positions inside or both outside, or use tp_size alone."

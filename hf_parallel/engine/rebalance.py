@@ -15,14 +15,15 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from hf_parallel.context_parallel.collator import IGNORED_LABEL, WHOLE, SequenceCollator
-from hf_parallel.distributed.collectives import trade
+from hf_parallel.context_parallel.collator import IGNORED_LABEL, WHOLE
+from hf_parallel.distributed.collectives import all_to_all
 from hf_parallel.distributed.mesh import Mesh
 from hf_parallel.engine.dataloader import counted
 from hf_parallel.engine.loss_weights import Inputs
-from hf_parallel.modeling.introspection import has_users_hook, map_tensors
+from hf_parallel.modeling.introspection import has_users_hook
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.utils.host_copy import to_device, to_host
+from hf_parallel.utils.pytree import map_tensors
 
 _COLUMNS = ("input_ids", "labels", "attention_mask")
 # What one more micro-batch costs, in tokens: reading every weight again, and launching every kernel.
@@ -32,53 +33,58 @@ _ATTENTION_WIDTHS = 10  # In a row this many times as long as the model is wide,
 _WORTH_IT = 0.98
 
 
-def regrouped(model: ParallelModel, batches: Sequence[Inputs]) -> list[Inputs] | None:
+def rebalance(model: ParallelModel, batches: Sequence[Inputs]) -> list[Inputs] | None:
     """This rank's micro-batches for the stock causal loss; or None, on all ranks, if the batches stay as they are."""
     mesh, config = model.mesh, model.config
-    if not model.reads_only_backwards or model.has_router_loss or model.rope.needed or config.num_microbatches:
+    if (
+        not model.decisions.reads_only_backwards
+        or model.has_router_loss
+        or model.rope.needed
+        or config.num_microbatches
+    ):
         return None
     wholes = [dict(counted(batch)) for batch in batches]
     wholes = to_host(wholes) if all(map(_is_usual, wholes)) else []
     # NEFTune's noise depends on the length, and a hook may keep anything.
     is_watched = any(has_users_hook(part) or hasattr(part, "neftune_noise_alpha") for part in model.module.modules())
     if not all(
-        mesh.world.gather_objects(bool(wholes) and not (is_watched or any(map(_predicts_from_padding, wholes))))
+        mesh.world.all_gather_object(bool(wholes) and not (is_watched or any(map(_predicts_from_padding, wholes))))
     ):
         return None
-    pieces = len(batches) * config.chunks(len(batches), router_loss=False)
-    groups = _Regrouping(mesh, model.module.config.hidden_size, pieces).of(wholes)
+    microbatches = len(batches) * config.chunks(len(batches), router_loss=False)
+    groups = _Rebalancer(mesh, model.module.config.hidden_size, microbatches).of(wholes)
     if groups is None:
         return None
-    if any(WHOLE in batch for batch in batches):
-        groups = list(map(SequenceCollator(dict, mesh.cp.rank, mesh.cp.size), groups))
+    split = model.splitting_collator(dict, stock_loss=any(WHOLE in batch for batch in batches))
+    groups = list(map(split, groups))
     return map_tensors(lambda tensor: to_device(tensor, mesh.device), groups)
 
 
 @dataclass(frozen=True)
-class _Regrouping:
+class _Rebalancer:
     mesh: Mesh
     width: int  # of the model's hidden states
-    pieces: int  # that the window would be cut into as it is
+    microbatches: int  # that the step would have as it is
 
     def of(self, batches: Sequence[Inputs]) -> list[dict[str, Tensor]] | None:
         """On the host. No micro-batch has more tokens than the largest would have had, or else than one row."""
         rows = [row for batch in batches for row in _rows(batch)]
         mine = [len(row) for row in rows], [tuple(batch["input_ids"].shape) for batch in batches]
-        lengths, all_shapes = zip(*self.mesh.data.gather_objects(mine), strict=True)
-        if sum(map(len, lengths)) < self.mesh.data.size:
+        lengths, all_shapes = zip(*self.mesh.dp.all_gather_object(mine), strict=True)
+        if sum(map(len, lengths)) < self.mesh.dp.size:
             return None
         as_given = max(sum(count * self._work(length) for count, length in each) for each in all_shapes)
         homes = self._homes(lengths)
-        loads = [0.0] * self.mesh.data.size
+        loads = [0.0] * self.mesh.dp.size
         for home, length in zip(_flat(homes), _flat(lengths), strict=True):
             loads[home] += self._work(length)
         if max(loads) > _WORTH_IT * as_given:
             return None
         rows = sorted(self._moved(rows, lengths, homes), key=len, reverse=True)
-        chunks = -(-self.pieces // len(batches))
+        chunks = -(-self.microbatches // len(batches))
         most = max(-(-count // chunks) * length for each in all_shapes for count, length in each)
-        if self.mesh.pp.size > 1:  # Many even pieces keep a pipeline full.
-            most = min(most, sum(map(len, rows)) // self.pieces)
+        if self.mesh.pp.size > 1:  # Many even micro-batches keep a pipeline full.
+            most = min(most, sum(map(len, rows)) // self.microbatches)
         groups = [rows[start:stop] for start, stop in pairwise(self._edges([len(row) for row in rows], most))]
         return [_collated(group) for group in self._in_running_order(groups)]
 
@@ -95,7 +101,7 @@ class _Regrouping:
         return homes
 
     def _moved(self, rows: list[Tensor], lengths: Sequence[list[int]], homes: list[list[int]]) -> list[Tensor]:
-        data, width = self.mesh.data, len(_COLUMNS)
+        data, width = self.mesh.dp, len(_COLUMNS)
         if data.size == 1:
             return rows
         leaving = [[row for row, to in zip(rows, homes[data.rank], strict=True) if to == r] for r in range(data.size)]
@@ -104,13 +110,13 @@ class _Regrouping:
         ]
         values = torch.cat([torch.zeros(0, width, dtype=torch.long), *_flat(leaving)]).flatten()
         sizes = [width * sum(map(len, each)) for each in leaving], [width * sum(each) for each in arriving]
-        arrived = trade(to_device(values, self.mesh.device), data, *sizes).cpu()
+        arrived = all_to_all(to_device(values, self.mesh.device), data, *sizes).cpu()
         return list(arrived.view(-1, width).split(_flat(arriving)))
 
     def _edges(self, lengths: list[int], most: int) -> list[int]:
-        """Where to cut rows of falling length, so that padding and overhead cost least."""
+        """Where to split rows of falling length, so that padding and overhead cost least."""
         overhead: float = _OVERHEAD.get(self.mesh.device.type, _ACCELERATOR_OVERHEAD)
-        if self.mesh.shards.size > 1 and self.mesh.pp.size == 1:  # Each would gather and reduce all weights.
+        if self.mesh.fsdp.size > 1 and self.mesh.pp.size == 1:  # Each would gather and reduce all weights.
             overhead = math.fsum(map(self._work, lengths))
         best: list[tuple[float, int]] = [(0, 0)] + [(math.inf, 0)] * len(lengths)
         for start, longest in enumerate(lengths):
@@ -154,14 +160,16 @@ def _rows(batch: Inputs) -> list[Tensor]:
 def _collated(rows: list[Tensor]) -> dict[str, Tensor]:
     """Padding at the end needs no mask, and without one attention takes its fastest kernel."""
     is_masked = not all(row[:, 2].all() for row in rows)
-    fillers = {
+    padding = {
         "input_ids": int(rows[0][-1, 0]),
         "labels": IGNORED_LABEL,
         **({"attention_mask": 0} if is_masked else {}),
     }
     return {
-        name: pad_sequence([row[:, _COLUMNS.index(name)] for row in rows], batch_first=True, padding_value=filler)
-        for name, filler in fillers.items()
+        name: pad_sequence(
+            [row[:, _COLUMNS.index(name)] for row in rows], batch_first=True, padding_value=padding_value
+        )
+        for name, padding_value in padding.items()
     }
 
 

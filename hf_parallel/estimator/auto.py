@@ -43,7 +43,7 @@ def choose_layout(
         raise ValueError("The ranks, the ranks per node, the batch size and the accumulation must each be at least 1.")
     world = Axis(dist.group.WORLD if dist.is_initialized() and dist.get_world_size() == ranks else None)
     mine = device_like(device, min(ranks_per_node, ranks)), ranks_per_node, seq_len
-    devices, nodes, lengths = zip(*world.gather_objects(mine), strict=True)
+    devices, nodes, lengths = zip(*world.all_gather_object(mine), strict=True)
     cluster = Cluster(replace(devices[0], memory=min(each.memory for each in devices)), ranks, min(nodes))
     planner = Planner(model, cluster, Job(max(lengths), autocast, checkpointing))
     ranking = rank_layouts(planner, Batching(per_device_batch, accumulation), check)

@@ -14,21 +14,18 @@ import torch
 from torch import nn
 
 from hf_parallel.distributed.mesh import Axis
-from hf_parallel.distributed.shard_spec import Layout
-from hf_parallel.estimator.op_counter import Meter, Wire, hollow, hollow_copy, storage_of
+from hf_parallel.distributed.shard_spec import ShardSpec
+from hf_parallel.estimator.op_counter import FakeGroup, OpCounter, hollow, hollow_copy, storage_of
 from hf_parallel.modeling.dry_run import example_inputs
-from hf_parallel.modeling.introspection import (
-    around_forward,
-    embedding_of,
-    on_output,
-    stacks_of,
-    tensors_in,
-    without_adapters,
-)
-from hf_parallel.ops.linear import is_kept_as_factors, is_product
+from hf_parallel.modeling.introspection import without_adapters
+from hf_parallel.modeling.structure import ModelStructure, kind_of
+from hf_parallel.ops.linear import is_product
+from hf_parallel.ops.recompute import Recomputation
 from hf_parallel.plans.apply import apply_rules, attach_head
 from hf_parallel.plans.resolve import Rule
 from hf_parallel.tensor_parallel.sequence import SequenceParallel
+from hf_parallel.utils.patching import around_forward, on_output
+from hf_parallel.utils.pytree import tensors_in
 from hf_parallel.utils.rng import seeded
 
 BEFORE, AFTER = "before the blocks", "after the blocks"
@@ -73,20 +70,22 @@ def total(parts: Iterable[Part]) -> Part:
 
 
 @dataclass(frozen=True)
-class Survey:
-    layouts: dict[str, Layout]  # of each parameter
+class BlockProfile:
+    specs: dict[str, ShardSpec]  # of each parameter
     rank: int  # the tensor-parallel rank that holds the most
     parts: dict[str, Part]  # by the name of a block, in the order in which they run; and BEFORE and AFTER
     head: str | None  # the name of its weight, if the loss is computed from it in chunks and so is not in AFTER
 
 
-def survey(model: Any, rules: Mapping[str, Rule], tp_size: int, splits_tokens: bool, job: Job, on_cpu: bool) -> Survey:
+def profile(
+    model: Any, rules: Mapping[str, Rule], tp_size: int, splits_tokens: bool, job: Job, on_cpu: bool
+) -> BlockProfile:
     step = _step(model, job.seq_len, tp_size)
     try:
-        walk = _Walk(model, rules, Wire(0, tp_size), splits_tokens)
-        held = [sum(layout.shard_shape(rank).numel() for layout in walk.layouts.values()) for rank in range(tp_size)]
+        walk = _Walk(model, rules, FakeGroup(0, tp_size), splits_tokens)
+        held = [sum(spec.shard_shape(tp=rank).numel() for spec in walk.specs.values()) for rank in range(tp_size)]
         if fullest := held.index(max(held)):
-            walk = _Walk(model, rules, Wire(fullest, tp_size), splits_tokens)
+            walk = _Walk(model, rules, FakeGroup(fullest, tp_size), splits_tokens)
         while True:
             first, second, third = (walk.run(steps * step, job, on_cpu) for steps in _STEPS)
             grows = any(first[name]["output"] < second[name]["output"] < third[name]["output"] for name in third)
@@ -97,7 +96,7 @@ def survey(model: Any, rules: Mapping[str, Rule], tp_size: int, splits_tokens: b
         cause = f"{type(error).__name__}: {error}"
         raise ValueError(f"{type(model).__name__} cannot be run without its weights ({cause}).") from error
     parts = {name: _extended(first[name], second[name], third[name], job.seq_len / step) for name in third}
-    return Survey(walk.layouts, fullest, parts, walk.head)
+    return BlockProfile(walk.specs, fullest, parts, walk.head)
 
 
 def _step(model: nn.Module, seq_len: int, tp_size: int) -> int:
@@ -127,44 +126,46 @@ def _extended(first: Counter[str], second: Counter[str], third: Counter[str], st
 class _Walk:
     """One tensor-parallel rank's hollow model. Of blocks that are alike, only the first is run."""
 
-    def __init__(self, model: Any, rules: Mapping[str, Rule], wire: Wire, splits_tokens: bool) -> None:
-        self._model = twin = hollow_copy(without_adapters(model)).train()
-        self._wire, axis, stacks = wire, Axis(wire), stacks_of(twin)
+    def __init__(self, model: Any, rules: Mapping[str, Rule], group: FakeGroup, splits_tokens: bool) -> None:
+        self._model = copy = hollow_copy(without_adapters(model)).train()
+        self._group, axis, structure = group, Axis(group), ModelStructure(copy)
+        stacks, names = structure.stacks, structure.names
         self._last_inputs: torch.Tensor | None = None  # of a linear layer, which the next may share
-        self._windows = [(config, vars(config).get("sliding_window")) for config in _configs(twin)]
-        self.reads_text = bool(stacks) and "input_ids" in example_inputs(twin, 1, 1, 1)
-        names = {module: name for name, module in twin.named_modules()}
+        self._windows = [(config, vars(config).get("sliding_window")) for config in _configs(copy)]
+        self.reads_text = bool(stacks) and "input_ids" in example_inputs(copy, 1, 1, 1)
         for module in names:
             vars(module).update(
                 {name: False for name in vars(module) if name.endswith(("_checkpointing", "layerdrop"))}
             )
-        for block in dict.fromkeys(block for stack in stacks for block in stack):
-            around_forward(block, partial(self._run_block, names[block], _kind_of(block, names, rules)))
+        for block in structure.blocks:
+            styles = (type(rules[names[layer]].style) for layer in block.modules() if names[layer] in rules)
+            around_forward(block, partial(self._run_block, names[block], hash((kind_of(block), *styles))))
         if any(adapter.is_prompt_learning for adapter in getattr(model, "peft_config", {}).values()):
-            on_output(twin.get_input_embeddings(), lambda embedded: embedded.requires_grad_())
+            on_output(copy.get_input_embeddings(), lambda embedded: embedded.requires_grad_())
 
-        head = attach_head(twin, rules, axis)
-        for layer in filter(is_product, twin.modules()):
+        head = attach_head(structure, rules, axis)
+        for layer in filter(is_product, copy.modules()):
             around_forward(layer, partial(self._run_product, layer))
         sequence = SequenceParallel(axis) if splits_tokens else None
-        cuts = apply_rules(twin, rules, axis, sequence, stacks[0] if sequence else None).cuts
-        self.layouts, self.head = {}, None
-        for name, parameter in twin.named_parameters():
-            self.layouts[name] = layout = Layout(parameter.shape, parameter.dtype, cuts.get(parameter))
-            parameter.data = hollow(layout.shard_shape(axis.rank), layout.dtype)
-            if head and parameter is getattr(embedding_of(twin, "output"), "weight", None):
-                self.head, head.defers = name, True
+        sharding = apply_rules(structure, rules, axis, sequence)
+        self.specs, self.head, self._recomputation = {}, None, Recomputation()
+        self._recomputation.watch(structure.blocks)
+        for name, parameter in copy.named_parameters():
+            self.specs[name] = spec = sharding.spec_of(parameter)
+            parameter.data = hollow(spec.shard_shape(tp=axis.rank), spec.dtype)
+            if head and parameter is getattr(structure.head, "weight", None):
+                self.head, head.is_lazy = name, True
 
     def run(self, length: int, job: Job, on_cpu: bool) -> dict[str, Counter[str]]:
         for config, window in self._windows:
             _set_present(config, use_cache=False, output_router_logits=False, layerdrop=0)
-            if window and window < job.seq_len:  # It needs a mask only if it cuts.
+            if window and window < job.seq_len:  # It needs a mask only if the window is shorter than the row.
                 _set_present(config, sliding_window=min(window, 2))
-        self._meter = self._wire.meter = meter = Meter(self._model)
-        self._counts: dict[str, Counter[str]] = defaultdict(Counter, {BEFORE: meter.counts, AFTER: Counter()})
+        self._counter = self._group.counter = counter = OpCounter(self._model)
+        self._counts: dict[str, Counter[str]] = defaultdict(Counter, {BEFORE: counter.counts, AFTER: Counter()})
         self._seen: dict[object, tuple[Counter[str], Any]] = {}
         inputs = example_inputs(self._model, 1, length, length)
-        with seeded(0, torch.device("cpu")), meter.running(job.autocast, as_on_cpu=on_cpu):
+        with seeded(0, torch.device("cpu")), counter.running(job.autocast, as_on_cpu=on_cpu):
             output = self._model(**inputs)
         if not self.head and (logits := getattr(output, "logits", None)) is not None:
             # The stock loss holds them in fp32, and their log-softmax.
@@ -172,9 +173,10 @@ class _Walk:
         return self._counts
 
     def _run_product(self, layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        counts, (inputs, *_) = self._meter.counts, tensors_in((args, kwargs))
+        counts, (inputs, *_) = self._counter.counts, tensors_in((args, kwargs))
+        is_remade = self._recomputation.recipe_for(inputs)[0] is not None
         before, output = counts.copy(), forward(*args, **kwargs)
-        for kept, spared in [("casts", "recasts"), *[("kept", "remade")] * is_kept_as_factors(inputs)]:
+        for kept, spared in [("casts", "recasts"), *[("kept", "remade")] * is_remade]:
             counts[kept], counts[spared] = before[kept], counts[spared] + counts[kept] - before[kept]
         if layer.weight.requires_grad and type(output) is torch.Tensor:
             counts["joints"] += output.nbytes + inputs.nbytes * (inputs is not self._last_inputs)
@@ -182,31 +184,17 @@ class _Walk:
         return output
 
     def _run_block(self, name: str, kind: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        meter, (hidden, *others) = self._meter, tensors_in((args, kwargs))
+        counter, (hidden, *others) = self._counter, tensors_in((args, kwargs))
         key = kind, *((tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in (hidden, *others))
         if key not in self._seen:
-            meter.counts, meter.not_owned = Counter(), set(map(storage_of, others)) - {storage_of(hidden)}
+            counter.counts, counter.not_owned = Counter(), set(map(storage_of, others)) - {storage_of(hidden)}
             output = forward(*args, **kwargs)
-            meter.counts["output"] = tensors_in(output)[0].nbytes
-            self._seen[key] = meter.counts, output
+            counter.counts["output"] = tensors_in(output)[0].nbytes
+            self._seen[key] = counter.counts, output
         counts, output = self._seen[key]
         self._counts[name].update(counts)
-        meter.counts, meter.not_owned = self._counts[AFTER], set()
+        counter.counts, counter.not_owned = self._counts[AFTER], set()
         return output
-
-
-def _kind_of(block: nn.Module, names: Mapping[nn.Module, str], rules: Mapping[str, Rule]) -> int:
-    """Equal for blocks that differ only in their number."""
-    traits = [
-        (
-            type(module),
-            type(rules[names[module]].style) if names[module] in rules else None,
-            *((p.shape, p.dtype, p.requires_grad) for p in module.parameters(recurse=False)),
-            *((k, v) for k, v in vars(module).items() if isinstance(v, int | str) and not k.endswith(("idx", "_id"))),
-        )
-        for module in block.modules()
-    ]
-    return hash(tuple(traits))
 
 
 def _configs(model: nn.Module) -> list[Any]:

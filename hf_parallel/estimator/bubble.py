@@ -21,17 +21,17 @@ class Held(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pace:
-    stretch: float  # the window's time over the busiest rank's work
+class Bubble:
+    stretch: float  # the schedule's time over the busiest rank's work
     moments: list[list[dict[int, Held]]]  # for each rank, those at which it may be fullest, by stage
 
 
-def pace(schedule: str, costs: Sequence[Cost], count: int, *, recomputes: bool) -> Pace:
+def bubble(schedule: str, costs: Sequence[Cost], count: int, *, recomputes: bool) -> Bubble:
     pp_size = len(costs) // SCHEDULES[schedule].stages_per_rank
     # The interleaved schedule is another one where the count does not divide into rounds.
     shown = count if schedule == "gpipe" or count % (count // pp_size or 1) else min(count, _STEADY * pp_size)
     waiting, moments = _simulated(schedule, tuple(costs), shown, recomputes)
-    return Pace(1 + waiting * shown / count, moments)
+    return Bubble(1 + waiting * shown / count, moments)
 
 
 @lru_cache(maxsize=256)

@@ -9,13 +9,13 @@ import transformers
 from torch import nn
 
 from hf_parallel.modeling.introspection import parameter_slots
-from hf_parallel.weights.lazy_tensor import Pending
+from hf_parallel.weights.lazy_tensor import LazyTensor
 
 # Some types have several heads. The first here is the one that they are pretrained with.
 _TASKS = ("Seq2SeqLM", "SpeechSeq2Seq", "MaskedLM", "CausalLM", "ImageTextToText", "ImageClassification")
 
 
-def blank_model(config: Any, dtype: torch.dtype, *, lora_rank: int | None = None, trusted: bool = False) -> Any:
+def empty_model(config: Any, dtype: torch.dtype, *, lora_rank: int | None = None, trusted: bool = False) -> Any:
     """`trusted` lets the code that comes with a model run."""
     if lora_rank and not find_spec("peft"):
         raise ValueError("LoRA needs PEFT: pip install peft")
@@ -29,9 +29,9 @@ def blank_model(config: Any, dtype: torch.dtype, *, lora_rank: int | None = None
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"Cannot build a {config.model_type!r} model from its config: {cause}") from error
     model = _with_lora(model, lora_rank) if lora_rank else model
-    blanks = {parameter: _blank(parameter) for parameter in model.parameters()}
+    empties = {parameter: _empty(parameter) for parameter in model.parameters()}
     for owner, slot, parameter in parameter_slots(model):
-        setattr(owner, slot, blanks[parameter])
+        setattr(owner, slot, empties[parameter])
     return model
 
 
@@ -64,10 +64,10 @@ def _make_buffers(model: Any) -> None:
     model.initialize_weights()
 
 
-def _blank(parameter: nn.Parameter) -> torch.Tensor:
-    blank = Pending.of(parameter.shape, parameter.dtype, _unreadable)
-    vars(blank)["_is_param"] = True  # as `nn.Parameter` would mark it, after a `detach` that would read it
-    return blank.requires_grad_(parameter.requires_grad)
+def _empty(parameter: nn.Parameter) -> torch.Tensor:
+    empty = LazyTensor.of(parameter.shape, parameter.dtype, _unreadable)
+    vars(empty)["_is_param"] = True  # as `nn.Parameter` would mark it, after a `detach` that would read it
+    return empty.requires_grad_(parameter.requires_grad)
 
 
 def _unreadable(box: object) -> NoReturn:

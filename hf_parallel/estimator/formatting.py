@@ -37,7 +37,7 @@ def shortage(ranking: Ranking) -> str:
         "LoRA": memory.optimizer > memory.weights,
         "weights in bf16": setting.job.autocast is not None,
         "activation checkpointing": not setting.job.recomputes and sum(memory[:3]) < usable,
-        "a smaller per-device batch": setting.batching.per_device > setting.pieces and sum(memory[:3]) < usable,
+        "a smaller per-device batch": setting.batching.per_device > setting.chunks and sum(memory[:3]) < usable,
         "shorter sequences": memory.peak - memory.activations < usable,
     }
     return (

@@ -40,7 +40,7 @@ class _Load(NamedTuple):
 
 
 def memory_of(setting: Setting, rank: int) -> Memory:
-    share, moments = setting.shares[rank], setting.pace.moments[rank]
+    share, moments = setting.shares[rank], setting.bubble.moments[rank]
     stored = share.sharded(setting.shards) if setting.shards > 1 else share.whole
     # In a pipeline FSDP keeps weights gathered and gradients whole, and reduces once.
     is_gathered = setting.shards > 1 and setting.config.pp_size > 1
@@ -81,7 +81,7 @@ def _in_transit(setting: Setting, share: Share) -> float:
 def _load(setting: Setting, number: int, share: Share) -> _Load:
     stage, config = setting.stages[number], setting.config
     blocks, largest, ends = stage.blocks, stage.largest, stage.ends
-    whole_rows = -(-setting.batching.per_device // setting.pieces)
+    whole_rows = -(-setting.batching.per_device // setting.chunks)
     rows, end_rows = whole_rows * setting.in_blocks, whole_rows * setting.in_ends
     no_scores = config.cp_size > 1  # Its attention keeps none, and needs no mask.
 

@@ -13,8 +13,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hf_parallel.modeling.introspection import map_tensors, tensors_in
-from hf_parallel.ops.lazy_logits import DeferredLogits
+from hf_parallel.ops.lazy_logits import LazyLogits
+from hf_parallel.utils.pytree import map_tensors, tensors_in
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm"}
 _FUSED_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
@@ -32,17 +32,17 @@ def hollow_copy(model: nn.Module) -> Any:
     for module in model.modules():
         memo |= {id(value): OrderedDict() for name, value in vars(module).items() if _holds_hooks(name, value)}
         memo |= {id(vars(module)["forward"]): None} if "forward" in vars(module) else {}
-    twin = copy.deepcopy(model, memo)
-    for module in twin.modules():
+    copied = copy.deepcopy(model, memo)
+    for module in copied.modules():
         vars(module).pop("forward", None)
-    return twin
+    return copied
 
 
 def _holds_hooks(name: str, value: object) -> bool:
     return "_hooks" in name and isinstance(value, OrderedDict)
 
 
-class Meter(TorchDispatchMode):
+class OpCounter(TorchDispatchMode):
     """Adds to `counts`, which the caller may swap. Matrix products are counted, and give zeros."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -65,7 +65,7 @@ class Meter(TorchDispatchMode):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if DeferredLogits in types:
+        if LazyLogits in types:
             return NotImplemented
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         given = tensors_in((args, kwargs))
@@ -125,12 +125,12 @@ class Meter(TorchDispatchMode):
                 self.counts["kept"] += tensor.untyped_storage().nbytes()
 
 
-class Wire(dist.ProcessGroup):
+class FakeGroup(dist.ProcessGroup):
     """One rank of a group that has no others. It counts what a ring would send."""
 
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self.meter: Meter | None = None
+        self.counter: OpCounter | None = None
 
     def allreduce(self, tensors: list[Tensor], options: Any = None) -> Any:  # type: ignore[override]
         return self._count(tensors[0], rounds=2)
@@ -149,10 +149,10 @@ class Wire(dist.ProcessGroup):
     def wait(self) -> None:
         """It also stands for the work that it returns."""
 
-    def _count(self, whole: Tensor, rounds: int) -> "Wire":
-        assert self.meter is not None
+    def _count(self, whole: Tensor, rounds: int) -> "FakeGroup":
+        assert self.counter is not None
         hops = rounds * (self.size() - 1)
-        self.meter.counts.update(sent=hops * whole.nbytes // self.size(), hops=hops)
+        self.counter.counts.update(sent=hops * whole.nbytes // self.size(), hops=hops)
         return self
 
 

@@ -6,19 +6,20 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.config.step_shape import StepShape
 from hf_parallel.distributed.head_sharding import Heads
 from hf_parallel.distributed.head_sharding import Share as HeadShare
-from hf_parallel.estimator.block_profile import Job, Survey, survey
-from hf_parallel.estimator.bubble import pace
+from hf_parallel.estimator.block_profile import BlockProfile, Job, profile
+from hf_parallel.estimator.bubble import bubble
 from hf_parallel.estimator.hardware import Cluster
 from hf_parallel.estimator.memory import Memory, memory_of
 from hf_parallel.estimator.setting import Batching, HeadSize, Setting
 from hf_parallel.estimator.speed import Speed, speed_of
 from hf_parallel.estimator.stages import Owners, Share, Stage, stages_of
-from hf_parallel.modeling.introspection import has_router_loss, without_adapters
+from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.parallelize import validate
-from hf_parallel.parallelize.decide import draw_blueprint
-from hf_parallel.pipeline_parallel.assignment import Cutter, Cutting, Window
+from hf_parallel.parallelize.decide import decide
+from hf_parallel.pipeline_parallel.assignment import StageAssigner, StageAssignment
 from hf_parallel.pipeline_parallel.partition import Cost
 from hf_parallel.plans.resolve import Rule, resolve
 
@@ -49,9 +50,7 @@ class Estimate:
 
     @property
     def global_batch(self) -> int:
-        config, batching = self.config, self.setting.batching
-        replicas = self.setting.cluster.size // (config.tp_size * config.cp_size * config.pp_size)
-        return batching.per_device * batching.accumulation * replicas
+        return self.setting.batching.per_device * self.setting.batching.accumulation * self.setting.dims.size("dp")
 
     @property
     def tokens_per_second(self) -> float:
@@ -65,8 +64,9 @@ class Planner:
         if job.seq_len < 1:
             raise ValueError(f"The sequence length must be at least 1, not {job.seq_len}.")
         self.model, self.cluster, self.job = model, cluster, job
-        self._inner, self._router_loss = without_adapters(model), has_router_loss(without_adapters(model))
-        self._owners = Owners(self._inner)
+        self._structure = ModelStructure(model)
+        self._inner = self._structure.model
+        self._owners = Owners(self._structure)
         self._known: dict[tuple[object, ...], Any] = {}
         weights = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
         if not weights:
@@ -77,26 +77,25 @@ class Planner:
     def estimate(self, config: ParallelConfig, batching: Batching) -> Estimate:
         """Raises the ValueError with which the Trainer would refuse `config`."""
         config.sizes(self.cluster.size)
-        cuts_in_collator = self._check(config)
-        pieces = min(config.chunks(batching.accumulation, router_loss=self._router_loss), batching.per_device)
-        count = pieces * batching.accumulation
+        splits_in_collator = self._check(config)
+        step = StepShape.of(config, self._inner, batching.accumulation, batching.per_device)
+        count = step.microbatches
         if config.pp_size > 1 and config.pp_schedule == "auto":
-            config = replace(
-                config, pp_schedule=self._cutter().cut(config, Window(count, self.job.recomputes)).schedule
-            )
+            assignment = self._assigner().assign(config, replace(step, recomputes=self.job.recomputes))
+            config = replace(config, pp_schedule=assignment.schedule)
         schedule = config.pp_schedule if config.pp_size > 1 else "1f1b"
         rhythm = self._once(
             ("pace", *_pipeline_of(config), count),
-            lambda: pace(schedule, self.costs(config), count, recomputes=self.job.recomputes),
+            lambda: bubble(schedule, self.costs(config), count, recomputes=self.job.recomputes),
         )
         setting = Setting(
-            *(config, self.cluster, self.job, batching, pieces),
+            *(config, self.cluster, self.job, batching, step.chunks),
             stages=self._stages(config),
             shares=self.shares(config),
-            pace=rhythm,
+            bubble=rhythm,
             head=self._head(config),
             heads=self.heads(config.tp_size) if config.cp_size > 1 else None,
-            cuts_in_collator=cuts_in_collator,
+            splits_in_collator=splits_in_collator,
             itemsize=self._itemsize,
             widening=self._widening,
         )
@@ -106,10 +105,10 @@ class Planner:
         """Of each pipeline rank. By default those of the tensor-parallel rank that holds the most."""
 
         def find() -> list[Share]:
-            cutting, found = self._cutting(config), self._survey(config)
+            assignment, found = self._assignment(config), self._profile(config)
             holders = self._once(
                 ("holders", *_pipeline_of(config)),
-                lambda: {name: cutting.holders(name) if cutting else (0,) for name in found.layouts},
+                lambda: {name: assignment.holders(name) if assignment else (0,) for name in found.specs},
             )
             return self._owners.shares(found, found.rank if tp_rank is None else tp_rank, holders)
 
@@ -133,18 +132,18 @@ class Planner:
         return max(heads.shares(tp_size if tp_size <= heads.queries else 1), key=lambda share: share.width)
 
     def _check(self, config: ParallelConfig) -> bool:
-        """The refusals of `draw_blueprint`, with its rehearsals taken apart by axis. Returns `cuts_in_collator`."""
+        """The refusals of `decide`, with its dry runs taken apart by axis. Returns `splits_in_collator`."""
         size, axes = self.cluster.size, tuple(validate.sequence_axes(config))
 
         def check() -> bool:
-            validate.check_model(self.model, replace(config, cp_size=1), size)
-            validate.check_rules(self._inner, self._rules(config), config)
+            validate.check_model(self.model, self._structure, replace(config, cp_size=1), size)
+            validate.check_rules(self._structure, self._rules(config), config)
             alone = ParallelConfig(cp_size=config.cp_size)
             return config.cp_size > 1 and self._once(
-                ("context",), lambda: draw_blueprint(self.model, alone, size, Window(1)).cuts_in_collator
+                ("context",), lambda: decide(self.model, alone, size, StepShape()).splits_in_collator
             )
 
-        others = config.dp_shard_size > 1, (config.num_microbatches or 1) > 1
+        others = config.uses_fsdp, (config.num_microbatches or 1) > 1
         return self._once(("check", config.tp_size, _plan_of(config), axes, others), check)
 
     def _rules(self, config: ParallelConfig) -> dict[str, Rule]:
@@ -153,30 +152,30 @@ class Planner:
         key = "rules", config.tp_size, _plan_of(config)
         return self._once(key, lambda: resolve(self._inner, config.plan or {}, config.tp_size))
 
-    def _survey(self, config: ParallelConfig) -> Survey:
+    def _profile(self, config: ParallelConfig) -> BlockProfile:
         tp_size, splits, on_cpu = config.tp_size, config.splits_tokens, self.cluster.device.is_cpu
-        key = "survey", *_tensor_of(config)
-        return self._once(key, lambda: survey(self.model, self._rules(config), tp_size, splits, self.job, on_cpu))
+        key = "profile", *_tensor_of(config)
+        return self._once(key, lambda: profile(self.model, self._rules(config), tp_size, splits, self.job, on_cpu))
 
-    def _cutter(self) -> Cutter:
-        return self._once(("cutter",), lambda: Cutter(self._inner))
+    def _assigner(self) -> StageAssigner:
+        return self._once(("cutter",), lambda: StageAssigner(self._structure))
 
-    def _cutting(self, config: ParallelConfig) -> Cutting | None:
+    def _assignment(self, config: ParallelConfig) -> StageAssignment | None:
         if config.pp_size == 1:
             return None
-        return self._once(("cutting", *_pipeline_of(config)), lambda: self._cutter().cut(config, Window(1)))
+        return self._once(("assignment", *_pipeline_of(config)), lambda: self._assigner().assign(config, StepShape()))
 
     def _stages(self, config: ParallelConfig) -> list[Stage]:
         key = "stages", *_tensor_of(config), *_pipeline_of(config)
-        return self._once(key, lambda: stages_of(self._survey(config), self._cutting(config)))
+        return self._once(key, lambda: stages_of(self._profile(config), self._assignment(config)))
 
     def _head(self, config: ParallelConfig) -> HeadSize | None:
-        found = self._survey(config)
+        found = self._profile(config)
         if found.head is None:
             return None
-        layout = found.layouts[found.head]
-        rows, features = layout.shard_shape(found.rank)
-        return HeadSize(rows, features, layout.dtype, found.head in self._owners.trained)
+        spec = found.specs[found.head]
+        rows, features = spec.shard_shape(tp=found.rank)
+        return HeadSize(rows, features, spec.dtype, found.head in self._owners.trained)
 
     def _once(self, key: tuple[object, ...], find: Callable[[], T]) -> T:
         """A refusal is remembered too."""

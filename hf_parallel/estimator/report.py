@@ -83,7 +83,7 @@ def _entry(estimate: Estimate) -> dict[str, Any]:
         "blocks_by_stage": [stage.count for stage in setting.stages],
         "memory": estimate.fullest._asdict(),
         "memory_by_pipeline_rank": [memory._asdict() for memory in estimate.memory],
-        "idle_share": speed.idle,
+        "idle_share": speed.bubble,
         "traffic": {axis: round(sent) for axis, sent in speed.traffic._asdict().items()},
         "step_seconds": speed.seconds,
         "tokens_per_second": estimate.tokens_per_second,
@@ -92,12 +92,12 @@ def _entry(estimate: Estimate) -> dict[str, Any]:
 
 def _ranked(fitting: Sequence[Estimate], top: int) -> str:
     unit = _unit_for(fitting[0])
-    header = ["step, s", "tokens/s", "idle", "traffic", *Memory._fields, "batch x acc", "layout"]
+    header = ["step, s", "tokens/s", "bubble", "traffic", *Memory._fields, "batch x acc", "layout"]
     rows = [
         [
             f"{estimate.speed.seconds:,.3f}",
             f"{estimate.tokens_per_second:,.0f}",
-            f"{estimate.speed.idle:.0%}",
+            f"{estimate.speed.bubble:.0%}",
             *_in(unit, [sum(estimate.speed.traffic), *estimate.fullest]),
             f"{estimate.setting.batching.per_device} x {estimate.setting.batching.accumulation}",
             spec_of(estimate.config),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 
 from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.distributed.parallel_dims import ParallelDims
 from hf_parallel.estimator.planner import Estimate, Planner
 from hf_parallel.estimator.setting import Batching
 from hf_parallel.pipeline_parallel.assignment import CANDIDATES
@@ -23,7 +24,7 @@ class Ranking:
 
 
 def rank_layouts(planner: Planner, batch: int | Batching, check: Check | None = None) -> Ranking:
-    """`batch` is the global batch, to be cut as suits each layout; or what each replica takes, whatever the layout."""
+    """`batch` is the global batch, to be split as suits each layout; or what each replica takes in any layout."""
     ranking = Ranking()
     for mesh in meshes(planner.cluster.size):
         try:
@@ -85,7 +86,7 @@ def _variants(mesh: ParallelConfig, planner: Planner) -> Iterator[ParallelConfig
 
 
 def _batchings(mesh: ParallelConfig, devices: int, global_batch: int) -> list[Batching]:
-    rows, spare = divmod(global_batch, devices // (mesh.tp_size * mesh.cp_size * mesh.pp_size))
+    rows, spare = divmod(global_batch, ParallelDims.of(mesh, devices).size("dp"))
     if spare:
         raise ValueError(f"A global batch of {global_batch} does not divide among the data-parallel ranks.")
     return [Batching(size, rows // size) for size in _divisors(rows)]
@@ -95,9 +96,9 @@ def _best_of(batchings: list[Batching], config: ParallelConfig, planner: Planner
     """Larger micro-batches are tried while they fit, and until they are slower."""
     best = planner.estimate(config, batchings[0])
     for batching in batchings[1:] if best.fits else ():
-        # Each batch is one micro-batch, which a pipeline must be told if the window is short.
-        would_cut = config.chunks(batching.accumulation, router_loss=False) > 1
-        estimate = planner.estimate(replace(config, num_microbatches=1) if would_cut else config, batching)
+        # Each batch is one micro-batch, which a pipeline must be told if there are few accumulation steps.
+        would_split = config.chunks(batching.accumulation, router_loss=False) > 1
+        estimate = planner.estimate(replace(config, num_microbatches=1) if would_split else config, batching)
         if not estimate.fits or estimate.speed.seconds > best.speed.seconds:
             break
         best = estimate if _is_faster(estimate, best) else best

@@ -8,8 +8,9 @@ import torch
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.context_parallel.load_balance import shard_length
 from hf_parallel.distributed.head_sharding import Share as HeadShare
+from hf_parallel.distributed.parallel_dims import ParallelDims
 from hf_parallel.estimator.block_profile import Job
-from hf_parallel.estimator.bubble import Pace
+from hf_parallel.estimator.bubble import Bubble
 from hf_parallel.estimator.hardware import Cluster
 from hf_parallel.estimator.stages import Share, Stage
 
@@ -40,25 +41,29 @@ class Setting:
     cluster: Cluster
     job: Job
     batching: Batching
-    pieces: int  # micro-batches that each batch is cut into
+    chunks: int  # micro-batches that each batch is split into
     stages: list[Stage]
     shares: list[Share]  # of each pipeline rank
-    pace: Pace
+    bubble: Bubble
     head: HeadSize | None
     heads: HeadShare | None  # of attention, on this tensor-parallel rank
-    cuts_in_collator: bool
+    splits_in_collator: bool
     itemsize: int  # in which products are computed
     widening: int  # 2 if gradients have 16 bits, as ranks sum them in 32
 
     @cached_property
     def count(self) -> int:
         """Of micro-batches in a step."""
-        return self.pieces * self.batching.accumulation
+        return self.chunks * self.batching.accumulation
+
+    @cached_property
+    def dims(self) -> ParallelDims:
+        return ParallelDims.of(self.config, self.cluster.size)
 
     @cached_property
     def shards(self) -> int:
         """The ranks over which FSDP spreads a weight."""
-        return self.config.dp_shard_size * self.config.cp_size if self.config.dp_shard_size > 1 else 1
+        return self.dims.size("fsdp")
 
     @cached_property
     def in_blocks(self) -> float:
@@ -68,7 +73,7 @@ class Setting:
 
     @cached_property
     def in_ends(self) -> float:
-        return self.in_blocks if self.cuts_in_collator else 1
+        return self.in_blocks if self.splits_in_collator else 1
 
     def head_of(self, stage: int) -> HeadSize | None:
         return self.head if stage == len(self.stages) - 1 else None

@@ -27,7 +27,7 @@ class Traffic(NamedTuple):
 
 class Speed(NamedTuple):
     seconds: float
-    idle: float  # the share of the window in which a pipeline rank waits for the others, on average
+    bubble: float  # the share of a step in which a pipeline rank waits for the others, on average
     traffic: Traffic  # of the rank that sends most
 
 
@@ -51,8 +51,8 @@ def speed_of(setting: Setting) -> Speed:
         busy[rank] = _together(setting, busy[rank], during.seconds)
         after.append(at_the_end.seconds + _UPDATE_PASSES * share.whole.trained / setting.shards / device.memory_rate)
         sent[rank][3] = during.sent + at_the_end.sent
-    window = max(busy) * setting.pace.stretch
-    return Speed(window + max(after), 1 - sum(busy) / len(busy) / window, Traffic(*max(sent, key=sum)))
+    passes_time = max(busy) * setting.bubble.stretch
+    return Speed(passes_time + max(after), 1 - sum(busy) / len(busy) / passes_time, Traffic(*max(sent, key=sum)))
 
 
 def _together(setting: Setting, first: float, second: float) -> float:
@@ -61,7 +61,7 @@ def _together(setting: Setting, first: float, second: float) -> float:
 
 
 def _rows(setting: Setting) -> float:
-    return setting.batching.per_device / setting.pieces
+    return setting.batching.per_device / setting.chunks
 
 
 def _flop_rate(setting: Setting) -> float:
@@ -69,7 +69,7 @@ def _flop_rate(setting: Setting) -> float:
 
 
 def _moved(setting: Setting, share: Share) -> float:
-    """The bytes of weights and gradients that a window reads and writes, however short its micro-batches are."""
+    """The bytes of weights and gradients that a step reads and writes, however short its micro-batches are."""
     whole, count = share.whole, setting.count
     reshards = setting.shards > 1 and setting.config.pp_size == 1
     accumulated = (count - 1) * _ACCUMULATION_PASSES * whole.trained / (setting.shards if reshards else 1)
@@ -149,7 +149,7 @@ def _data(setting: Setting, share: Share) -> tuple[_Transfer, _Transfer]:
     """What is sent beside the passes, and what after them."""
     config, cluster, shards = setting.config, setting.cluster, setting.shards
     replica = cluster.size // config.pp_size
-    copies = replica // config.tp_size // shards
+    copies = setting.dims.size("replicate")
     gradients = setting.widening * share.whole.trained
     trained = gradients / shards
     last = [

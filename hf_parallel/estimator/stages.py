@@ -1,4 +1,4 @@
-"""A survey, gathered by pipeline stage, and the weights that each rank holds."""
+"""A profile, gathered by pipeline stage, and the weights that each rank holds."""
 
 import math
 from collections.abc import Mapping
@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from hf_parallel.estimator.block_profile import AFTER, BEFORE, Part, Survey, total
-from hf_parallel.modeling.introspection import stacks_of
-from hf_parallel.pipeline_parallel.assignment import Cutting
+from hf_parallel.estimator.block_profile import AFTER, BEFORE, BlockProfile, Part, total
+from hf_parallel.modeling.structure import ModelStructure
+from hf_parallel.pipeline_parallel.assignment import StageAssignment
 
 
 @dataclass(frozen=True)
@@ -23,17 +23,17 @@ class Stage:
     boundary: float  # bytes of a row between two blocks
 
 
-def stages_of(survey: Survey, cutting: Cutting | None) -> list[Stage]:
-    parts = survey.parts
-    if cutting:
-        names = [[cutting.flow.blocks[place].name for place in places] for places in cutting.stages]
+def stages_of(profile: BlockProfile, assignment: StageAssignment | None) -> list[Stage]:
+    parts = profile.parts
+    if assignment:
+        names = [[assignment.flow.blocks[place].name for place in places] for places in assignment.stages]
     else:
         names = [[name for name in parts if name not in (BEFORE, AFTER)]]
     stages = []
     for number, members in enumerate(names):
         blocks = [parts.get(name, Part()) for name in members] or [Part()]
         ends = total([Part(), *[parts[BEFORE]] * (number == 0), *[parts[AFTER]] * (number == len(names) - 1)])
-        rank, largest = cutting.ranks[number] if cutting else 0, Part(*map(max, zip(*blocks, strict=True)))
+        rank, largest = assignment.ranks[number] if assignment else 0, Part(*map(max, zip(*blocks, strict=True)))
         stages.append(Stage(rank, total(blocks), len(members), largest, ends, blocks[-1].output))
     return stages
 
@@ -53,7 +53,7 @@ class Share:
     block: Bytes  # of the largest block
     largest: int  # bytes of the largest trained parameter
     tied: int  # trained bytes that another pipeline rank holds too
-    by_rows: dict[int, Bytes]  # by the length of the first dimension, along which FSDP cuts
+    by_rows: dict[int, Bytes]  # by the length of the first dimension, along which FSDP shards
 
     def sharded(self, shards: int) -> Bytes:
         """FSDP pads every shard to the first one's size."""
@@ -64,21 +64,23 @@ class Share:
 class Owners:
     """Which block each parameter lies in, and whether it is trained."""
 
-    def __init__(self, model: nn.Module) -> None:
-        blocks = {p: block for stack in stacks_of(model) for block in stack for p in block.parameters()}
+    def __init__(self, structure: ModelStructure) -> None:
+        model, blocks = structure.model, {p: block for block in structure.blocks for p in block.parameters()}
         self.blocks = {name: blocks.get(parameter) for name, parameter in model.named_parameters()}
         self.trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
 
-    def shares(self, survey: Survey, tp_rank: int, holders: Mapping[str, tuple[int, ...]]) -> list[Share]:
+    def shares(self, profile: BlockProfile, tp_rank: int, holders: Mapping[str, tuple[int, ...]]) -> list[Share]:
         """`holders` gives the pipeline ranks of each parameter."""
         shapes: list[dict[str, torch.Size]] = [{} for _ in range(1 + max(map(max, holders.values())))]
-        for name, layout in survey.layouts.items():
+        for name, spec in profile.specs.items():
             for rank in holders[name]:
-                shapes[rank][name] = layout.shard_shape(tp_rank)
-        return [self._share(survey, mine, holders) for mine in shapes]
+                shapes[rank][name] = spec.shard_shape(tp=tp_rank)
+        return [self._share(profile, mine, holders) for mine in shapes]
 
-    def _share(self, survey: Survey, shapes: dict[str, torch.Size], holders: Mapping[str, tuple[int, ...]]) -> Share:
-        sizes = {name: math.prod(shape) * survey.layouts[name].dtype.itemsize for name, shape in shapes.items()}
+    def _share(
+        self, profile: BlockProfile, shapes: dict[str, torch.Size], holders: Mapping[str, tuple[int, ...]]
+    ) -> Share:
+        sizes = {name: math.prod(shape) * profile.specs[name].dtype.itemsize for name, shape in shapes.items()}
         trained = {name: size for name, size in sizes.items() if name in self.trained}
         by_block: dict[nn.Module | None, Bytes] = {}
         by_rows: dict[int, Bytes] = {}

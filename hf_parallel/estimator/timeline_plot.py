@@ -40,8 +40,8 @@ def draw_timeline(planner: Planner, estimate: Estimate, path: Path) -> None:
         axes.broken_barh(spans, (rank - 0.4, 0.8), facecolors=colour, edgecolors="white", linewidths=min(8 / count, 1))
 
     axes.set(xlim=(0, 100), ylim=(config.pp_size - 0.5, -0.5), yticks=range(config.pp_size), ylabel="pipeline rank")
-    axes.set_xlabel("% of the window, estimated" + "; darker is a rank's second stage" * any(key[2] for key in bars))
-    axes.set_title(f"{spec_of(config)}: {count} micro-batches, {estimate.speed.idle:.0%} idle", fontsize=10)
+    axes.set_xlabel("% of the step, estimated" + "; darker is a rank's second stage" * any(key[2] for key in bars))
+    axes.set_title(f"{spec_of(config)}: {count} micro-batches, {estimate.speed.bubble:.0%} bubble", fontsize=10)
     legend = [Patch(color=_KINDS[kind][1], label=_KINDS[kind][0]) for kind in _KINDS if any(kind in k for k in bars)]
     figure.legend(handles=legend, loc="outside right center", frameon=False, fontsize=8)
     figure.savefig(path, dpi=100)

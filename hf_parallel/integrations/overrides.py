@@ -12,7 +12,7 @@ from weakref import WeakSet
 import transformers
 from torch import Tensor
 
-from hf_parallel.engine.step import Stepper
+from hf_parallel.engine.step import Engine
 
 Stock = Callable[..., Any]
 Override = TypeVar("Override", bound=Callable[..., Any])
@@ -26,11 +26,11 @@ class Notes:
     """What the overrides keep about one trainer, as its `_parallel_notes`."""
 
     given: Mapping[str, Any]  # to `Trainer.__init__`
-    stepper: Stepper | None = None
-    loaded: list[Any] = field(default_factory=list)  # the batches of the accumulation window, as the loader gave them
+    engine: Engine | None = None
+    loaded: list[Any] = field(default_factory=list)  # the batches of this step, as the loader gave them
     place: int = 0  # among those, of the one that is being trained on
     collected: list[Any] = field(default_factory=list)  # by `training_step`, and not run yet
-    window_was_run: bool = False
+    step_was_run: bool = False
     # While a micro-batch is evaluated, the items of its global batch.
     predicting: tuple[Tensor | None] | None = None
     evaluated_rows: int = 0

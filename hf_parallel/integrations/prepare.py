@@ -9,10 +9,9 @@ from torch.optim import Optimizer
 
 from hf_parallel.checkpoint.hf_export import save_pretrained_collectively
 from hf_parallel.config.parallel_config import ParallelConfig
-from hf_parallel.engine.grad_norm import refuse_clipping_by_shares
+from hf_parallel.config.step_shape import StepShape
 from hf_parallel.parallelize.generate import allow_direct_calls
 from hf_parallel.parallelize.model import ParallelModel
-from hf_parallel.pipeline_parallel.assignment import Window
 from hf_parallel.verify.preflight import check_if_untested
 
 _PREPARED = "_hf_parallel"  # the attribute under which a model remembers what it was turned into
@@ -25,7 +24,7 @@ def prepared(model: Any) -> ParallelModel | None:
 def check_unsharded_or_same(model: Any, config: ParallelConfig | None) -> None:
     if (earlier := prepared(model)) and earlier.config != config:
         raise ValueError(
-            f"This model is sharded already, as {earlier.mesh}. "
+            f"This model is sharded already, as {earlier.mesh.dims}. "
             "Use the same plugin, or save the model and load it again."
         )
 
@@ -35,18 +34,17 @@ def prepare_model(
     config: ParallelConfig,
     device: torch.device,
     timeout: timedelta,
-    window: Window,
+    step: StepShape,
     optimizer: Optimizer | None = None,
 ) -> ParallelModel:
     check_unsharded_or_same(model, config)
     if dist.group.WORLD is not None:
         dist.group.WORLD.set_timeout(timeout)
     if (parallel := prepared(model)) is None:
-        check_if_untested(model, config, device, timeout, window)
-        parallel = ParallelModel(model, config, device, timeout, window, optimizer)
+        check_if_untested(model, config, device, timeout, step)
+        parallel = ParallelModel(model, config, device, timeout, step, optimizer)
         save_pretrained_collectively(parallel.weights)
         allow_direct_calls(parallel)
-        refuse_clipping_by_shares(parallel.weights)
         setattr(model, _PREPARED, parallel)
     if parallel.module is not model:
         raise ValueError(

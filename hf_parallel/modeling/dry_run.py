@@ -1,9 +1,9 @@
-"""Running a model on made-up inputs and weights, to see what its own `forward` does before any weight is read."""
+"""Running a model on fake inputs and weights, to see what its own `forward` does before any weight is read."""
 
 import inspect
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -14,24 +14,21 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from hf_parallel.modeling.introspection import (
-    changes_in_place,
-    function_name,
-    is_recording_hook,
-    map_tensors,
-    temporarily,
-)
+from hf_parallel.modeling.router_logits import is_recording_hook
+from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.pytree import map_tensors
 from hf_parallel.utils.rng import mix, seeded
+from hf_parallel.utils.torch_function import changes_in_place, function_name
 
 # Called in place of a block's `forward`, with the block, that method, and its arguments.
 Watcher = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
-class EndOfRehearsal(Exception):
+class EndOfDryRun(Exception):
     """For a watcher that has seen enough."""
 
 
-class MadeUpWeights(TorchFunctionMode):
+class FakeWeights(TorchFunctionMode):
     """Swaps each parameter for random fp32 values that take no memory. Products with them have low rank."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -63,12 +60,12 @@ class MadeUpWeights(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def rehearse(
+def dry_run(
     model: nn.Module,
     inputs: Mapping[str, Any],
-    weights: MadeUpWeights,
-    blocks: list[nn.Module],
-    watcher: Watcher,
+    weights: FakeWeights,
+    blocks: Sequence[nn.Module] = (),
+    watcher: Watcher | None = None,
     *,
     training: bool = False,
 ) -> Any:
@@ -86,7 +83,7 @@ def rehearse(
                 module.forward = module.get_submodule("base_layer").__call__
         for block in blocks:
             block.forward = partial(_watched, watcher, block, block.forward)
-        with suppress(EndOfRehearsal), torch.no_grad(), seeded(0, torch.device("cpu")), weights:
+        with suppress(EndOfDryRun), torch.no_grad(), seeded(0, torch.device("cpu")), weights:
             return model(**inputs)
 
 
@@ -123,7 +120,7 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype)
 
 
-def _watched(watcher: Watcher, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _watched(watcher: Any, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return watcher(block, forward, args, kwargs)
 
 

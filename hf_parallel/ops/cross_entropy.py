@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hf_parallel.distributed.collectives import join
+from hf_parallel.distributed.collectives import all_gather, refuse_second_order
 from hf_parallel.distributed.mesh import Axis
-from hf_parallel.modeling.introspection import refuse_second_order
-from hf_parallel.ops.linear import Accumulator
+from hf_parallel.ops.linear import GradAccumulator
 from hf_parallel.ops.onednn import add_outer_products, spare_tokens, times
 
 # The most logits in one chunk. A GPU needs large chunks to stay busy; on a CPU they only cost memory.
 _CHUNK_LOGITS = {"cpu": 2**24}
 _ACCELERATOR_CHUNK_LOGITS = 2**27
 _FEWEST_CHUNK_TOKENS = 128
-Accumulation = tuple[Accumulator, Tensor]  # what adds to the gradient of the head's weight, and that parameter
+Accumulation = tuple[GradAccumulator, Tensor]  # what adds to the gradient of the head's weight, and that parameter
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Logits:
         """All logits, on every rank."""
         bias = None if self.bias is None else self.bias.to(self.dtype)
         mine = self._finish(functional.linear(self.hidden.to(self.dtype), self.weight.to(self.dtype), bias))
-        return join(mine, self.axis, -1, [len(span) for span in self.spans])
+        return all_gather(mine, self.axis, -1, [len(span) for span in self.spans])
 
     def summed_cross_entropy(self, targets: Tensor, ignore_index: int) -> Tensor:
         """Never holds more than a chunk of logits, and computes none for ignored targets."""
@@ -108,7 +107,7 @@ class Logits:
         return spare_tokens(tokens, self.weight) if self.axis.size == 1 else 0
 
     def _chunks(self, tokens: int) -> Iterator[slice]:
-        # Every rank must cut alike, so the widest shard decides.
+        # Every rank must split alike, so the widest shard decides.
         most = _CHUNK_LOGITS.get(self.hidden.device.type, _ACCELERATOR_CHUNK_LOGITS) // len(self.spans[0])
         size = max(_FEWEST_CHUNK_TOKENS, min(most, -(-tokens // 4)))
         size += self._spare(size)
@@ -130,7 +129,7 @@ class Logits:
         is_kept = finished.grad_fn is not None and logits.dtype == finished.dtype  # as a tanh keeps its output
         logs = torch.log_softmax(logits, -1, out=None if is_kept else logits)
         parts = torch.stack([largest, -logs.amax(-1), target_logit])
-        all_largest, log_sums, target_logits = self.axis.stack(parts).unbind(1)
+        all_largest, log_sums, target_logits = self.axis.all_gather(parts).unbind(1)
         top = all_largest.amax(0)
         masses = all_largest - top + log_sums
         loss = (top - target_logits.sum(0) + masses.logsumexp(0)).where(targets >= 0, 0).sum()

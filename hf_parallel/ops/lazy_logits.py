@@ -1,6 +1,6 @@
 """Logits that are computed only if someone looks at them.
 
-The head returns a `DeferredLogits`, and the model's own `forward` goes on with it. Scaling, capping, reshaping and
+The head returns a `LazyLogits`, and the model's own `forward` goes on with it. Scaling, capping, reshaping and
 shifting are noted down, and `cross_entropy` runs in chunks. Any other use computes the real tensor.
 """
 
@@ -13,14 +13,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hf_parallel.modeling.introspection import METADATA, function_name, map_tensors
 from hf_parallel.ops.cross_entropy import Logits
+from hf_parallel.utils.pytree import map_tensors
+from hf_parallel.utils.torch_function import METADATA, function_name
 
 _ELEMENTWISE = {"float", "contiguous", "tanh", "mul", "__rmul__", "div", "to"}
 _RESHAPES = {"view", "reshape", "flatten"}
 
 
-class DeferredLogits(Tensor):
+class LazyLogits(Tensor):
     _recipe: Logits
     _real: Callable[[], Tensor]
     _sources: tuple[Tensor, ...]
@@ -32,7 +33,7 @@ class DeferredLogits(Tensor):
         # Aliases, so that `_Shell` finds the gradient through the head alone, even if its weight is tied.
         hidden, weight, bias = (source.view_as(source) for source in (recipe.hidden, recipe.weight, bias))
         recipe = replace(recipe, hidden=hidden, weight=weight, bias=None if recipe.bias is None else bias)
-        return _deferred(recipe, recipe.dtype, recipe.compute, [], (hidden, weight, bias))
+        return _lazy(recipe, recipe.dtype, recipe.compute, [], (hidden, weight, bias))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -41,7 +42,7 @@ class DeferredLogits(Tensor):
         if name in METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if args and isinstance(first := args[0], DeferredLogits) and not first._looked_at:
+        if args and isinstance(first := args[0], LazyLogits) and not first._looked_at:
             result = first._without_computing(name, func, args[1:], kwargs)
             if result is not None:
                 return result
@@ -78,7 +79,7 @@ class DeferredLogits(Tensor):
             recipe = replace(recipe, hidden=step(recipe.hidden))
         else:
             return None
-        return _deferred(recipe, dtype, lambda: step(real()), self._looked_at, self._sources)
+        return _lazy(recipe, dtype, lambda: step(real()), self._looked_at, self._sources)
 
     def _cross_entropy(
         self, target: Tensor, *, ignore_index: int, reduction: str, label_smoothing: float, **rarer: Any
@@ -91,13 +92,13 @@ class DeferredLogits(Tensor):
 
 
 def computed(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, DeferredLogits):
+    if not isinstance(tensor, LazyLogits):
         return tensor
     tensor._looked_at[:] = [True]
     return tensor._real()
 
 
-def _deferred(
+def _lazy(
     recipe: Logits,
     dtype: torch.dtype,
     compute: Callable[[], Tensor],
@@ -117,14 +118,14 @@ def _deferred(
 
 
 class _Shell(torch.autograd.Function):
-    """A custom autograd function gets deferred logits without our hearing of it. Its gradient comes back here."""
+    """A custom autograd function gets lazy logits without our hearing of it. Its gradient comes back here."""
 
     @staticmethod
     def forward(
         ctx: Any, shape: torch.Size, dtype: torch.dtype, real: Callable[[], Tensor], *sources: Tensor
     ) -> Tensor:
         ctx.real, ctx.sources = real, sources
-        return Tensor._make_wrapper_subclass(DeferredLogits, shape, dtype=dtype, device=sources[0].device)
+        return Tensor._make_wrapper_subclass(LazyLogits, shape, dtype=dtype, device=sources[0].device)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,9 +1,10 @@
 """Adding the gradient of a weight to the one that is there, inside the matrix product that computes it.
 
 Autograd would make each micro-batch's gradient as a new tensor, and add that. Since we compute these products
-ourselves, a zero-bubble schedule can also put them off until its rank would idle.
+ourselves, a zero-bubble schedule can also put them off until its rank would wait in the pipeline bubble.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,19 +15,23 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from hf_parallel.modeling.introspection import around_forward, temporarily
 from hf_parallel.ops.onednn import add_outer_products, outer_products, prefers_onednn, times
+from hf_parallel.ops.recompute import Recomputation
+from hf_parallel.utils.patching import around_forward, temporarily
 
 Work = Callable[[], None]
 
 
-class Accumulator:
+class GradAccumulator:
     """Outside `training()` every layer runs as it always did."""
 
     def __init__(self, model: nn.Module) -> None:
         self._is_training = False
         self._is_ours = False  # whether a backward pass is the step's, and not one that a loss runs for its own ends
         self._postponed: list[Work] | None = None
+        self.postponed = Counter[Tensor]()  # the products that each weight's gradient still lacks
+        self.on_added: Work = lambda: None  # called after each of those
+        self.recomputation = Recomputation()
         for layer in model.modules():
             if is_product(layer) and "forward" not in vars(layer):
                 around_forward(layer, partial(self._linear, layer))
@@ -69,7 +74,8 @@ class Accumulator:
         if self._postponed is None:
             _add_product(weight, left, right)
         else:
-            self._postponed.append(partial(_add_product, weight, left.detach(), right.detach()))
+            self.postponed[weight] += 1
+            self._postponed.append(partial(self._add_postponed, weight, left.detach(), right.detach()))
         return None
 
     def add(self, weight: Tensor, gradient: Tensor) -> Tensor | None:
@@ -87,6 +93,11 @@ class Accumulator:
         weight.grad.index_add_(0, ids, rows)
         return None
 
+    def _add_postponed(self, weight: Tensor, left: Tensor, right: Tensor) -> None:
+        _add_product(weight, left, right)
+        self.postponed[weight] -= 1
+        self.on_added()
+
     def _linear(self, layer: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         if torch.compiler.is_compiling() or not _is_plain(args, kwargs):
             return forward(*args, **kwargs)
@@ -95,14 +106,14 @@ class Accumulator:
         frozen_too = is_mixed or (type(layer.weight) is nn.Parameter and prefers_onednn(layer.weight))
         if not self.takes(layer.weight, frozen_too=frozen_too):
             return forward(inputs)
-        maker = inputs.grad_fn if is_kept_as_factors(inputs) and _can_be_read_early(inputs.grad_fn) else None
+        recipe, sources = self.recomputation.recipe_for(inputs) if layer.weight.requires_grad else (None, ())
         if is_mixed:
             dtype = torch.get_autocast_dtype(device)
             inputs, bias = inputs.to(dtype), None if bias is None else bias.to(dtype)
         elif inputs.dtype != layer.weight.dtype:
             return forward(inputs)  # for its error
         rows = inputs.reshape(-1, inputs.shape[-1])
-        output = _Product.apply(rows, layer.weight, bias, type(layer) is Conv1D, maker, self)
+        output = _Product.apply(rows, layer.weight, bias, type(layer) is Conv1D, self, recipe, sources)
         return output.view(*inputs.shape[:-1], output.shape[-1])
 
     def _embedding(self, layer: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
@@ -116,28 +127,14 @@ class Accumulator:
 
 
 def is_product(layer: nn.Module) -> bool:
-    """Whether it is a layer whose matrix product an `Accumulator` takes over."""
+    """Whether it is a layer whose matrix product an `GradAccumulator` takes over."""
     return type(layer) in (nn.Linear, Conv1D)
 
 
-def is_kept_as_factors(tensor: Tensor) -> bool:
-    """Whether it is `a * b`, of which autograd keeps both anyway: the output of an RMS norm, or of a gate."""
-    maker = tensor.grad_fn
-    is_a_product = maker is not None and maker.name() == "MulBackward0" and tensor._version == 0
-    return is_a_product and all(source is not None for source, _ in maker.next_functions)  # type: ignore[union-attr]
-
-
 def only_accumulates(layer: nn.Module) -> bool:
-    """Whether an `Accumulator` is all that stands around the layer's own `forward`."""
+    """Whether an `GradAccumulator` is all that stands around the layer's own `forward`."""
     wrapper = getattr(getattr(layer.forward, "func", None), "func", None)
-    return isinstance(getattr(wrapper, "__self__", None), Accumulator)
-
-
-def _can_be_read_early(maker: Any) -> bool:
-    """Under checkpointing a saved tensor may be read only once, and FSDP frees a block's weights until its turn."""
-    if maker._raw_saved_self.unpack_hook is not None:
-        return False
-    return all(factor.untyped_storage().nbytes() for factor in (maker._saved_self, maker._saved_other))
+    return isinstance(getattr(wrapper, "__self__", None), GradAccumulator)
 
 
 def _is_plain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -155,40 +152,36 @@ def _add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class _Product(torch.autograd.Function):
-    """Keeps no 16-bit copy of the weight, and no inputs that their `maker` can give again for one multiplication."""
+    """Keeps no 16-bit copy of the weight, and no inputs that a `recipe` can give again from its `sources`."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        inputs: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        transposed: bool,
-        maker: Any,
-        accumulator: Accumulator,
-    ) -> Tensor:
-        ctx.save_for_backward(inputs if weight.requires_grad and maker is None else None, weight)
-        ctx.parameter, ctx.transposed, ctx.maker, ctx.accumulator = weight, transposed, maker, accumulator
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+        transposed, ctx.accumulator, ctx.recipe, sources = options
+        ctx.save_for_backward(weight, *sources if ctx.recipe else [inputs] * weight.requires_grad)
+        ctx.parameter, ctx.transposed = weight, transposed
+        if ctx.recipe:
+            ctx.recipe.users += 1
         return times(inputs, (weight if transposed else weight.T).to(inputs.dtype), bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight = ctx.saved_tensors
+        weight, *kept = ctx.saved_tensors
         wants_inputs, wants_weight, wants_bias, *_ = ctx.needs_input_grad
         to_inputs = to_weight = None
         if wants_inputs:
             to_inputs = times(gradient, (weight.T if ctx.transposed else weight).to(gradient.dtype))
         if wants_weight:
-            if inputs is None:
-                inputs = (ctx.maker._saved_self * ctx.maker._saved_other).to(gradient.dtype).reshape(len(gradient), -1)
+            inputs = (
+                (ctx.recipe.compute(*kept) if ctx.recipe else kept[0]).to(gradient.dtype).reshape(len(gradient), -1)
+            )
             factors = (inputs, gradient) if ctx.transposed else (gradient, inputs)
             to_weight = ctx.accumulator.add_product(ctx.parameter, *factors)
-        return to_inputs, to_weight, gradient.sum(0) if wants_bias else None, None, None, None
+        return to_inputs, to_weight, gradient.sum(0) if wants_bias else None, None, None, None, None
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, accumulator: Accumulator) -> Tensor:
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, accumulator: GradAccumulator) -> Tensor:
         ctx.save_for_backward(ids)
         ctx.parameter, ctx.padding, ctx.accumulator = weight, padding, accumulator
         return functional.embedding(ids, weight)

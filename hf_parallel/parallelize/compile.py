@@ -7,24 +7,23 @@ import torch
 from torch import nn
 from transformers import AttentionInterface
 
-from hf_parallel.modeling.introspection import body_of, replace_own_forward, stacks_of
 from hf_parallel.ops.linear import only_accumulates
 from hf_parallel.parallelize.model import ParallelModel
+from hf_parallel.utils.patching import replace_own_forward
 
 _COMPILED = "_hf_parallel_compiled"
 
 
 def compile_blocks(model: ParallelModel, **options: Any) -> None:
     """`options` are those of `torch.compile`."""
+    structure, blocks = model.structure, model.structure.blocks
     with model.weights.all_modules():
-        stacks = stacks_of(model.module)
-        blocks = [block for stack in stacks for block in stack]
         if not blocks:
             raise ValueError("torch_compile compiles each block, and this model has no list of blocks. Remove it.")
         if options.get("fullgraph") and model.config.tp_size * model.config.cp_size > 1:
             raise ValueError("Under tp_size or cp_size a block communicates between graphs. Remove fullgraph.")
         if model.context:
-            name = body_of(model.module, stacks[0]).config._attn_implementation
+            name = structure.body(structure.stacks[0]).config._attn_implementation
             AttentionInterface.register(name, torch.compiler.disable(AttentionInterface()[name]))
     for block in blocks:
         if not hasattr(block, _COMPILED):

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
-from hf_parallel.modeling.introspection import around_forward, checksum, without_adapters
+from hf_parallel.modeling.introspection import without_adapters
 from hf_parallel.parallelize.model import ParallelModel
+from hf_parallel.utils.patching import around_forward
+from hf_parallel.utils.pytree import checksum
 from hf_parallel.utils.rng import default_generators
 
 
@@ -33,7 +35,7 @@ def _forward(model: ParallelModel, forward: Callable[..., Any], /, *args: Any, *
     if not model.is_running:
         if model.module.training and torch.is_grad_enabled():
             raise ValueError(
-                "This model is cut into pipeline stages, which only the Trainer or `loop.backward` can train. "
+                "This model is partitioned into pipeline stages, which only the Trainer or `loop.backward` can train. "
                 "To look at its outputs, call it under torch.no_grad() or after model.eval(), on all ranks."
             )
         _check_same_inputs(model, "The model", (args, kwargs))
@@ -50,7 +52,7 @@ def _generate(model: ParallelModel, generate: Callable[..., Any], /, *args: Any,
     mesh = model.mesh
     # Ranks that compute one sequence must sample the same tokens.
     for generator in default_generators(mesh.device):
-        generator.set_state(mesh.replica.broadcast_object(generator.get_state()))
+        generator.set_state(mesh.model_parallel.broadcast_object(generator.get_state()))
     # Sharded weights are gathered for each token, so a rank that is done must go on until all are.
     kwargs["synced_gpus"] = model.fsdp is not None
     return model.run_in_lockstep(partial(generate, *args, **kwargs))
@@ -59,7 +61,7 @@ def _generate(model: ParallelModel, generate: Callable[..., Any], /, *args: Any,
 def _check_same_inputs(model: ParallelModel, what: str, inputs: Any) -> None:
     mesh = model.mesh
     with mesh.all_ranks_call(what):
-        sums = mesh.replica.gather_objects(checksum(inputs))
+        sums = mesh.model_parallel.all_gather_object(checksum(inputs))
     if len(set(sums)) > 1:
         raise ValueError(
             f"{what} was given different inputs on ranks that hold parts of one model. Give them the same, and split "

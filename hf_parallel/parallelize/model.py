@@ -12,23 +12,27 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.config.step_shape import StepShape
 from hf_parallel.context_parallel.apply import ContextParallel
+from hf_parallel.context_parallel.collator import SequenceCollator
 from hf_parallel.context_parallel.load_balance import shard_length
 from hf_parallel.context_parallel.rope import RopeReach
 from hf_parallel.data_parallel.fsdp import FullySharded
 from hf_parallel.distributed import launch
 from hf_parallel.distributed.mesh import Mesh
-from hf_parallel.modeling.introspection import around_forward, has_router_loss, temporarily, without_adapters
-from hf_parallel.ops.linear import Accumulator
+from hf_parallel.modeling.causal_loss import shifts_labels
+from hf_parallel.modeling.router_logits import has_router_loss
+from hf_parallel.ops.linear import GradAccumulator
 from hf_parallel.parallelize import validate
-from hf_parallel.parallelize.decide import Blueprint, draw_blueprint
-from hf_parallel.pipeline_parallel.assignment import Window
-from hf_parallel.pipeline_parallel.lockstep import Relay
-from hf_parallel.pipeline_parallel.schedules import SCHEDULES, Pipeline
+from hf_parallel.parallelize.decide import Decisions, decide
+from hf_parallel.pipeline_parallel.lockstep import Lockstep
+from hf_parallel.pipeline_parallel.schedules import SCHEDULES, Forward, Pipeline, Sizes
 from hf_parallel.pipeline_parallel.stage import Stages
 from hf_parallel.pipeline_parallel.stage_io import Shapes, extents_of
 from hf_parallel.plans.apply import apply_rules, attach_head, describe
+from hf_parallel.plans.registry import plan_for
 from hf_parallel.tensor_parallel.sequence import SequenceParallel
+from hf_parallel.utils.patching import around_forward, temporarily
 from hf_parallel.utils.rng import mix, seeded
 from hf_parallel.weights import materialize
 from hf_parallel.weights.sharded import ShardedWeights
@@ -45,42 +49,42 @@ class ParallelModel:
         config: ParallelConfig,
         device: torch.device,
         timeout: timedelta,
-        window: Window,
+        step: StepShape,
         optimizer: Optimizer | None = None,
     ) -> None:
         # 1. Decide and refuse, while the model is untouched.
-        blueprint = draw_blueprint(model, config, launch.world_size(), window)
+        decisions = decide(model, config, launch.world_size(), step)
         if optimizer is not None:
             validate.check_optimizer(optimizer, model.parameters(), config)
-        inner, cutting = without_adapters(model), blueprint.cutting
-        schedule = SCHEDULES[cutting.schedule if cutting else "gpipe"]
-        self.module, self.config, self.cuts_in_collator = model, config, blueprint.cuts_in_collator
-        self.has_router_loss = has_router_loss(inner)
-        self.is_running, self.reads_only_backwards = False, blueprint.reads_only_backwards
-        self.forward_was_replaced = "forward" in vars(inner)
+        self.structure = structure = decisions.structure
+        inner, assignment = structure.model, decisions.assignment
+        schedule = SCHEDULES[assignment.schedule if assignment else "gpipe"]
+        self.module, self.config, self.decisions, self.is_running = model, config, decisions, False
+        self.has_router_loss, self._forward_was_replaced = has_router_loss(inner), "forward" in vars(inner)
+        self.shifts_labels = shifts_labels(inner, is_known_decoder=plan_for(inner).decoder)
         self.matrix_parameters = (
             model.num_parameters(exclude_embeddings=True) if hasattr(model, "num_parameters") else 0
         )
-        self.mesh = mesh = Mesh(blueprint.sizes, device, timeout, last_stage_first=not schedule.v_shaped)
+        self.mesh = mesh = Mesh(decisions.dims, device, timeout, last_stage_first=not schedule.v_shaped)
         materialize.start_from_rank_zero(model, mesh)
-        _log(blueprint, mesh)
+        _log(decisions)
 
         # 2. Attach the communication of each axis, and learn from it where each parameter goes.
         self.sequence = SequenceParallel(mesh.tp) if config.splits_tokens else None
-        self.stages = Stages(inner, cutting, mesh.pp.rank, device) if cutting else None
-        self.head = attach_head(inner, blueprint.rules, mesh.tp)
-        self.accumulator = Accumulator(model)
+        self.stages = Stages(inner, assignment, mesh.pp.rank, device) if assignment else None
+        self.head = attach_head(structure, decisions.rules, mesh.tp)
+        self.accumulator = GradAccumulator(model)
         if self.head:
             self.head.accumulator = self.accumulator
-        sharding = apply_rules(inner, blueprint.rules, mesh.tp, self.sequence, blueprint.blocks)
-        self._heads, self.context = sharding.heads, None
-        if blueprint.blocks and config.cp_size > 1:
-            self.context = ContextParallel(inner, blueprint.blocks, mesh.cp, config.cp_method, self.refuse)
+        sharding = apply_rules(structure, decisions.rules, mesh.tp, self.sequence)
+        self.accumulator.recomputation.watch(structure.blocks)
+        self._heads = sharding.heads
+        self.context = (
+            ContextParallel(structure, mesh.cp, config.cp_method, self.refuse) if config.cp_size > 1 else None
+        )
         self.rope = RopeReach(inner)
         around_forward(getattr(inner, "base_model", inner), self._with_whole_outputs_only)
-        self.weights = ShardedWeights.of(
-            model, mesh, sharding.cuts, sharding.partial, self.stages.holders() if self.stages else None
-        )
+        self.weights = ShardedWeights.of(model, mesh, sharding.spec_of, self.stages.holders() if self.stages else None)
         optimizer_names = {} if optimizer is None else {p: name for name, p in self.weights.parameters().items()}
 
         # 3. Drop the other stages, shard what is left on the meta device, and only then fill it.
@@ -91,75 +95,97 @@ class ParallelModel:
             self.stages.keep_only_mine(self.weights.shard_shapes())
             self.weights.all_modules = self.stages.all_modules
         sharding.forget_parameters()
-        originals = materialize.hollow_out(self.weights, everything=config.dp_shard_size > 1)
-        self.fsdp = FullySharded(model, mesh) if config.dp_shard_size > 1 else None
+        originals = materialize.to_meta_shards(self.weights, everything=config.uses_fsdp)
+        self.fsdp = FullySharded(model, structure, mesh) if config.uses_fsdp else None
         if optimizer is not None:
             materialize.repoint(optimizer, optimizer_names, self.weights)
         del optimizer_names  # the last reference to the whole parameters but `originals`
         materialize.fill_shards(self.weights, originals)
+
+    @property
+    def has_own_loss(self) -> bool:
+        """Whether the model's loss is anything but what Transformers wrote."""
+        inner = self.structure.model
+        is_stock = type(inner).__module__.startswith("transformers.models.") and "_loss_function" not in vars(inner)
+        return self._forward_was_replaced or not is_stock
+
+    def splitting_collator(self, collator: Callable[[Any], Any], *, stock_loss: bool) -> Callable[[Any], Any]:
+        """Under cp_size it splits the sequence, if model and loss are known to allow it. Else the first block does."""
+        if stock_loss and self.decisions.splits_in_collator and self.shifts_labels and not self.has_own_loss:
+            return SequenceCollator(collator, self.mesh.cp.rank, self.mesh.cp.size)
+        return collator
 
     def run(
         self,
         function: Callable[[], Any],
         inputs: Mapping[str, Any],
         *,
-        is_cut: bool,
+        is_split: bool,
         most_targets: int | None,
         seed: int,
         custom_loss: bool,
         stage: int,
         received: Tensor | None,
     ) -> Any:
-        """Run `function`, which calls the model on one micro-batch: on `inputs`, or on their shard if `is_cut`."""
+        """Run `function`, which calls the model on one micro-batch: on `inputs`, or on their shard if `is_split`."""
         mesh, stages = self.mesh, self.stages
         with ExitStack() as stack:
             # Ranks that compute the same share a stream. Styles and blocks part it where activations differ.
-            stack.enter_context(seeded(mix(seed, mesh.data.rank, mesh.cp.rank * is_cut), mesh.device))
+            stack.enter_context(seeded(mix(seed, mesh.dp.rank, mesh.cp.rank * is_split), mesh.device))
             stack.enter_context(temporarily(self, "is_running", True))
             stack.enter_context(self.accumulator.forward_pass())
             stack.enter_context(temporarily(self.rope, "in_step", True))
             # A user's loss may look at logits on some ranks only, and those of a split head take all ranks to compute.
             if self.head and not (custom_loss and self.head.is_split):
-                stack.enter_context(temporarily(self.head, "defers", True))
+                stack.enter_context(temporarily(self.head, "is_lazy", True))
                 stack.enter_context(temporarily(self.head, "most_targets", most_targets))
             if self.context:
-                stack.enter_context(self.context.active(inputs if is_cut else None))
+                stack.enter_context(self.context.active(inputs if is_split else None))
             if stages:
-                shapes = self.shapes(inputs, is_cut=is_cut)
+                shapes = self.shapes(inputs, is_split=is_split)
                 if self.sequence:
                     self.sequence.expect(self._context_length(extents_of(inputs)["source"]))
                 function = partial(stages.run, stage, function, shapes, received, custom_loss=custom_loss)
             return self.fsdp.run(function) if self.fsdp else function()
 
+    def train_pipeline(self, forward: Forward, sizes: Sizes) -> None:
+        """Run all micro-batches of a step through the schedule, forward and backward."""
+        assert self.stages is not None and self.pipeline is not None
+        self.stages.first_trained = min(self.mesh.pp.all_gather_object(self.stages.first_trained_here()))
+        # Putting off the weights' gradients would keep the activations that checkpointing is to save.
+        recomputes = any(getattr(module, "gradient_checkpointing", False) for module in self.module.modules())
+        with self.fsdp.one_reduction() if self.fsdp else nullcontext():
+            self.pipeline.train(forward, sizes, split_backward=not recomputes)
+
     def run_in_lockstep(self, function: Callable[[], Any]) -> Any:
         """Run `function` whole on every rank of a replica. It may call the model in any way, but not train it."""
 
-        def relayed() -> Any:
-            with self.stages.relaying(Relay(self.mesh.pp, self.mesh.device)) if self.stages else nullcontext():
+        def in_lockstep() -> Any:
+            with self.stages.in_lockstep(Lockstep(self.mesh.pp, self.mesh.device)) if self.stages else nullcontext():
                 return function()
 
         if self.is_running:
             return function()
         with temporarily(self, "is_running", True):
             if self.fsdp is None:
-                return relayed()
+                return in_lockstep()
             try:
-                return self.fsdp.run(relayed)
+                return self.fsdp.run(in_lockstep)
             finally:
                 self.fsdp.reshard()
 
-    def shapes(self, inputs: Mapping[str, Any], *, is_cut: bool) -> Shapes:
+    def shapes(self, inputs: Mapping[str, Any], *, is_split: bool) -> Shapes:
         """Of what passes between the blocks of a pipeline."""
         assert self.stages is not None
         extents = extents_of(inputs)
-        if is_cut:
+        if is_split:
             extents["source"] = self._context_length(extents["source"])
 
         def between_blocks(length: int) -> int:
-            length = length if is_cut else self._context_length(length)
+            length = length if is_split else self._context_length(length)
             return self.sequence.shard_length(length) if self.sequence else length
 
-        return Shapes(self.stages.cutting.flow, extents, between_blocks, self._heads)
+        return Shapes(self.stages.assignment.flow, extents, between_blocks, self._heads)
 
     def refuse(self, message: str) -> NoReturn:
         """From inside a step. Raising on one stage would leave the others waiting, so a pipeline does it at the end."""
@@ -171,7 +197,7 @@ class ParallelModel:
         return shard_length(length, self.mesh.cp.size) if self.context else length
 
     def _with_whole_outputs_only(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.sequence and self.stages and self.stages.is_relaying:
+        if self.sequence and self.stages and self.stages.is_in_lockstep:
             self.sequence.expect(extents_of({"input_ids": args[0]} if args else kwargs)["source"])
         if cause := validate.partial_output(kwargs, self.config):
             self.refuse(cause)
@@ -184,10 +210,10 @@ class ParallelModel:
         return forward(*args, **kwargs)
 
 
-def _log(blueprint: Blueprint, mesh: Mesh) -> None:
-    logger.info("Layout: %s", mesh)
-    if cutting := blueprint.cutting:
-        sizes = [len(blocks) for blocks in cutting.stages]
-        logger.info("Pipeline: the %s schedule, with %s blocks in the stages", cutting.schedule, sizes)
-    if blueprint.rules:
-        logger.info("Tensor-parallel plan:\n  %s", "\n  ".join(describe(blueprint.rules)))
+def _log(decisions: Decisions) -> None:
+    logger.info("Layout: %s", decisions.dims)
+    if assignment := decisions.assignment:
+        sizes = [len(blocks) for blocks in assignment.stages]
+        logger.info("Pipeline: the %s schedule, with %s blocks in the stages", assignment.schedule, sizes)
+    if decisions.rules:
+        logger.info("Tensor-parallel plan:\n  %s", "\n  ".join(describe(decisions.rules)))

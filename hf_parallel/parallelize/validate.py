@@ -8,12 +8,13 @@ from torch import nn
 
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.context_parallel.validate import obstacle as context_obstacle
-from hf_parallel.modeling.introspection import has_router_loss, stacks_of, without_adapters
+from hf_parallel.modeling.router_logits import has_router_loss
+from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.plans.families import FAMILIES
 from hf_parallel.plans.registry import model_type_of, plan_for
 from hf_parallel.plans.resolve import Rule
 from hf_parallel.tensor_parallel.replicated import DataParallel
-from hf_parallel.weights.lazy_tensor import Pending
+from hf_parallel.weights.lazy_tensor import LazyTensor
 
 # Optimizers that update each value from its own history alone, and so work on shards as on whole parameters.
 _ELEMENTWISE_OPTIMIZERS = {
@@ -33,8 +34,8 @@ def sequence_axes(config: ParallelConfig) -> list[str]:
     return [option for option, is_used in used.items() if is_used]
 
 
-def check_model(model: Any, config: ParallelConfig, world_size: int) -> None:
-    inner, axes = without_adapters(model), sequence_axes(config)
+def check_model(model: Any, structure: ModelStructure, config: ParallelConfig, world_size: int) -> None:
+    inner, axes = structure.model, sequence_axes(config)
     kind = model_type_of(inner)
     settings = getattr(getattr(inner, "config", None), "__dict__", {})
 
@@ -53,40 +54,38 @@ def check_model(model: Any, config: ParallelConfig, world_size: int) -> None:
             f"sequence_parallel needs a causal decoder of a known family ({known}), which this {kind!r} model is not. "
             "Use tp_size alone."
         )
-    if config.cp_size > 1 and (reason := _context_obstacle(inner)):
+    if config.cp_size > 1 and (reason := _context_obstacle(structure)):
         raise ValueError(
             f"cp_size does not work for this {kind!r} model: {reason}. Use tp_size, pp_size or dp_shard_size."
         )
     adapters = getattr(model, "peft_config", {}).values()
     if config.cp_size > 1 and any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
-        raise ValueError("Activated LoRA counts tokens from the end, which cp_size has cut. Use tp_size or pp_size.")
+        raise ValueError("Activated LoRA counts tokens from the end, which cp_size has split. Use tp_size or pp_size.")
     kinds = {adapter.peft_type for adapter in adapters}
     if "ADALORA" in kinds and (world_size > 1 or (config.num_microbatches or 1) > 1):
         raise ValueError("AdaLoRA adds a penalty to each micro-batch's loss, and ranks all adapters at once. Use LoRA.")
     if "PREFIX_TUNING" in kinds and config.tp_size > 1:
         raise ValueError("Prefix tuning makes keys for all heads, and a rank has only some. Use dp_replicate_size.")
     learns_prompts = any(adapter.is_prompt_learning for adapter in adapters)
-    if learns_prompts and (axes or config.dp_shard_size > 1):
+    if learns_prompts and (axes or config.uses_fsdp):
         raise ValueError(
             "Prompt tuning lengthens the sequence and runs its encoder to save, so it takes only dp_replicate_size, "
             "and tp_size without sequence_parallel."
         )
-    if config.tp_size * config.dp_shard_size > 1:
+    if config.shards_matrices:
         for name, parameter in model.named_parameters():
-            if not isinstance(parameter, Pending) and (
+            if not isinstance(parameter, LazyTensor) and (
                 parameter._backward_hooks or parameter._post_accumulate_grad_hooks
             ):
                 raise ValueError(
                     f"{name} has a gradient hook, which expects the whole parameter. Use pp_size or dp_replicate_size."
                 )
-    if (axes or config.dp_shard_size > 1) and any(
-        value for name, value in settings.items() if name.endswith("layerdrop")
-    ):
+    if (axes or config.uses_fsdp) and any(value for name, value in settings.items() if name.endswith("layerdrop")):
         raise ValueError("With layerdrop, ranks would skip different blocks. Set it to 0, or use dp_replicate_size.")
     norms = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-    cuts_batch = world_size > config.tp_size or (config.num_microbatches or 1) > 1
-    if cuts_batch and (name := next((n for n, m in model.named_modules() if isinstance(m, norms)), None)):
-        raise ValueError(f"{name} is a batch norm, whose statistics change when the batch is cut. Use tp_size alone.")
+    splits_batch = world_size > config.tp_size or (config.num_microbatches or 1) > 1
+    if splits_batch and (name := next((n for n, m in model.named_modules() if isinstance(m, norms)), None)):
+        raise ValueError(f"{name} is a batch norm, whose statistics change when the batch is split. Use tp_size alone.")
     if cause := partial_output(settings, config):
         raise ValueError(cause)
 
@@ -97,13 +96,13 @@ def is_causal_decoder(model: Any) -> bool:
     return plan_for(model).decoder and settings.get("is_causal", True) and not is_altered
 
 
-def _context_obstacle(model: Any) -> str | None:
-    stacks = stacks_of(model)
+def _context_obstacle(structure: ModelStructure) -> str | None:
+    model, stacks = structure.model, structure.stacks
     if len(stacks) != 1:
         return f"it has {len(stacks)} lists of blocks, and the sequence can be split in only one"
-    # Quantized layers cannot run on made-up weights.
+    # Quantized layers cannot run on fake weights.
     is_trusted = getattr(model, "hf_quantizer", None) is not None and is_causal_decoder(model)
-    return None if is_trusted else context_obstacle(model, stacks[0])
+    return None if is_trusted else context_obstacle(structure)
 
 
 def partial_output(requests: Mapping[str, Any], config: ParallelConfig) -> str | None:
@@ -118,8 +117,8 @@ def partial_output(requests: Mapping[str, Any], config: ParallelConfig) -> str |
     return None
 
 
-def check_rules(model: Any, rules: Mapping[str, Rule], config: ParallelConfig) -> None:
-    stacks = stacks_of(model) if sequence_axes(config) else []
+def check_rules(structure: ModelStructure, rules: Mapping[str, Rule], config: ParallelConfig) -> None:
+    model, stacks = structure.model, structure.stacks if sequence_axes(config) else []
     for name in (name for name, rule in rules.items() if isinstance(rule.style, DataParallel)):
         module, *inside = model.get_submodule(name).modules()
         if any(stack in inside or (config.splits_tokens and module in stack) for stack in stacks):
@@ -147,7 +146,7 @@ def check_optimizer(
 
 def check_optimizer_class(kind: Any, config: ParallelConfig) -> None:
     names = {base.__name__ for base in getattr(kind, "__mro__", ())}
-    if config.tp_size * config.dp_shard_size > 1 and not names & _ELEMENTWISE_OPTIMIZERS:
+    if config.shards_matrices and not names & _ELEMENTWISE_OPTIMIZERS:
         raise ValueError(
             f"{getattr(kind, '__name__', kind)} may look at whole matrices, and a rank holds only shards. "
             "Use one like AdamW or SGD; or pp_size, cp_size and dp_replicate_size, which keep each parameter whole."

@@ -7,10 +7,12 @@ from itertools import accumulate, pairwise
 from torch import nn
 
 from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.config.step_shape import StepShape
+from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.pipeline_parallel.partition import Cost, costs_of, partition
 from hf_parallel.pipeline_parallel.schedules import SCHEDULES
 from hf_parallel.pipeline_parallel.simulator import step_time
-from hf_parallel.pipeline_parallel.tracer import Flow, trace
+from hf_parallel.pipeline_parallel.tracer import Dataflow, trace
 
 # A later one must be clearly faster than an earlier one, which sends or holds less. GPipe never is.
 CANDIDATES = ("1f1b", "zbv", "interleaved", "dualpipev")
@@ -19,17 +21,8 @@ _TIED_ACROSS_RANKS = 1.05  # for summing the gradient of a second copy of the em
 
 
 @dataclass(frozen=True)
-class Window:
-    """What the training arguments say of one step."""
-
-    microbatches: int
-    recomputes: bool = False
-    cuts_batches: bool = True  # False if each micro-batch is a whole batch
-
-
-@dataclass(frozen=True)
-class Cutting:
-    flow: Flow
+class StageAssignment:
+    flow: Dataflow
     schedule: str
     stages: list[range]  # the places of each one's blocks
     ranks: list[int]  # the pipeline rank of each stage
@@ -43,16 +36,13 @@ class Cutting:
         return tuple(sorted({self.ranks[self.stage_of(place)] for place in self.users[name]}))
 
 
-def cut(model: nn.Module, config: ParallelConfig, window: Window) -> Cutting:
-    return Cutter(model).cut(config, window)
+class StageAssigner:
+    """Traces a model once, and can then partition it in any number of ways."""
 
-
-class Cutter:
-    """Rehearses a model once, and can then cut it in any number of ways."""
-
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, structure: ModelStructure) -> None:
+        model = structure.model
         try:
-            self._flow = trace(model)
+            self._flow = trace(structure)
         except Exception as error:  # The model's own code may raise anything.
             raise ValueError(
                 f"pp_size cannot find out what passes between the blocks of {type(model).__name__}: {error}. "
@@ -66,29 +56,29 @@ class Cutter:
         obstacles = self._flow.obstacles
         self._partition = cache(lambda per_rank, count: partition(costs(per_rank), count, obstacles))
 
-    def cut(self, config: ParallelConfig, window: Window) -> Cutting:
-        cuttings, refusals = [], []
+    def assign(self, config: ParallelConfig, step: StepShape) -> StageAssignment:
+        assignments, refusals = [], []
         for schedule in CANDIDATES if config.pp_schedule == "auto" else [config.pp_schedule]:
             try:
-                cuttings.append(self._cut_for(schedule, config))
+                assignments.append(self._assign_for(schedule, config))
             except ValueError as refusal:
                 refusals.append(refusal)
-        if not cuttings:
+        if not assignments:
             raise refusals[0]
-        if len(cuttings) == 1:
-            return cuttings[0]
-        count = min(window.microbatches, 8 * config.pp_size)  # More would not change the ranking.
-        best, *others = [(self._time(cutting, count, window.recomputes), cutting) for cutting in cuttings]
+        if len(assignments) == 1:
+            return assignments[0]
+        count = min(step.microbatches, 8 * config.pp_size)  # More would not change the ranking.
+        best, *others = [(self._time(assignment, count, step.recomputes), assignment) for assignment in assignments]
         for other in others:
             best = other if other[0] < _CLEARLY_FASTER * best[0] else best
         return best[1]
 
-    def _time(self, cutting: Cutting, count: int, recomputes: bool) -> float:
-        is_tied = any(len(cutting.holders(name)) > 1 for name in self._matrices)
-        on_paper = step_time(SCHEDULES[cutting.schedule], cutting.costs, count, recomputes=recomputes)
+    def _time(self, assignment: StageAssignment, count: int, recomputes: bool) -> float:
+        is_tied = any(len(assignment.holders(name)) > 1 for name in self._matrices)
+        on_paper = step_time(SCHEDULES[assignment.schedule], assignment.costs, count, recomputes=recomputes)
         return on_paper * (_TIED_ACROSS_RANKS if is_tied else 1)
 
-    def _cut_for(self, schedule: str, config: ParallelConfig) -> Cutting:
+    def _assign_for(self, schedule: str, config: ParallelConfig) -> StageAssignment:
         flow, per_rank = self._flow, SCHEDULES[schedule].stages_per_rank
         count, blocks = config.pp_size * per_rank, len(flow.blocks)
         makes = f"pp_size={config.pp_size} with the {schedule} schedule makes {count} stages"
@@ -98,7 +88,9 @@ class Cutter:
         costs, stages = self._costs(per_rank), self._partition(per_rank, count)
         if stages is None:
             reason = next(iter(flow.obstacles.values()))
-            raise ValueError(f"{makes}, but the model cannot be cut so often: {reason}. Use dp_shard_size or tp_size.")
+            raise ValueError(
+                f"{makes}, but the model cannot be partitioned into so many: {reason}. Use dp_shard_size or tp_size."
+            )
 
         if sizes := config.pp_partition:
             example = f"such as pp_partition={[len(stage) for stage in stages]}"
@@ -110,13 +102,17 @@ class Cutter:
                 )
             stages = [range(*edges) for edges in pairwise([0, *accumulate(sizes)])]
             if reason := next((flow.obstacles[s.start] for s in stages if s.start in flow.obstacles), ""):
-                raise ValueError(f"pp_partition cuts where something would be lost: {reason}. Use one {example}.")
+                raise ValueError(
+                    f"pp_partition starts a stage where something would be lost: {reason}. Use one {example}."
+                )
         stage_costs = [sum(costs[stage.start : stage.stop], Cost()) for stage in stages]
-        return Cutting(flow, schedule, stages, SCHEDULES[schedule].ranks(config.pp_size), self._users, stage_costs)
+        return StageAssignment(
+            flow, schedule, stages, SCHEDULES[schedule].ranks(config.pp_size), self._users, stage_costs
+        )
 
 
-def _users(model: nn.Module, flow: Flow) -> dict[str, set[int]]:
-    """What the rehearsal did not use goes first if it is part of the body, like a tower, and else with the head."""
+def _users(model: nn.Module, flow: Dataflow) -> dict[str, set[int]]:
+    """What the dry run did not use goes first if it is part of the body, like a tower, and else with the head."""
     body = set(getattr(model, "base_model", model).parameters())
     names = {parameter: name for name, parameter in model.named_parameters()}
     users = {name: set(flow.users.get(name, ())) for name in names.values()}

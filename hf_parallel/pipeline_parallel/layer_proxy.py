@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from hf_parallel.modeling.introspection import temporarily
 from hf_parallel.pipeline_parallel.tracer import Block
+from hf_parallel.utils.patching import temporarily
 
 Lists = Mapping[nn.ModuleList, Mapping[str, Any]]  # what each list of blocks is to hold, by key
 
 
-class Slots:
+class LayerProxies:
     """A stand-in calls `call` with its block's place, and then its own arguments."""
 
     def __init__(self, blocks: Sequence[Block], call: Callable[..., Any]) -> None:
@@ -22,18 +22,18 @@ class Slots:
 
     def lists(self, held: Collection[int]) -> Lists:
         """Only the blocks at the places `held` count as modules of the model."""
-        slots = {
-            block.module: _Slot(block.module, partial(self._call, place), holds=place in held)
+        proxies = {
+            block.module: _LayerProxy(block.module, partial(self._call, place), holds=place in held)
             for place, block in enumerate(self._blocks)
         }
         return {
-            stack: {key: slots[block] for key, block in blocks.items() if block in slots}
+            stack: {key: proxies[block] for key, block in blocks.items() if block in proxies}
             for stack, blocks in self.original.items()
         }
 
     def drop_all_but(self, held: Collection[int]) -> None:
-        for stack, slots in self.lists(held).items():
-            stack._modules.update({key: slot for key, slot in slots.items() if not slot._modules})
+        for stack, proxies in self.lists(held).items():
+            stack._modules.update({key: proxy for key, proxy in proxies.items() if not proxy._modules})
 
 
 @contextmanager
@@ -44,7 +44,7 @@ def holding(lists: Lists) -> Iterator[None]:
         yield
 
 
-class _Slot(nn.Module):
+class _LayerProxy(nn.Module):
     """Models read attributes of their blocks, and get those of the real one."""
 
     def __init__(self, block: nn.Module, forward: Callable[..., Any], *, holds: bool) -> None:

@@ -1,4 +1,4 @@
-"""Running a model that is cut into stages on all its ranks in step, as `generate` needs.
+"""Running a model that is partitioned into stages on all its ranks in step, as `generate` needs.
 
 Each block is computed by the rank that holds it, which gives the result to the others. So all that lies between the
 blocks, and any loop around the model, sees on every rank what it would see in one process.
@@ -14,13 +14,8 @@ from torch import Tensor
 from transformers import Cache, EncoderDecoderCache
 
 from hf_parallel.distributed.mesh import Axis
-from hf_parallel.modeling.introspection import (
-    instances_in,
-    map_instances,
-    map_tensors,
-    recorded_router_logits,
-    tensors_in,
-)
+from hf_parallel.modeling.router_logits import recorded_router_logits
+from hf_parallel.utils.pytree import instances_in, map_instances, map_tensors, tensors_in
 
 _Outline = tuple[type, dict[str, Any]]  # of one layer of a cache: all but the values
 
@@ -37,7 +32,7 @@ class _GivenCache:
     number: int
 
 
-class Relay:
+class Lockstep:
     def __init__(self, axis: Axis, device: torch.device) -> None:
         self._axis, self._device = axis, device
         self._before: list[list[_Outline]] = []
@@ -75,7 +70,7 @@ class Relay:
         """After the last. Masks and positions are read off a cache, so other ranks' layers must seem to grow too."""
         for layers, before in zip(_cache_layers(arguments), self._before, strict=True):
             changed = {n: now for n, now in enumerate(map(_outline, layers)) if [now] != before[n : n + 1]}
-            others = {n: now for theirs in self._axis.gather_objects(changed) for n, now in theirs.items()}
+            others = {n: now for theirs in self._axis.all_gather_object(changed) for n, now in theirs.items()}
             for number in sorted(others.keys() - changed.keys()):
                 layers[number : number + 1] = [self._hollow_layer(others[number])]
 

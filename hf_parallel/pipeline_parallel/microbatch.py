@@ -1,4 +1,4 @@
-"""Cutting a batch into micro-batches, and joining them again."""
+"""Splitting a batch into micro-batches, and joining them again."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class NoChunk:
 
     def __post_init__(self) -> None:
         if not isinstance(self.tensor, Tensor):
-            raise TypeError(f"NoChunk wraps a tensor, not {type(self.tensor).__name__}; other values are never cut.")
+            raise TypeError(f"NoChunk wraps a tensor, not {type(self.tensor).__name__}; other values are never split.")
 
 
 class Batch:
@@ -40,8 +40,10 @@ class Batch:
 
     def call(self, function: Callable[..., Any]) -> "Batch":
         """The batch of what `function` returns, given the values as its arguments."""
-        result, uncut = Batch(function(*self)), [self._values[place] for place in self._uncut]
-        result._uncut = {place for place, value in enumerate(result) if any(value is tensor for tensor in uncut)}
+        result, unchunked = Batch(function(*self)), [self._values[place] for place in self._unchunked]
+        result._unchunked = {
+            place for place, value in enumerate(result) if any(value is tensor for tensor in unchunked)
+        }
         return result
 
     def __len__(self) -> int:
@@ -59,13 +61,13 @@ class Batch:
             _tensors(values)
             self._values: list[Any] = values
             self.atomic = isinstance(value, Tensor) or (len(values) == 1 and getattr(self, "atomic", False))
-            self._uncut: set[int] = set()
+            self._unchunked: set[int] = set()
         elif isinstance(index, int):
             values = list(self._values)
             values[index] = value
             _tensors(values)
             self._values = values
-            self._uncut.discard(index % len(values))
+            self._unchunked.discard(index % len(values))
         else:
             raise NotImplementedError("Assign to one index, or to all values with [:].")
 
@@ -74,13 +76,13 @@ class Batch:
 
 
 def scatter(*inputs: Any, chunks: int) -> list[Batch]:
-    """Cut tensors along their first dimension into `chunks` pieces, or one for each row if there are fewer rows.
+    """Split tensors along their first dimension into `chunks` micro-batches, or one for each row if rows are fewer.
 
-    Every piece gets the other values, and `NoChunk` tensors, whole.
+    Every micro-batch gets the other values, and `NoChunk` tensors, whole.
     """
     if type(chunks) is not int or chunks < 1:
         raise ValueError(f"chunks must be a whole number of at least 1, not {chunks!r}.")
-    uncut = {place for place, value in enumerate(inputs) if isinstance(value, NoChunk)}
+    unchunked = {place for place, value in enumerate(inputs) if isinstance(value, NoChunk)}
     values = [value.tensor if isinstance(value, NoChunk) else value for value in inputs]
     devices = {str(tensor.device) for tensor in _tensors(values)}
     if len(devices) > 1:
@@ -88,24 +90,24 @@ def scatter(*inputs: Any, chunks: int) -> list[Batch]:
     shapes = [tuple(value.shape) for value in inputs if isinstance(value, Tensor)]
     if () in shapes or len({shape[0] for shape in shapes}) != 1:
         raise ValueError(
-            f"scatter needs tensors with one batch size to cut, but got the shapes {shapes}. "
+            f"scatter needs tensors with one batch size to split, but got the shapes {shapes}. "
             "Wrap in NoChunk those, and only those, that have no batch dimension."
         )
 
     batches = []
     for rows in _row_slices(shapes[0][0], chunks):
-        piece = [
+        part = [
             value[rows] if isinstance(given, Tensor) else value for given, value in zip(inputs, values, strict=True)
         ]
-        batches.append(Batch(piece[0] if len(piece) == 1 else piece))
-        batches[-1]._uncut = set(uncut)
+        batches.append(Batch(part[0] if len(part) == 1 else part))
+        batches[-1]._unchunked = set(unchunked)
     return batches
 
 
 def gather(batches: Sequence[Batch]) -> Any:
     """Undo `scatter`: a tensor for atomic batches, else a tuple.
 
-    What was handed whole to every piece comes back once; other values that differ come back as a list.
+    What was handed whole to every micro-batch comes back once; other values that differ come back as a list.
     """
     if len({len(batch) for batch in batches}) != 1:
         raise ValueError(f"gather needs batches with equally many values, but got {[len(batch) for batch in batches]}.")
@@ -117,12 +119,12 @@ def gather(batches: Sequence[Batch]) -> Any:
         if are_tensors == {False}:
             joined.append(column[0] if all(value is column[0] for value in column) else list(column))
         else:
-            joined.append(column[0] if all(place in batch._uncut for batch in batches) else torch.cat(column))
+            joined.append(column[0] if all(place in batch._unchunked for batch in batches) else torch.cat(column))
     return joined[0] if batches[0].atomic else tuple(joined)
 
 
 def scatter_inputs(inputs: Mapping[str, Any], rows: int, chunks: int) -> list[dict[str, Any]]:
-    """Cut a collator's output: each tensor or list with one entry for each of `rows` samples, at any depth."""
+    """Split a collator's output: each tensor or list with one entry for each of `rows` samples, at any depth."""
 
     def take(value: Any, part: slice) -> Any:
         if isinstance(value, Mapping):
@@ -139,7 +141,7 @@ def is_media(name: str) -> bool:
 
 
 def media_follow_rows(inputs: Mapping[str, Any], config: Any) -> bool:
-    """Whether the images or audio that a batch has beside its text, if any, can be cut by rows with it."""
+    """Whether the images or audio that a batch has beside its text, if any, can be split by rows with it."""
     tokens, media = inputs.get("input_ids"), [v for name, v in inputs.items() if is_media(name) and v is not None]
     if tokens is None or not media:
         return True

@@ -1,4 +1,4 @@
-"""Where to cut a list of blocks into stages, by their estimated work and memory."""
+"""Partitioning a list of blocks into stages, by their estimated work and memory."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from hf_parallel.pipeline_parallel.tracer import Flow
+from hf_parallel.pipeline_parallel.tracer import Dataflow
 
 # A stage may hold this many times an even share of the memory before that counts against it as work does.
 _MEMORY_ALLOWANCE = 1.25
@@ -31,7 +31,9 @@ class Cost:
         return self.forward + self.to_inputs + self.to_weights
 
 
-def costs_of(model: nn.Module, flow: Flow, users: Mapping[nn.Parameter, set[int]], stages_per_rank: int) -> list[Cost]:
+def costs_of(
+    model: nn.Module, flow: Dataflow, users: Mapping[nn.Parameter, set[int]], stages_per_rank: int
+) -> list[Cost]:
     """Of each block, with what must run beside it: an embedding or tower before it, the head after the last."""
     last = len(flow.blocks) - 1
     trained_from = min((min(places) for parameter, places in users.items() if parameter.requires_grad), default=0)
@@ -62,14 +64,14 @@ def partition(costs: Sequence[Cost], stages: int, forbidden: Collection[int] = (
         memory = (before[stop].memory - before[start].memory) / before[-1].memory
         return round(max(work, memory / _MEMORY_ALLOWANCE), 9)
 
-    # For each number of leading blocks: the heaviest stage, the sum of squared loads, and the cuts.
+    # For each number of leading blocks: the heaviest stage, the sum of squared loads, and where stages start.
     best: dict[int, tuple[float, float, tuple[int, ...]]] = {0: (0, 0, (0,))}
     for _ in range(stages):
         earlier, best = best, {}
         for stop in (place for place in range(1, len(costs) + 1) if place not in forbidden or place == len(costs)):
             options = [
-                (max(heaviest, weight := load(start, stop)), squares + weight**2, (*cuts, stop))
-                for start, (heaviest, squares, cuts) in earlier.items()
+                (max(heaviest, weight := load(start, stop)), squares + weight**2, (*starts, stop))
+                for start, (heaviest, squares, starts) in earlier.items()
                 if start < stop
             ]
             if options:

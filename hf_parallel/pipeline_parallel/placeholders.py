@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 
-class Absent:
+class Placeholders:
     """One NaN stands for all of them. It takes no memory, and shows in values and in the graph if it is used."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
@@ -52,3 +53,12 @@ class Absent:
         finally:
             for part in emptied:
                 del part.parameters
+
+
+def derives_from(output: Tensor, leaf: Tensor) -> bool:
+    seen: set[Any] = set()
+    nodes: set[Any] = {output.grad_fn} - {None}
+    while nodes:
+        seen |= nodes
+        nodes = {source for node in nodes for source, _ in node.next_functions if source is not None} - seen
+    return any(getattr(node, "variable", None) is leaf for node in seen)

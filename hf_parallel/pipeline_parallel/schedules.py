@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 
 from hf_parallel.distributed.mesh import Axis, exchange, wait
-from hf_parallel.ops.linear import Accumulator, Work
+from hf_parallel.ops.linear import GradAccumulator, Work
 from hf_parallel.utils import torch_compat
 
 # Given a stage, the number of a micro-batch and what the stage received, returns an activation or the final result.
@@ -92,7 +92,7 @@ class Pipeline:
         axis: Axis,
         device: torch.device,
         dtype: torch.dtype,
-        accumulator: Accumulator,
+        accumulator: GradAccumulator,
     ) -> None:
         self.ranks = schedule.ranks(axis.size)
         self.axis, self.device, self.dtype, self.accumulator = axis, device, dtype, accumulator
@@ -107,7 +107,7 @@ class Pipeline:
         schedule, stages = self._built[key]
         for stage in stages:
             stage.submod.run, stage.sizes = forward, sizes  # type: ignore[assignment]
-        # The schedule cuts its arguments evenly, so it is given the numbers of the micro-batches and not their data.
+        # The schedule splits its arguments evenly, so it is given the numbers of the micro-batches and not their data.
         numbers = torch.arange(len(sizes), device="cpu")
         try:
             schedule.step(number=numbers, target=numbers, return_outputs=False)

@@ -14,29 +14,23 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from hf_parallel.modeling.introspection import (
-    around_forward,
-    has_users_hook,
-    map_tensors,
-    parameter_slots,
-    recorded_router_logits,
-    temporarily,
-    tensors_in,
-)
-from hf_parallel.pipeline_parallel.assignment import Cutting
-from hf_parallel.pipeline_parallel.graph import derives_from
-from hf_parallel.pipeline_parallel.layer_proxy import Slots, holding
-from hf_parallel.pipeline_parallel.lockstep import Relay
-from hf_parallel.pipeline_parallel.placeholders import Absent
+from hf_parallel.modeling.introspection import has_users_hook, parameter_slots
+from hf_parallel.modeling.router_logits import recorded_router_logits
+from hf_parallel.pipeline_parallel.assignment import StageAssignment
+from hf_parallel.pipeline_parallel.layer_proxy import LayerProxies, holding
+from hf_parallel.pipeline_parallel.lockstep import Lockstep
+from hf_parallel.pipeline_parallel.placeholders import Placeholders, derives_from
 from hf_parallel.pipeline_parallel.stage_io import Shapes
 from hf_parallel.pipeline_parallel.tracer import Result
+from hf_parallel.utils.patching import around_forward, temporarily
+from hf_parallel.utils.pytree import map_tensors, tensors_in
 from hf_parallel.utils.rng import draw, seeded
 
 _INSTEAD = "Use dp_shard_size or tp_size."
 _OTHER_SHAPE = f"The loss changes the shape of the batch, or a block has one that stages cannot foresee. {_INSTEAD}"
 _LOST = (
     "With this batch, a layer or the loss needs a weight or an activation that lies on another stage. "
-    "Move the cut with pp_partition, or use dp_shard_size or tp_size."
+    "Move the stage boundary with pp_partition, or use dp_shard_size or tp_size."
 )
 
 
@@ -59,53 +53,53 @@ class _EndOfStage(Exception):
 class Stages:
     """Drops the parameters of other ranks, and runs the stages of this one."""
 
-    def __init__(self, model: nn.Module, cutting: Cutting, rank: int, device: torch.device) -> None:
-        self._model, self.cutting, self._rank, self._device = model, cutting, rank, device
-        self._blocks = cutting.flow.blocks
+    def __init__(self, model: nn.Module, assignment: StageAssignment, rank: int, device: torch.device) -> None:
+        self._model, self.assignment, self._rank, self._device = model, assignment, rank, device
+        self._blocks = assignment.flow.blocks
         self.first_trained = 0  # the stages before it need no backward pass
         # Under every name, as the first of a tied weight may lie in a block that this rank drops.
-        firsts = {parameter: min(cutting.users[name]) for name, parameter in model.named_parameters()}
+        firsts = {parameter: min(assignment.users[name]) for name, parameter in model.named_parameters()}
         self._first_users = {name: firsts[p] for name, p in model.named_parameters(remove_duplicate=False)}
         self._pass: _Pass | None = None
-        self._relay: Relay | None = None
+        self._lockstep: Lockstep | None = None
         self._outside_blocks: list[tuple[int, list[tuple[nn.Module, str]]]] = []  # a holder, and a parameter's places
         self._fault: str | None = None
         self._lost = torch.zeros((), dtype=torch.bool, device=device)
-        self._absent = Absent(model, device)
+        self._placeholders = Placeholders(model, device)
         self._tower_outputs: dict[nn.Module, Any] = {}
-        self._slots = Slots(self._blocks, self._call)
-        self._lists = [self._slots.lists(places) for places in cutting.stages]
+        self._proxies = LayerProxies(self._blocks, self._call)
+        self._lists = [self._proxies.lists(places) for places in assignment.stages]
 
     def holders(self) -> dict[Tensor, tuple[int, ...]]:
         """The pipeline ranks that need each parameter, and each buffer of a block."""
-        ranks = [self.cutting.ranks[self.cutting.stage_of(place)] for place in range(len(self._blocks))]
+        ranks = [self.assignment.ranks[self.assignment.stage_of(place)] for place in range(len(self._blocks))]
         return {
             **{b: (rank,) for rank, block in zip(ranks, self._blocks, strict=True) for b in block.module.buffers()},
-            **{parameter: self.cutting.holders(name) for name, parameter in self._model.named_parameters()},
+            **{parameter: self.assignment.holders(name) for name, parameter in self._model.named_parameters()},
         }
 
     def keep_only_mine(self, shapes: Mapping[Tensor, torch.Size]) -> None:
         """`shapes` gives the shape that each parameter's shard would have."""
-        holders, seen = self.holders(), self.cutting.flow.users
+        holders, seen = self.holders(), self.assignment.flow.users
         unseen = {parameter for name, parameter in self._model.named_parameters() if name not in seen}
-        blocks = (*(block.module for block in self._blocks), *self.cutting.flow.idle)
+        blocks = (*(block.module for block in self._blocks), *self.assignment.flow.towers)
         in_blocks, outside = {module for block in blocks for module in block.modules()}, defaultdict(list)
         for owner, name, parameter in parameter_slots(self._model):
-            if owner not in in_blocks and {*holders[parameter]} != {*self.cutting.ranks}:
+            if owner not in in_blocks and {*holders[parameter]} != {*self.assignment.ranks}:
                 outside[parameter].append((owner, name))
             if self._rank not in holders[parameter]:
-                self._absent.drop(owner, name, shapes[parameter])
+                self._placeholders.drop(owner, name, shapes[parameter])
                 if parameter in unseen:
                     owner.register_forward_pre_hook(self._check_not_needed)
         self._outside_blocks = [(holders[parameter][0], places) for parameter, places in outside.items()]
-        self._slots.drop_all_but(self._my_places())
-        for block in self.cutting.flow.idle:
+        self._proxies.drop_all_but(self._my_places())
+        for block in self.assignment.flow.towers:
             around_forward(block, partial(self._run_tower_block, block))
 
     @contextmanager
     def all_modules(self) -> Iterator[None]:
         """In the body the model has every module and parameter, those of other ranks on the meta device."""
-        with self._absent.as_parameters(), holding(self._slots.original):
+        with self._placeholders.as_parameters(), holding(self._proxies.original):
             yield
 
     def run(
@@ -115,7 +109,7 @@ class Stages:
 
         After a fault that is a placeholder, as the other stages must go on until all can hear of it.
         """
-        places, is_last = self.cutting.stages[stage], stage == len(self.cutting.stages) - 1
+        places, is_last = self.assignment.stages[stage], stage == len(self.assignment.stages) - 1
         results = {} if received is None else shapes.unpack(places.start, received)
         running = _Pass(places, shapes, results, custom_loss and not is_last, checked=list(results.values()))
         is_frozen = stage < self.first_trained
@@ -123,13 +117,13 @@ class Stages:
             with (
                 temporarily(self, "_pass", running),
                 holding(self._lists[stage]),
-                self._absent.with_dtypes(),
+                self._placeholders.with_dtypes(),
                 torch.set_grad_enabled(torch.is_grad_enabled() and not is_frozen),
             ):
                 result = function()
                 if running.reached < len(self._blocks) or not is_last:
                     self.abort(f"The loss was computed without running all of the model's blocks. {_INSTEAD}")
-                if isinstance(result, Tensor) and derives_from(result, self._absent.nan):
+                if isinstance(result, Tensor) and derives_from(result, self._placeholders.nan):
                     self.abort(_LOST)
                 return result
         except _EndOfStage:
@@ -142,28 +136,28 @@ class Stages:
         return nothing if is_last else nothing.expand(shapes.packed_size(places.stop))
 
     @property
-    def is_relaying(self) -> bool:
-        return self._relay is not None
+    def is_in_lockstep(self) -> bool:
+        return self._lockstep is not None
 
     @contextmanager
-    def relaying(self, relay: Relay) -> Iterator[None]:
+    def in_lockstep(self, lockstep: Lockstep) -> Iterator[None]:
         """In the body all ranks can call the model, together. Each borrows the weights that lie outside the blocks."""
         with ExitStack() as stack:
             for holder, places in self._outside_blocks:
-                weight = relay.broadcast(getattr(*places[0]), holder)
+                weight = lockstep.broadcast(getattr(*places[0]), holder)
                 for owner, name in places:
                     if name in vars(owner):
                         stack.enter_context(temporarily(owner, name, weight))
-            stack.enter_context(holding(self._slots.lists(self._my_places())))
-            stack.enter_context(self._absent.with_dtypes())
-            stack.enter_context(temporarily(self, "_relay", relay))
+            stack.enter_context(holding(self._proxies.lists(self._my_places())))
+            stack.enter_context(self._placeholders.with_dtypes())
+            stack.enter_context(temporarily(self, "_lockstep", lockstep))
             stack.enter_context(torch.no_grad())
             yield
 
     def first_trained_here(self) -> int:
         """The first stage that needs a parameter which this rank trains."""
         places = [self._first_users[name] for name, p in self._model.named_parameters() if p.requires_grad]
-        return self.cutting.stage_of(min(places, default=len(self._blocks)))
+        return self.assignment.stage_of(min(places, default=len(self._blocks)))
 
     def abort(self, fault: str) -> NoReturn:
         if self._pass is None:
@@ -177,13 +171,13 @@ class Stages:
         return fault
 
     def _my_places(self) -> list[int]:
-        stages = zip(self.cutting.stages, self.cutting.ranks, strict=True)
+        stages = zip(self.assignment.stages, self.assignment.ranks, strict=True)
         return [place for places, rank in stages if rank == self._rank for place in places]
 
     def _call(self, place: int, /, *args: Any, **kwargs: Any) -> Any:
         running, block = self._pass, self._blocks[place]
         if running is None:
-            return self._relayed(place, args, kwargs)
+            return self._run_in_lockstep(place, args, kwargs)
         if place != running.reached:
             self.abort(
                 "The loss calls the model more than once for each batch, which a pipeline cannot do. "
@@ -211,24 +205,28 @@ class Stages:
             output = block.module(*args, **kwargs)
         running.checked += tensors_in(output)
         for number, tensor in enumerate(tensors_in((output, recorded[known:]))):
-            if self.cutting.flow.last_user.get((place, number), 0) >= running.places.stop:
+            if self.assignment.flow.last_user.get((place, number), 0) >= running.places.stop:
                 running.results[place, number] = tensor
         if running.reached == running.places.stop < len(self._blocks):
             raise _EndOfStage
         return output
 
-    def _relayed(self, place: int, args: Any, kwargs: Any) -> Any:
-        if self._relay is None:
-            raise ValueError("A part of a model that is cut into stages cannot run alone. Call the whole model.")
+    def _run_in_lockstep(self, place: int, args: Any, kwargs: Any) -> Any:
+        if self._lockstep is None:
+            raise ValueError(
+                "A part of a model that is partitioned into stages cannot run alone. Call the whole model."
+            )
         block = self._blocks[place]
         before, after = (
             self._blocks[at].stack if 0 <= at < len(self._blocks) else None for at in (place - 1, place + 1)
         )
         if before is not block.stack:
-            self._relay.note_caches((args, kwargs))
-        output = self._relay.run_block(self.cutting.ranks[self.cutting.stage_of(place)], block.module, args, kwargs)
+            self._lockstep.note_caches((args, kwargs))
+        output = self._lockstep.run_block(
+            self.assignment.ranks[self.assignment.stage_of(place)], block.module, args, kwargs
+        )
         if after is not block.stack:
-            self._relay.align_caches((args, kwargs))
+            self._lockstep.align_caches((args, kwargs))
         return output
 
     def _received(self, place: int, running: _Pass, dtype: torch.dtype) -> Any:
@@ -237,7 +235,7 @@ class Stages:
         results = (
             running.results[result].to(dtype)
             if result in running.results
-            else self._absent.tensor(running.shapes.of(result), dtype)
+            else self._placeholders.tensor(running.shapes.of(result), dtype)
             for result in wanted
         )
         output = map_tensors(lambda _: next(results), block.returns)
@@ -246,15 +244,17 @@ class Stages:
 
     def _run_tower_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Only the first stage computes a tower. The others need its shapes, which one call shows."""
-        if self._relay:
-            return self._relay.run_block(self.cutting.ranks[0], forward, args, kwargs)
+        if self._lockstep:
+            return self._lockstep.run_block(self.assignment.ranks[0], forward, args, kwargs)
         seed, hidden = draw(), tensors_in((args, kwargs))[0]
         is_first = self._pass is None or self._pass.places.start == 0
         if not is_first and block in self._tower_outputs:
-            return map_tensors(lambda _: self._absent.tensor(hidden.shape, hidden.dtype), self._tower_outputs[block])
+            return map_tensors(
+                lambda _: self._placeholders.tensor(hidden.shape, hidden.dtype), self._tower_outputs[block]
+            )
         with seeded(seed, self._device), torch.set_grad_enabled(is_first and torch.is_grad_enabled()):
             output = forward(*args, **kwargs)
-        hollow = map_tensors(lambda tensor: self._absent.tensor(tensor.shape, tensor.dtype), output)
+        hollow = map_tensors(lambda tensor: self._placeholders.tensor(tensor.shape, tensor.dtype), output)
         if all(tensor.shape == hidden.shape for tensor in tensors_in(output)):
             self._tower_outputs[block] = hollow
         return output if is_first else hollow
@@ -270,6 +270,6 @@ class Stages:
         running.checked = [tensor for tensor in (*running.checked, *new) if any(tensor is x for x in arguments)]
 
     def _check_not_needed(self, module: nn.Module, args: object) -> None:
-        """Of another rank's layer that the rehearsal did not run. A later stage may pass it before its blocks."""
+        """Of another rank's layer that the dry run did not run. A later stage may pass it before its blocks."""
         if self._pass is not None and (self._pass.places.start == 0 or self._pass.reached == len(self._blocks)):
             self.abort(_LOST)

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_parallel.modeling.introspection import tensors_in
-from hf_parallel.pipeline_parallel.tracer import Flow, Result, Shape, extents
+from hf_parallel.pipeline_parallel.tracer import Dataflow, Result, Shape, extents
+from hf_parallel.utils.pytree import tensors_in
 
 
 @dataclass(frozen=True)
 class Shapes:
     """Of the blocks' results for one micro-batch, on this rank."""
 
-    flow: Flow
+    flow: Dataflow
     extents: Mapping[str, int]
     shard_length: Callable[[int], int]  # how many of a sequence's tokens pass between blocks
     heads: Mapping[int, int]  # this rank's share of a bias for each head
@@ -37,7 +37,7 @@ class Shapes:
         return sum(self.of(result).numel() for result in self.flow.crossing(place))
 
     def pack(self, place: int, results: Mapping[Result, Tensor]) -> Tensor | None:
-        """None if the results are not as the rehearsal foretold."""
+        """None if the results are not as the dry run foretold."""
         crossing = self.flow.crossing(place)
         if any(result not in results or results[result].shape != self.of(result) for result in crossing):
             return None

@@ -1,4 +1,4 @@
-"""What flows into each block of a model, found by following every tensor through a rehearsal.
+"""What flows into each block of a model, found by following every tensor through a dry run.
 
 A block's results are the tensors that it returns, then the router logits that it records. Whatever a block is given
 derives from parameters and from the results of earlier blocks. Those parameters go on its stage, and those results are
@@ -14,16 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_parallel.modeling.dry_run import EndOfRehearsal, MadeUpWeights, example_inputs, rehearse
-from hf_parallel.modeling.introspection import (
-    changes_in_place,
-    function_name,
-    is_stock,
-    map_tensors,
-    recorded_router_logits,
-    stacks_of,
-    tensors_in,
-)
+from hf_parallel.modeling.dry_run import EndOfDryRun, FakeWeights, dry_run, example_inputs
+from hf_parallel.modeling.introspection import is_stock
+from hf_parallel.modeling.router_logits import recorded_router_logits
+from hf_parallel.modeling.structure import ModelStructure
+from hf_parallel.utils.pytree import map_tensors, tensors_in
+from hf_parallel.utils.torch_function import changes_in_place, function_name
 
 Result = tuple[int, int]  # the place of a block, and the number of one of its results
 Shape = tuple[int | str, ...]  # each size is fixed, or names one of the batch's extents
@@ -44,11 +40,11 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Flow:
+class Dataflow:
     """Users are named by the place of a block. One past the last is whatever follows the blocks."""
 
     blocks: list[Block]  # in the order in which they run
-    idle: list[nn.Module]  # blocks that text alone does not run: those of a vision or audio tower
+    towers: list[nn.Module]  # blocks that text alone does not run: those of a vision or audio tower
     users: Mapping[str, set[int]]  # of each parameter, by name
     last_user: Mapping[Result, int]
     obstacles: Mapping[int, str]  # why no stage can start at a place
@@ -62,9 +58,8 @@ def extents(rows: int, source: int, target: int) -> dict[str, int]:
     return {"rows": rows, "source": source, "target": target, "tokens": rows * source, "target tokens": rows * target}
 
 
-def trace(model: nn.Module) -> Flow:
-    names = {module: name for name, module in model.named_modules()}
-    stacks = {block: stack for stack in stacks_of(model) for block in stack}
+def trace(structure: ModelStructure) -> Dataflow:
+    model, names, stacks = structure.model, structure.names, structure.blocks
     if not stacks:
         raise ValueError("it has no list of blocks")
     first, second = _follow(model, list(stacks))
@@ -95,7 +90,7 @@ def trace(model: nn.Module) -> Flow:
     for place in range(len(getattr(vision, "deepstack_visual_indexes", ()))):
         obstacles[place + 1] = f"image features are added after {blocks[place].name}"
     last_user = {result: user for result, user in first.last_user.items() if result[1] != _INSIDE}
-    return Flow(blocks, [block for block in stacks if block not in order], dict(first.users), last_user, obstacles)
+    return Dataflow(blocks, [block for block in stacks if block not in order], dict(first.users), last_user, obstacles)
 
 
 def _follow(model: nn.Module, blocks: list[nn.Module]) -> tuple["_Tracer", "_Tracer"]:
@@ -109,7 +104,7 @@ def _follow(model: nn.Module, blocks: list[nn.Module]) -> tuple["_Tracer", "_Tra
             batch["labels"] = torch.zeros([trial["rows"], length][:label_dims], dtype=torch.long)
         first = _Tracer(model)
         try:
-            first.use(rehearse(model, inputs[0], first, blocks, first.run_block, training=is_own))
+            first.use(dry_run(model, inputs[0], first, blocks, first.run_block, training=is_own))
             break
         except Exception:
             # A head may want inputs of another form. What it has touched by then is taken for all that it needs.
@@ -117,7 +112,7 @@ def _follow(model: nn.Module, blocks: list[nn.Module]) -> tuple["_Tracer", "_Tra
                 raise
     first.use(first.since_last_block)
     second = _Tracer(model, stop_after=len(first.calls))
-    rehearse(model, inputs[1], second, blocks, second.run_block, training=is_own)
+    dry_run(model, inputs[1], second, blocks, second.run_block, training=is_own)
     return first, second
 
 
@@ -136,7 +131,7 @@ class _Call:
     results: list[torch.Size] = field(default_factory=list)
 
 
-class _Tracer(MadeUpWeights):
+class _Tracer(FakeWeights):
     """Marks each tensor with the names of the parameters, and with the results, that it derives from."""
 
     def __init__(self, model: nn.Module, stop_after: int | None = None) -> None:
@@ -148,10 +143,10 @@ class _Tracer(MadeUpWeights):
         self._stop_after, self._in_block = stop_after, False
 
     def stand_in(self, tensor: Tensor) -> Tensor:
-        made_up = super().stand_in(tensor)
-        if made_up is not tensor:
-            _mark(made_up, {self.names[tensor]} if tensor in self.names else _sources([tensor]))
-        return made_up
+        fake = super().stand_in(tensor)
+        if fake is not tensor:
+            _mark(fake, {self.names[tensor]} if tensor in self.names else _sources([tensor]))
+        return fake
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, given = function_name(func), tensors_in((args, kwargs))
@@ -200,7 +195,7 @@ class _Tracer(MadeUpWeights):
         call.returns = map_tensors(lambda _: torch.empty(0), output)
         self.since_last_block = []
         if len(self.calls) == self._stop_after:
-            raise EndOfRehearsal
+            raise EndOfDryRun
         return output
 
 

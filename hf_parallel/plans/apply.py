@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from torch import nn
 
 from hf_parallel.distributed.mesh import Axis
-from hf_parallel.modeling.introspection import embedding_of
+from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.plans.resolve import Rule, generic, members
-from hf_parallel.tensor_parallel.column_row import Region
+from hf_parallel.tensor_parallel.column_row import ColumnRow
 from hf_parallel.tensor_parallel.dropout import swap_dropout
 from hf_parallel.tensor_parallel.replicated import NonParallel
 from hf_parallel.tensor_parallel.sequence import SequenceParallel
@@ -17,19 +17,15 @@ from hf_parallel.tensor_parallel.vocab import Head, Vocabulary
 
 
 def apply_rules(
-    model: nn.Module,
-    rules: Mapping[str, Rule],
-    axis: Axis,
-    sequence: SequenceParallel | None,
-    blocks: nn.ModuleList | None,
+    structure: ModelStructure, rules: Mapping[str, Rule], axis: Axis, sequence: SequenceParallel | None
 ) -> Sharding:
-    """With `sequence`, the tokens are split between the layers of `blocks`."""
-    sharding = Sharding(axis)
-    tops = {module for block in blocks for module in (block, *block.children())} if sequence and blocks else set()
+    """With `sequence`, the tokens are split between the layers of each block."""
+    model, sharding, blocks = structure.model, Sharding(axis), structure.stacks[0] if sequence else None
+    tops = {module for block in blocks or () for module in (block, *block.children())}
     take_token_shards = set()
     for name, rule in rules.items():
         module = model.get_submodule(name)
-        if isinstance(rule.style, Region) and module in tops:
+        if isinstance(rule.style, ColumnRow) and module in tops:
             rule.style.shard(module, sharding, sequence)
             take_token_shards.update([module, *map(model.get_submodule, members(name, rule.style))])
         else:
@@ -41,9 +37,9 @@ def apply_rules(
     return sharding
 
 
-def attach_head(model: nn.Module, rules: Mapping[str, Rule], axis: Axis) -> Head | None:
+def attach_head(structure: ModelStructure, rules: Mapping[str, Rule], axis: Axis) -> Head | None:
     """Take over the language-model head, if it is a plain one that no other style claims."""
-    layer = embedding_of(model, "output")
+    model, layer = structure.model, structure.head
     if type(layer) is not nn.Linear:
         return None
     around = [rule.style for name, rule in rules.items() if layer in model.get_submodule(name).modules()]

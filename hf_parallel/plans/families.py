@@ -109,7 +109,7 @@ _LIKE_BLOOM = Plan(
 )
 _WIDE_ATTENTION = Attention(_QKV, "out_proj", widths=["embed_dim"])
 
-# No test of their own covers these, so the Trainer checks each on a twin.
+# No test of their own covers these, so the Trainer checks each on a tiny model.
 RELATIVES = {
     **dict.fromkeys(["bert-generation", "camembert", "data2vec-text", "ernie", "roc_bert"], BERT),
     **dict.fromkeys(["roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl"], BERT),

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_parallel.modeling.introspection import evaluating
 from hf_parallel.tensor_parallel.attention import Attention
-from hf_parallel.tensor_parallel.column_row import FeedForward, Region
+from hf_parallel.tensor_parallel.column_row import ColumnRow, FeedForward
 from hf_parallel.tensor_parallel.linear import Linear, linear_obstacle
+from hf_parallel.utils.patching import evaluating
 from hf_parallel.utils.rng import seeded
 
 HEAD_NORM = "replicated_with_grad_allreduce"  # Transformers' name for a norm that sees a rank's heads
 
 
-def pair(owner: nn.Module, roles: Mapping[str, str]) -> Region | None:
+def pair(owner: nn.Module, roles: Mapping[str, str]) -> ColumnRow | None:
     """`roles` says of children of `owner` that they are "colwise", "rowwise" or `HEAD_NORM`."""
     columns, rows, norms = ([n for n in roles if roles[n] == role] for role in ("colwise", "rowwise", HEAD_NORM))
     weighted = {name.partition(".")[0] for name, _ in owner.named_parameters()}

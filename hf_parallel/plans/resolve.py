@@ -16,7 +16,7 @@ from hf_parallel.modeling.introspection import embedding_of, parameter_slots
 from hf_parallel.plans.pairing import HEAD_NORM, pair
 from hf_parallel.plans.registry import model_type_of, plan_for
 from hf_parallel.tensor_parallel.attention import Attention
-from hf_parallel.tensor_parallel.column_row import Region
+from hf_parallel.tensor_parallel.column_row import ColumnRow
 from hf_parallel.tensor_parallel.experts import Experts
 from hf_parallel.tensor_parallel.linear import Colwise, Rowwise
 from hf_parallel.tensor_parallel.replicated import DataParallel, NonParallel
@@ -62,7 +62,7 @@ def is_within(name: str, parent: str) -> bool:
     return name == parent or name.startswith(f"{parent}.") or not parent
 
 
-def members(name: str, region: Region) -> dict[str, type[Style]]:
+def members(name: str, region: ColumnRow) -> dict[str, type[Style]]:
     """The layers of the region at `name`, each with the style that it would have on its own."""
     prefix = f"{name}." if name else ""
     return {**{prefix + column: Colwise for column in region.columns}, prefix + region.row: Rowwise}
@@ -140,7 +140,7 @@ class _Resolver:
     def settle_head_tables(self) -> None:
         """A bias that one attention layer computes for each head is passed to the others, so all are split or none."""
         styles = {name: rule.style for name, rule in self.rules.items() if name in self._with_head_tables}
-        split = {name: style for name, style in styles.items() if isinstance(style, Region)}
+        split = {name: style for name, style in styles.items() if isinstance(style, ColumnRow)}
         if whole := self._with_head_tables - split.keys():
             for name, region in split.items():
                 self._dissolve(name, region, f"it shares a position bias with {min(whole)}")
@@ -165,7 +165,7 @@ class _Resolver:
 
     def _style(self, name: str, given: str | ParallelStyle) -> Style:
         module = self.modules[name]
-        if isinstance(given, Region):  # A column may be a pattern, for families with a gated and a plain variant.
+        if isinstance(given, ColumnRow):  # A column may be a pattern, for families with a gated and a plain variant.
             inside = [inner for inner, _ in module.named_modules() if inner.count(".") == given.columns[0].count(".")]
             found = [[inner for inner in inside if fnmatchcase(inner, column)] or [column] for column in given.columns]
             return replace(given, columns=[column for columns in found for column in columns])
@@ -205,8 +205,8 @@ class _Resolver:
 
     def _clear(self, name: str, style: Style) -> None:
         """Make room for `style`. A region claims only its own layers; any other style, all below it."""
-        for claimed in members(name, style) if isinstance(style, Region) else [name]:
-            self._clear_regions_around(claimed, *[name] * isinstance(style, Region))
+        for claimed in members(name, style) if isinstance(style, ColumnRow) else [name]:
+            self._clear_regions_around(claimed, *[name] * isinstance(style, ColumnRow))
             for inner in [inner for inner in self.rules if is_within(inner, claimed)]:
                 del self.rules[inner]
 
@@ -218,10 +218,10 @@ class _Resolver:
             if not elsewhere or name in members(owner, region):
                 self._dissolve(owner, region, f"{generic(name)} has a style of its own")
 
-    def _regions_around(self, name: str) -> Iterator[tuple[str, Region]]:
+    def _regions_around(self, name: str) -> Iterator[tuple[str, ColumnRow]]:
         while name:
             name = name.rpartition(".")[0]
-            if name in self.rules and isinstance(region := self.rules[name].style, Region):
+            if name in self.rules and isinstance(region := self.rules[name].style, ColumnRow):
                 yield name, region
 
     def _whole_parent(self, name: str) -> str | None:
@@ -232,12 +232,12 @@ class _Resolver:
         obstacle = style.obstacle(self.modules[name], self.tp_size)
         if isinstance(style, Attention) and style.head_tables:
             self._with_head_tables.add(name)
-        if obstacle and isinstance(style, Region):
+        if obstacle and isinstance(style, ColumnRow):
             self._dissolve(name, style, obstacle)
         else:
             self.rules[name] = Rule(NonParallel(), obstacle) if obstacle else Rule(style, reason)
 
-    def _dissolve(self, owner: str, region: Region, reason: str) -> None:
+    def _dissolve(self, owner: str, region: ColumnRow, reason: str) -> None:
         self.rules.pop(owner, None)
         for name, style in members(owner, region).items():
             if name in self.modules:

@@ -7,15 +7,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hf_parallel.distributed.collectives import share, total
+from hf_parallel.distributed.collectives import all_reduce, all_reduce_grad
 from hf_parallel.distributed.head_sharding import Heads, Packing, Share
 from hf_parallel.distributed.mesh import Axis
-from hf_parallel.distributed.shard_spec import Cut
-from hf_parallel.modeling.introspection import on_input, on_output
-from hf_parallel.tensor_parallel.column_row import Region
+from hf_parallel.distributed.shard_spec import Shards
+from hf_parallel.tensor_parallel.column_row import ColumnRow
 from hf_parallel.tensor_parallel.linear import Linear, too_few
 from hf_parallel.tensor_parallel.sequence import SequenceParallel
 from hf_parallel.tensor_parallel.style import Sharding
+from hf_parallel.utils.patching import on_input, on_output
 
 _HEAD_COUNTS: dict[str, Callable[[Share], int]] = {
     **dict.fromkeys(["num_heads", "n_heads", "num_attention_heads"], lambda mine: len(mine.queries)),
@@ -25,7 +25,7 @@ _HEAD_COUNTS: dict[str, Callable[[Share], int]] = {
 
 
 @dataclass(kw_only=True)
-class Attention(Region):
+class Attention(ColumnRow):
     """Attention split by heads. The columns are query, key and value, or one fused projection with its `packing`.
 
     The attention module is the one that holds the columns. The other fields name attributes of it.
@@ -53,29 +53,29 @@ class Attention(Region):
         queries, keys = heads.query_spans(axis.size), heads.key_spans(axis.size)
         columns = [heads.fused_spans(axis.size, self.packing) if self.packing else queries, keys, keys]
         if sequence:  # The module reads the length of its input, so it gets all tokens before the columns do.
-            on_input(module, sequence.join_and_share)
+            on_input(module, sequence.all_gather_scatter_grad)
         self._connect(
             module,
             [*columns[: len(self.columns)], queries],
             sharding,
-            enter=lambda hidden: hidden if sequence else share(hidden, axis),
-            leave=sequence.total_and_split if sequence else lambda output: total(output, axis),
+            enter=lambda hidden: hidden if sequence else all_reduce_grad(hidden, axis),
+            leave=sequence.reduce_scatter if sequence else lambda output: all_reduce(output, axis),
             splits_tokens=sequence is not None,
         )
 
         self._set_head_counts(attention, heads.shares(axis.size)[axis.rank])
-        _cut_masks_by_head(attention, heads.queries, heads.shares(axis.size)[axis.rank].queries)
+        _shard_masks_by_head(attention, heads.queries, heads.shares(axis.size)[axis.rank].queries)
         for name in (*self.head_norms, *self.wide_norms):
-            sharding.sum_gradients(attention.get_submodule(name).parameters())
+            sharding.all_reduce_gradients(attention.get_submodule(name).parameters())
         for name, spans in zip(self.wide_norms, (queries, keys), strict=False):
-            _run_on_all_heads(attention.get_submodule(name), Cut(0, spans), axis)
+            _run_on_all_heads(attention.get_submodule(name), Shards(0, spans), axis)
         single_heads = heads.query_spans(axis.size, per_head=1)
         for name in self.head_tables:
             if hasattr(attention, name):
-                sharding.cut(getattr(attention, name).weight, Cut(1, single_heads))
+                sharding.shard(getattr(attention, name).weight, Shards(1, single_heads))
                 sharding.heads[heads.queries] = len(single_heads[axis.rank][0])
         for name in self.head_vectors:
-            sharding.cut(getattr(attention, name), Cut(0, single_heads))
+            sharding.shard(getattr(attention, name), Shards(0, single_heads))
 
     def _attention(self, module: nn.Module) -> nn.Module:
         return module.get_submodule(self.columns[0].rpartition(".")[0])
@@ -104,30 +104,30 @@ class _ConfigView:
         return getattr(vars(self).get("_config"), name)
 
 
-def _cut_masks_by_head(attention: nn.Module, heads: int, mine: range) -> None:
+def _shard_masks_by_head(attention: nn.Module, heads: int, mine: range) -> None:
     """A mask may differ from head to head, as it does with ALiBi."""
 
-    def cut(name: str, value: Any) -> Any:
+    def my_heads(name: str, value: Any) -> Any:
         per_head = name.endswith("mask") and isinstance(value, Tensor) and value.ndim == 4 and value.shape[1] == heads
         return value[:, mine.start : mine.stop] if per_head else value
 
     names = list(inspect.signature(attention.forward).parameters)
     attention.register_forward_pre_hook(
         lambda _, args, kwargs: (
-            tuple(cut(name, value) for name, value in zip([*names, *[""] * len(args)], args, strict=False)),
-            {name: cut(name, value) for name, value in kwargs.items()},
+            tuple(my_heads(name, value) for name, value in zip([*names, *[""] * len(args)], args, strict=False)),
+            {name: my_heads(name, value) for name, value in kwargs.items()},
         ),
         with_kwargs=True,
     )
 
 
-def _run_on_all_heads(norm: nn.Module, cut: Cut, axis: Axis) -> None:
-    (mine,), width = cut.spans[axis.rank], cut.spans[-1][0].stop
-    counted = all(ranks[0] == axis.rank for ranks in cut.holders.values() if axis.rank in ranks)
+def _run_on_all_heads(norm: nn.Module, shards: Shards, axis: Axis) -> None:
+    (mine,), width = shards.spans[axis.rank], shards.spans[-1][0].stop
+    counted = all(ranks[0] == axis.rank for ranks in shards.holders.values() if axis.rank in ranks)
 
     def all_heads(values: Tensor) -> Tensor:
         placed = nn.functional.pad(values * counted, (mine.start, width - mine.stop))
-        return share(total(placed, axis), axis)
+        return all_reduce_grad(all_reduce(placed, axis), axis)
 
     on_input(norm, all_heads)
     on_output(norm, lambda values: values[..., mine.start : mine.stop].contiguous())

@@ -7,18 +7,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hf_parallel.distributed.collectives import join_and_share, share, total, total_and_split
+from hf_parallel.distributed.collectives import all_gather_scatter_grad, all_reduce, all_reduce_grad, reduce_scatter
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.distributed.shard_spec import Spans
-from hf_parallel.modeling.introspection import around_forward
 from hf_parallel.tensor_parallel.linear import Linear, even_spans, linear_obstacle, row_obstacle, too_few
 from hf_parallel.tensor_parallel.sequence import SequenceParallel
 from hf_parallel.tensor_parallel.style import Sharding, Style
+from hf_parallel.utils.patching import around_forward
 from hf_parallel.utils.rng import draw, mix, seeded
 
 
 @dataclass
-class Region(Style):
+class ColumnRow(Style):
     """Applies to the module that holds its layers, which it names relative to that module."""
 
     columns: Sequence[str]
@@ -51,9 +51,9 @@ class Region(Style):
         *columns, row = (Linear(owner.get_submodule(name)) for name in (*self.columns, self.row))
         passage = _Passage(owner, sharding.axis, enter)
         for column, column_spans in zip(columns, spans[:-1], strict=True):
-            column.cut_outputs(column_spans, sharding)
+            column.shard_outputs(column_spans, sharding)
             around_forward(column.layer, passage.through_column)
-        row.cut_inputs(spans[-1], sharding, leave, splits_tokens=splits_tokens)
+        row.shard_inputs(spans[-1], sharding, leave, splits_tokens=splits_tokens)
         # Also after an exception: that is how activation checkpointing ends a recomputation early.
         for module in (row.layer, owner):
             module.register_forward_hook(passage.close, always_call=True)
@@ -84,7 +84,7 @@ class _Passage:
 
 
 @dataclass
-class FeedForward(Region):
+class FeedForward(ColumnRow):
     """What lies between the columns and the row treats each feature on its own.
 
     A column that is wider than the row's input holds several projections side by side, like a fused gate and up.
@@ -103,8 +103,10 @@ class FeedForward(Region):
             module,
             [*spans, row_spans],
             sharding,
-            enter=lambda hidden: join_and_share(hidden, axis, -2) if sequence else share(hidden, axis),
-            leave=lambda output: total_and_split(output, axis, -2) if sequence else total(output, axis),
+            enter=lambda hidden: (
+                all_gather_scatter_grad(hidden, axis, -2) if sequence else all_reduce_grad(hidden, axis)
+            ),
+            leave=lambda output: reduce_scatter(output, axis, -2) if sequence else all_reduce(output, axis),
             splits_tokens=sequence is not None,
         )
 

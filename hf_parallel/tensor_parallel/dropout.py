@@ -49,7 +49,7 @@ class DropoutForReplicatedInput(_GroupDropout):
 
     def _seed(self, device: torch.device) -> int:
         seed = draw()
-        return seed if self._seeded_alike else int(self._axis.stack(torch.tensor(seed, device=device))[0])
+        return seed if self._seeded_alike else int(self._axis.all_gather(torch.tensor(seed, device=device))[0])
 
 
 def swap_dropout(module: nn.Module, sharding: Sharding, *, parallel: bool = False) -> None:

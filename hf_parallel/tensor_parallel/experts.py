@@ -5,12 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from hf_parallel.distributed.collectives import share, total
-from hf_parallel.distributed.shard_spec import Cut, balanced
-from hf_parallel.modeling.introspection import around_forward, map_tensors
+from hf_parallel.distributed.collectives import all_reduce, all_reduce_grad
+from hf_parallel.distributed.shard_spec import Shards, balanced
 from hf_parallel.tensor_parallel.column_row import side_by_side
 from hf_parallel.tensor_parallel.linear import too_few
 from hf_parallel.tensor_parallel.style import Sharding, Style
+from hf_parallel.utils.patching import around_forward
+from hf_parallel.utils.pytree import map_tensors
 
 
 class Experts(Style):
@@ -33,11 +34,11 @@ class Experts(Style):
         # Grouped matrix products want rows of whole 16-byte words.
         unit = next(unit for unit in (8, 4, 1) if features % unit == 0 and features // unit >= axis.size)
         spans = tuple((range(part.start * unit, part.stop * unit),) for part in balanced(features // unit, axis.size))
-        sharding.cut(module.gate_up_proj, Cut(1, side_by_side(spans, 2 * features)))
-        sharding.cut(module.down_proj, Cut(2, spans))
+        sharding.shard(module.gate_up_proj, Shards(1, side_by_side(spans, 2 * features)))
+        sharding.shard(module.down_proj, Shards(2, spans))
 
         def on_my_features(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-            args, kwargs = map_tensors(lambda value: share(value, axis), (args, kwargs))
-            return total(forward(*args, **kwargs), axis)
+            args, kwargs = map_tensors(lambda value: all_reduce_grad(value, axis), (args, kwargs))
+            return all_reduce(forward(*args, **kwargs), axis)
 
         around_forward(module, on_my_features)

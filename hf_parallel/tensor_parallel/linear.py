@@ -1,4 +1,4 @@
-"""Linear layers cut by their outputs (column-parallel) or by their inputs (row-parallel)."""
+"""Linear layers shard by their outputs (column-parallel) or by their inputs (row-parallel)."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,17 +7,17 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from hf_parallel.distributed.collectives import join, share, split, total
-from hf_parallel.distributed.shard_spec import Cut, Spans, balanced
-from hf_parallel.modeling.introspection import around_forward, on_input, on_output
+from hf_parallel.distributed.collectives import all_gather, all_reduce, all_reduce_grad, take_shard
+from hf_parallel.distributed.shard_spec import Shards, Spans, balanced
 from hf_parallel.tensor_parallel.style import Sharding, Style
+from hf_parallel.utils.patching import around_forward, on_input, on_output
 from hf_parallel.utils.rng import draw, mix, seeded
 
 _LORA = "peft.tuners.lora.layer.Linear"
 
 
 def linear_obstacle(layer: Any) -> str | None:
-    """Why `layer` is not a matrix product that we know how to cut, if it is not."""
+    """Why `layer` is not a matrix product that we know how to shard, if it is not."""
     base = getattr(layer, "base_layer", layer)
     own = {name for name, _ in base.named_parameters()}
     if not isinstance(base, nn.Linear | Conv1D) or not {"weight"} <= own <= {"weight", "bias"}:
@@ -39,26 +39,26 @@ class Linear:
         self.outputs, self.inputs = (self._base.weight.shape[dim] for dim in (self._out_dim, 1 - self._out_dim))
         self._down, self._up = (list(getattr(layer, name, {}).values()) for name in ("lora_A", "lora_B"))
 
-    def cut_outputs(self, spans: Spans, sharding: Sharding) -> None:
-        """The layer then gives this rank's `spans` of its output. Its input must come through `share`."""
-        sharding.cut(self._base.weight, Cut(self._out_dim, spans))
+    def shard_outputs(self, spans: Spans, sharding: Sharding) -> None:
+        """The layer then gives this rank's `spans` of its output. Its input must come through `all_reduce_grad`."""
+        sharding.shard(self._base.weight, Shards(self._out_dim, spans))
         for parameter in (self._base.bias, *(parameter for up in self._up for parameter in up.parameters())):
-            sharding.cut(parameter, Cut(0, spans))
-        sharding.sum_gradients(down.weight for down in self._down)
+            sharding.shard(parameter, Shards(0, spans))
+        sharding.all_reduce_gradients(down.weight for down in self._down)
         width = sum(map(len, spans[sharding.axis.rank]))
         setattr(self._base, "nf" if isinstance(self._base, Conv1D) else "out_features", width)
 
-    def cut_inputs(
+    def shard_inputs(
         self, spans: Spans, sharding: Sharding, reduce: Callable[[Tensor], Tensor], *, splits_tokens: bool = False
     ) -> None:
         """The layer then takes this rank's `spans` of its input, and `reduce` sums the ranks' products."""
-        sharding.cut(self._base.weight, Cut(1 - self._out_dim, spans))
+        sharding.shard(self._base.weight, Shards(1 - self._out_dim, spans))
         for down in self._down:
-            sharding.cut(down.weight, Cut(1, spans))
-        sharding.sum_gradients(up.weight for up in self._up)
+            sharding.shard(down.weight, Shards(1, spans))
+        sharding.all_reduce_gradients(up.weight for up in self._up)
         sharding.parallel_inputs.add(self.layer)
         if splits_tokens and self._base.bias is not None:
-            sharding.sum_gradients([self._base.bias])
+            sharding.all_reduce_gradients([self._base.bias])
         width = sum(map(len, spans[sharding.axis.rank]))
         setattr(self._base, "nx" if isinstance(self._base, Conv1D) else "in_features", width)
         around_forward(self.layer, lambda forward, *args, **kwargs: self._bias_last(reduce, forward, *args, **kwargs))
@@ -92,7 +92,7 @@ def too_few(count: int, what: str, tp_size: int) -> str | None:
 
 
 class Colwise(Style):
-    """Cut by outputs, which are gathered. It needs nothing of its neighbours, so it is right anywhere."""
+    """Shard by outputs, which are gathered. It needs nothing of its neighbours, so it is right anywhere."""
 
     label = "colwise, gathered"
 
@@ -102,13 +102,13 @@ class Colwise(Style):
     def shard(self, module: nn.Module, sharding: Sharding) -> None:
         linear, axis = Linear(module), sharding.axis
         spans = even_spans(linear.outputs, axis.size)
-        linear.cut_outputs(spans, sharding)
-        on_input(module, lambda hidden: share(hidden, axis))
-        on_output(module, lambda output: join(output, axis, -1, [len(span) for (span,) in spans]))
+        linear.shard_outputs(spans, sharding)
+        on_input(module, lambda hidden: all_reduce_grad(hidden, axis))
+        on_output(module, lambda output: all_gather(output, axis, -1, [len(span) for (span,) in spans]))
 
 
 class Rowwise(Style):
-    """Cut by inputs, of which each rank takes its part. It too is right anywhere."""
+    """Shard by inputs, of which each rank takes its part. It too is right anywhere."""
 
     label = "rowwise, on a whole input"
 
@@ -118,10 +118,10 @@ class Rowwise(Style):
     def shard(self, module: nn.Module, sharding: Sharding) -> None:
         linear, axis = Linear(module), sharding.axis
         spans = even_spans(linear.inputs, axis.size)
-        linear.cut_inputs(spans, sharding, lambda output: total(output, axis))
+        linear.shard_inputs(spans, sharding, lambda output: all_reduce(output, axis))
 
         def on_my_part(forward: Callable[..., Tensor], hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             with seeded(mix(draw() if module.training else 0, axis.rank), hidden.device):  # for LoRA's dropout
-                return forward(split(hidden, axis, -1, [len(span) for (span,) in spans]), *args, **kwargs)
+                return forward(take_shard(hidden, axis, -1, [len(span) for (span,) in spans]), *args, **kwargs)
 
         around_forward(module, on_my_part)

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from hf_parallel.distributed.collectives import join, share, split, total
+from hf_parallel.distributed.collectives import all_gather, all_reduce, all_reduce_grad, take_shard
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.distributed.shard_spec import balanced
-from hf_parallel.modeling.introspection import around_forward, map_tensors, parameter_slots, tensors_in
+from hf_parallel.modeling.introspection import parameter_slots
 from hf_parallel.tensor_parallel.style import Sharding, Style
+from hf_parallel.utils.patching import around_forward
+from hf_parallel.utils.pytree import map_tensors, tensors_in
 from hf_parallel.utils.rng import draw, mix, seeded
 
 Layouts = Placement | Sequence[Placement | None] | None
@@ -22,7 +24,7 @@ Layouts = Placement | Sequence[Placement | None] | None
 class DataParallel(Style):
     """Each rank computes its rows of the batch. Outputs are gathered, and weight gradients are summed.
 
-    The batch is the first dimension of the first tensor argument. Other tensors of that size are cut with it, and the
+    The batch is the first dimension of the first tensor argument. Other tensors of that size are split with it, and the
     rest go whole to every rank. Each rank computes a batch of one whole; so too if the batch is as long as the sequence
     and an argument could be indexed by either.
     """
@@ -118,8 +120,8 @@ def _made_whole(value: Any, layout: Placement | None, mesh: DeviceMesh) -> Any:
     if isinstance(value, DTensor) or not isinstance(value, Tensor) or layout in (None, Replicate()):
         return map_tensors(lambda tensor: tensor.full_tensor() if isinstance(tensor, DTensor) else tensor, value)
     if isinstance(layout, Shard):  # The sizes are asked for, as a local tensor does not show an uneven split.
-        return join(value, axis, layout.dim, axis.gather_objects(value.shape[layout.dim]))
-    return total(value, axis)
+        return all_gather(value, axis, layout.dim, axis.all_gather_object(value.shape[layout.dim]))
+    return all_reduce(value, axis)
 
 
 def _replicate(module: nn.Module, mesh: DeviceMesh, source: int | None) -> Axis:
@@ -148,7 +150,7 @@ class _ByRows:
     def _shared(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         slots = [slot for slot in parameter_slots(module) if isinstance(slot[2], nn.Parameter)]
         for owner, name, parameter in slots:
-            owner._parameters[name] = share(parameter, self._axis)  # type: ignore[assignment]
+            owner._parameters[name] = all_reduce_grad(parameter, self._axis)  # type: ignore[assignment]
         try:
             return forward(*args, **kwargs)
         finally:
@@ -158,35 +160,37 @@ class _ByRows:
     def _run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         axis, tensors = self._axis, [tensor for tensor in tensors_in((args, kwargs)) if tensor.ndim]
         if not tensors:
-            raise ValueError(f"DataParallel cuts a tensor argument along the batch, but {self._name} was given none.")
+            raise ValueError(f"DataParallel splits a tensor argument along the batch, but {self._name} was given none.")
         first, rows = tensors[0], len(tensors[0])
         ambiguous = (
             first.ndim > 2 and first.shape[1] == rows and any(t.ndim < first.ndim and len(t) == rows for t in tensors)
         )
         if rows == 1 or ambiguous:
-            args, kwargs = map_tensors(lambda tensor: share(tensor, axis), (args, kwargs))
+            args, kwargs = map_tensors(lambda tensor: all_reduce_grad(tensor, axis), (args, kwargs))
             return map_tensors(self._counted_once, forward(*args, **kwargs))
 
         sizes = [len(span) for span in balanced(rows, axis.size)]
 
         def my_rows(tensor: Tensor) -> Tensor:
             if tensor.ndim == 0 or len(tensor) != rows:
-                return share(tensor, axis)
-            mine = split(tensor, axis, 0, sizes)
+                return all_reduce_grad(tensor, axis)
+            mine = take_shard(tensor, axis, 0, sizes)
             # A rank without rows borrows one, and drops the result: it must still take part in the backward pass.
             return mine if len(mine) else torch.cat([mine, tensor[:1].detach()])
 
         args, kwargs = map_tensors(my_rows, (args, kwargs))
         with seeded(mix(draw(), axis.rank), first.device):
             output = forward(*args, **kwargs)
-        lengths = zip(*axis.gather_objects([tensor.shape[:1] for tensor in tensors_in(output)]), strict=True)
+        lengths = zip(*axis.all_gather_object([tensor.shape[:1] for tensor in tensors_in(output)]), strict=True)
         return map_tensors(lambda tensor: self._all_rows(tensor, next(lengths), sizes), output)
 
     def _all_rows(self, tensor: Tensor, shapes: Sequence[Sequence[int]], sizes: list[int]) -> Tensor:
         lengths = [length for shape in shapes for length in shape]
         per_row = lengths[0] // sizes[0] if lengths else 0  # More than one if tokens were flattened into rows.
         if lengths == [per_row * max(size, 1) for size in sizes]:
-            return join(tensor[: per_row * sizes[self._axis.rank]], self._axis, 0, [per_row * size for size in sizes])
+            return all_gather(
+                tensor[: per_row * sizes[self._axis.rank]], self._axis, 0, [per_row * size for size in sizes]
+            )
         if set(lengths) == {1}:
             return self._counted_once(tensor)
         raise ValueError(

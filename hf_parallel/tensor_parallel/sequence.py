@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from hf_parallel.distributed import collectives
 from hf_parallel.distributed.mesh import Axis
-from hf_parallel.modeling.introspection import around_forward, map_input, map_output, on_input, on_output, tensors_in
 from hf_parallel.tensor_parallel.linear import linear_obstacle
 from hf_parallel.tensor_parallel.style import Sharding
+from hf_parallel.utils.padding import pad
+from hf_parallel.utils.patching import around_forward, on_input, on_output
+from hf_parallel.utils.pytree import map_input, map_output, tensors_in
 from hf_parallel.utils.rng import draw, mix, seeded
 
 
@@ -34,22 +36,22 @@ class SequenceParallel:
         self._length = hidden.shape[1]
         return self._split(hidden)
 
-    def join_and_share(self, hidden: Tensor) -> Tensor:
-        return collectives.join_and_share(hidden, self._axis, 1)[:, : self._length].contiguous()
+    def all_gather_scatter_grad(self, hidden: Tensor) -> Tensor:
+        return collectives.all_gather_scatter_grad(hidden, self._axis, 1)[:, : self._length].contiguous()
 
-    def total_and_split(self, hidden: Tensor) -> Tensor:
-        return collectives.total_and_split(self._padded(hidden), self._axis, 1)
+    def reduce_scatter(self, hidden: Tensor) -> Tensor:
+        return collectives.reduce_scatter(self._padded(hidden), self._axis, 1)
 
     def attach(self, blocks: nn.ModuleList, handled: Collection[nn.Module], sharding: Sharding) -> None:
         """`handled` holds the layers that take a shard of the tokens already. Call this after all styles."""
         for block in blocks:
             around_forward(block, partial(self._run_block, block))
-            sharding.sum_gradients(block.parameters(recurse=False))
+            sharding.all_reduce_gradients(block.parameters(recurse=False))
             for name, layer in block.named_children():
                 if layer in handled:
                     sharding.parallel_inputs.add(layer)
                 elif layer not in sharding.parallel_inputs and _treats_tokens_alone(layer):
-                    sharding.sum_gradients(layer.parameters())
+                    sharding.all_reduce_gradients(layer.parameters())
                     sharding.parallel_inputs.add(layer)
                 else:
                     self._give_all_tokens(layer, name)
@@ -83,7 +85,7 @@ class SequenceParallel:
         around_forward(layer, on_all_tokens)
 
     def _padded(self, hidden: Tensor) -> Tensor:
-        return collectives.pad(hidden, 1, self.shard_length(self._length) * self._axis.size)
+        return pad(hidden, 1, self.shard_length(self._length) * self._axis.size)
 
     def _join(self, hidden: Tensor) -> Tensor:
         return self._join_rows(hidden)[:, : self._length].contiguous()
@@ -92,10 +94,10 @@ class SequenceParallel:
         return self._split_rows(self._padded(hidden))
 
     def _join_rows(self, hidden: Tensor) -> Tensor:
-        return collectives.join(hidden, self._axis, -2, [hidden.shape[-2]] * self._axis.size)
+        return collectives.all_gather(hidden, self._axis, -2, [hidden.shape[-2]] * self._axis.size)
 
     def _split_rows(self, hidden: Tensor) -> Tensor:
-        return collectives.split(hidden, self._axis, -2, [hidden.shape[-2] // self._axis.size] * self._axis.size)
+        return collectives.take_shard(hidden, self._axis, -2, [hidden.shape[-2] // self._axis.size] * self._axis.size)
 
 
 def _treats_tokens_alone(layer: nn.Module) -> bool:

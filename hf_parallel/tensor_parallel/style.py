@@ -1,7 +1,7 @@
 """What the styles of a plan have in common, and the record that they keep."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,29 +9,33 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from hf_parallel.distributed.mesh import Axis
-from hf_parallel.distributed.shard_spec import Cut
+from hf_parallel.distributed.shard_spec import Shards, ShardSpec
 
 
 @dataclass
 class Sharding:
-    """Styles attach their communication to the model and note here how to cut it. They touch no weights."""
+    """Styles attach their communication to the model and note here how to shard it. They touch no weights."""
 
     axis: Axis
-    cuts: dict[Tensor, Cut] = field(default_factory=dict)
+    shards: dict[Tensor, Shards] = field(default_factory=dict)
     partial: set[Tensor] = field(default_factory=set)  # whole on each rank, with a part of the gradient
     parallel_inputs: set[nn.Module] = field(default_factory=set)  # modules whose input differs from rank to rank
     heads: dict[int, int] = field(default_factory=dict)  # of a bias that blocks pass on: from all heads to this rank's
 
-    def cut(self, parameter: Any, cut: Cut) -> None:
+    def shard(self, parameter: Any, shards: Shards) -> None:
         if parameter is not None:
-            self.cuts[parameter] = cut
+            self.shards[parameter] = shards
 
-    def sum_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
+    def all_reduce_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
         self.partial.update(parameters)
+
+    def spec_of(self, tensor: Tensor) -> ShardSpec:
+        spec = ShardSpec(tensor.shape, tensor.dtype, {"tp": self.shards[tensor]} if tensor in self.shards else {})
+        return replace(spec, partial=("tp", *spec.partial)) if tensor in self.partial else spec
 
     def forget_parameters(self) -> None:
         """So that whole parameters can be freed as they are sharded."""
-        self.cuts.clear()
+        self.shards.clear()
         self.partial.clear()
 
 

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_parallel.distributed.collectives import join, share, total
+from hf_parallel.distributed.collectives import all_gather, all_reduce, all_reduce_grad
 from hf_parallel.distributed.mesh import Axis
-from hf_parallel.distributed.shard_spec import Cut, balanced
-from hf_parallel.modeling.introspection import around_forward, on_output
+from hf_parallel.distributed.shard_spec import Shards, balanced
 from hf_parallel.ops.cross_entropy import Logits
-from hf_parallel.ops.lazy_logits import DeferredLogits
-from hf_parallel.ops.linear import Accumulator
+from hf_parallel.ops.lazy_logits import LazyLogits
+from hf_parallel.ops.linear import GradAccumulator
 from hf_parallel.tensor_parallel.linear import even_spans, too_few
 from hf_parallel.tensor_parallel.style import Sharding, Style
+from hf_parallel.utils.patching import around_forward, on_output
 
 
 class Vocabulary(Style):
@@ -33,25 +33,25 @@ class Vocabulary(Style):
 
     def shard(self, module: Any, sharding: Sharding) -> None:
         axis, size = sharding.axis, len(module.weight)
-        cut = Cut(0, even_spans(size, axis.size))
-        sharding.cut(module.weight, cut)
+        shards = Shards(0, even_spans(size, axis.size))
+        sharding.shard(module.weight, shards)
         if isinstance(module, nn.Linear):
-            sharding.cut(module.bias, cut)
+            sharding.shard(module.bias, shards)
             return
-        (mine,) = cut.spans[axis.rank]
+        (mine,) = shards.spans[axis.rank]
         module.padding_idx = module.padding_idx - mine.start if module.padding_idx in mine else None
 
         def look_up(forward: Callable[..., Tensor], ids: Tensor) -> Tensor:
             here = (ids >= mine.start) & (ids < mine.stop)
             # An id that no rank has becomes -1, so that every rank fails as one process would.
             rows = torch.where(here, ids - mine.start, -((ids < 0) | (ids >= size)).to(ids.dtype))
-            return total(forward(rows).masked_fill(~here[..., None], 0), axis)
+            return all_reduce(forward(rows).masked_fill(~here[..., None], 0), axis)
 
         around_forward(module, look_up)
 
 
 class EmbeddingFeatures(Style):
-    """An embedding cut by its features, which are gathered."""
+    """An embedding shard by its features, which are gathered."""
 
     label = "colwise, gathered"
 
@@ -60,8 +60,8 @@ class EmbeddingFeatures(Style):
 
     def shard(self, module: Any, sharding: Sharding) -> None:
         spans = even_spans(module.embedding_dim, sharding.axis.size)
-        sharding.cut(module.weight, Cut(1, spans))
-        on_output(module, lambda output: join(output, sharding.axis, -1, [len(span) for (span,) in spans]))
+        sharding.shard(module.weight, Shards(1, spans))
+        on_output(module, lambda output: all_gather(output, sharding.axis, -1, [len(span) for (span,) in spans]))
 
 
 class Head:
@@ -70,9 +70,9 @@ class Head:
     def __init__(self, layer: nn.Linear, axis: Axis) -> None:
         self._layer, self._axis = layer, axis
         self._spans = balanced(layer.out_features, axis.size)
-        self.defers = False  # whether logits are computed only if someone looks at them
+        self.is_lazy = False  # whether logits are computed only if someone looks at them
         self.most_targets: int | None = None  # that the loss will not ignore, if the host knows
-        self.accumulator: Accumulator | None = None
+        self.accumulator: GradAccumulator | None = None
         self.is_split, self.calls = axis.size > 1, 0
         around_forward(layer, self._logits)
 
@@ -81,8 +81,14 @@ class Head:
         layer, device = self._layer, hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else layer.weight.dtype
         logits = Logits(
-            share(hidden, self._axis), layer.weight, layer.bias, dtype, self._axis, self._spans, self.most_targets
+            all_reduce_grad(hidden, self._axis),
+            layer.weight,
+            layer.bias,
+            dtype,
+            self._axis,
+            self._spans,
+            self.most_targets,
         )
         if self.accumulator and self.accumulator.takes(layer.weight):
             logits = replace(logits, accumulation=(self.accumulator, layer.weight))
-        return DeferredLogits.of(logits) if self.defers else logits.compute()
+        return LazyLogits.of(logits) if self.is_lazy else logits.compute()

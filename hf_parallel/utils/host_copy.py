@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_parallel.modeling.introspection import map_tensors, tensors_in
+from hf_parallel.utils.pytree import map_tensors, tensors_in
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

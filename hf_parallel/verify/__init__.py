@@ -1,1 +1,1 @@
-"""Comparing a layout with one process, on a tiny twin of a model or on the model itself."""
+"""Comparing a layout with one process, on a tiny model of a model or on the model itself."""

@@ -13,7 +13,7 @@ from hf_parallel.modeling.introspection import embedding_of, without_adapters
 from hf_parallel.verify.shrink_sizes import special_tokens
 
 Batch = dict[str, Tensor]
-# A prime, so that no number of ranks divides it, and several times a twin's window.
+# A prime, so that no number of ranks divides it, and several times a tiny model's window.
 _LENGTH, _TARGET_LENGTH = 23, 11
 _PADDING = (0, 9, 4, 14, 1, 6)
 _DOCUMENTS = ((5, 7, 11), (14, 9), (23,), (4, 3, 10, 6))

@@ -13,18 +13,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hf_parallel.config.parallel_config import ParallelConfig
-from hf_parallel.context_parallel.collator import SequenceCollator
+from hf_parallel.config.step_shape import StepShape
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.distributed.shard_spec import index
-from hf_parallel.engine.dataloader import Filler
-from hf_parallel.engine.loss_weights import shifts_labels
-from hf_parallel.engine.step import Stepper
-from hf_parallel.modeling.introspection import without_adapters
+from hf_parallel.engine.dataloader import DummyBatch
+from hf_parallel.engine.grad_norm import allow_torch_clipping
+from hf_parallel.engine.step import Engine
 from hf_parallel.parallelize.model import ParallelModel
-from hf_parallel.pipeline_parallel.assignment import Window
 from hf_parallel.verify.batches import Batch, on_device
 from hf_parallel.verify.ranks import on_groups_of_its_own
-from hf_parallel.verify.reference import Dealing, Reference, count_labels, error, loss_of, recording
+from hf_parallel.verify.reference import BatchSplit, Reference, count_labels, error, loss_of, recording
 from hf_parallel.weights.sharded import ShardedWeights
 
 _VALUES_AT_A_TIME = 2**24
@@ -63,33 +61,31 @@ class Comparison:
 def compare(
     model: Any,
     layout: ParallelConfig,
-    dealing: Dealing,
+    batch_split: BatchSplit,
     batches: Mapping[str, Batch],
     references: Mapping[str, Reference],
     device: torch.device,
     timeout: timedelta,
 ) -> list[Comparison]:
     """Shards `model`. All ranks call this and get the same, or raise `Stopped`; only the first needs `references`."""
-    is_custom = not type(without_adapters(model)).__module__.startswith("transformers.models.")
     with on_groups_of_its_own(device):
-        parallel = ParallelModel(model, layout, device, timeout, Window(dealing.batches * dealing.rows))
-        stepper = Stepper(parallel, shifts_labels=shifts_labels(model), custom_loss=is_custom, full_precision=True)
+        parallel = ParallelModel(model, layout, device, timeout, StepShape(batch_split.batches, batch_split.rows))
+        engine = Engine(parallel, custom_loss=parallel.has_own_loss, full_precision=True)
         comparisons = []
         for name, batch in batches.items():
-            mine = _my_batches(parallel, on_device(batch, device), dealing, may_cut=not is_custom)
+            mine = _my_batches(parallel, on_device(batch, device), batch_split)
             model.zero_grad()
             with recording(model) as outputs:
-                loss = stepper.train(mine, partial(loss_of, model, count_labels(model, batch)), seed=0)
+                loss = engine.train(mine, partial(loss_of, model, count_labels(batch, parallel.shifts_labels)), seed=0)
             comparisons.append(_compare(name, parallel, float(loss), outputs, references.get(name)))
+    allow_torch_clipping()
     return comparisons
 
 
-def _my_batches(parallel: ParallelModel, whole: Batch, dealing: Dealing, *, may_cut: bool) -> list[Any]:
-    data, cp = parallel.mesh.data, parallel.mesh.cp
-    batches = dealing.deal(whole)[data.rank % dealing.ranks :: dealing.ranks]
-    if cp.size > 1 and parallel.cuts_in_collator and may_cut and shifts_labels(parallel.module):
-        batches = [SequenceCollator(dict, cp.rank, cp.size)(batch) for batch in batches]
-    return batches if data.rank < dealing.ranks else [Filler(batch) for batch in batches]
+def _my_batches(parallel: ParallelModel, whole: Batch, batch_split: BatchSplit) -> list[Any]:
+    data, split = parallel.mesh.dp, parallel.splitting_collator(dict, stock_loss=True)
+    batches = [split(batch) for batch in batch_split.split(whole)[data.rank % batch_split.ranks :: batch_split.ranks]]
+    return batches if data.rank < batch_split.ranks else [DummyBatch(batch) for batch in batches]
 
 
 def _compare(
@@ -99,7 +95,9 @@ def _compare(
     summary = reference and (reference.loss, reference.scales(), reference.tolerance)
     expected_loss, scales, tolerance = ranks.broadcast_object(summary)
     errors = _gradient_errors(parallel, scales, reference.gradients if reference else {})
-    loss = max(ranks.gather_objects(loss), key=lambda each: math.inf if math.isnan(each) else abs(each - expected_loss))
+    loss = max(
+        ranks.all_gather_object(loss), key=lambda each: math.inf if math.isnan(each) else abs(each - expected_loss)
+    )
     comparison = Comparison(batch, loss, expected_loss, errors, tolerance)
     if comparison.agrees:
         return comparison
@@ -121,8 +119,8 @@ def _gradient_errors(
                 size = error(block.values, expected[index(block.box)], scales.get(name, least))
                 errors[name] = max(errors[name], size)
                 covered[name] += block.values.numel() * block.primary
-    everyone = weights.mesh.world.gather_objects((errors, covered))
-    is_whole = {name: sum(each[name] for _, each in everyone) == weights.layouts[name].shape.numel() for name in names}
+    everyone = weights.mesh.world.all_gather_object((errors, covered))
+    is_whole = {name: sum(each[name] for _, each in everyone) == weights.specs[name].shape.numel() for name in names}
     worst = {name: max(each[name] for each, _ in everyone) if is_whole[name] else math.inf for name in names}
     return {name: size for name, size in worst.items() if name in scales or size}
 
@@ -131,7 +129,7 @@ def _from_first_rank(
     weights: ShardedWeights, names: list[str], gradients: Mapping[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
     """A few at a time, as real ones are large. One that one process does not have is zero."""
-    mesh, shapes = weights.mesh, {name: weights.layouts[name].shape for name in names}
+    mesh, shapes = weights.mesh, {name: weights.specs[name].shape for name in names}
     ends = dict(zip(names, accumulate(shape.numel() for shape in shapes.values()), strict=True))
     for _, group in groupby(names, lambda name: ends[name] // _VALUES_AT_A_TIME):
         sizes = {name: shapes[name].numel() for name in group}
@@ -147,13 +145,13 @@ def _from_first_rank(
 def _first_wrong_output(
     ranks: Axis, outputs: Mapping[str, list[Tensor]], expected: Mapping[str, Tensor], tolerance: float
 ) -> str | None:
-    """However rows and tokens were dealt out, each token's vector must turn up on some rank, unless it is split."""
+    """However rows and tokens were distributed, each token's vector must turn up on some rank, unless it is split."""
     nearest = {}
     for name, vectors in expected.items():
         whole = [part.flatten(0, 1).cpu() for part in outputs.get(name, ()) if part.shape[-1] == vectors.shape[-1]]
         if len(mine := torch.cat([*whole, vectors[:0]]).nan_to_num(math.inf)):
             nearest[name] = torch.cdist(vectors, mine, math.inf).amin(1)
-    everyone = ranks.gather_objects(nearest)
+    everyone = ranks.all_gather_object(nearest)
     for name, vectors in expected.items():
         distances = [each[name] for each in everyone if name in each]
         if distances and torch.stack(distances).amin(0).max() > tolerance * vectors.abs().max():

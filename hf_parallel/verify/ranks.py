@@ -23,7 +23,7 @@ from torch.distributed import ProcessGroup
 
 from hf_parallel.distributed import launch
 from hf_parallel.distributed.mesh import Axis
-from hf_parallel.modeling.introspection import temporarily
+from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.rng import seeded
 
 _UNUSED_TAG = 2**20
@@ -111,7 +111,7 @@ def on_groups_of_its_own(device: torch.device) -> Iterator[None]:
     if failure is not None and device.type == "cpu":
         for group in made:
             _hang_up(group)
-    failures = [each for each in world().gather_objects(failure and _summary(failure)) if each]
+    failures = [each for each in world().all_gather_object(failure and _summary(failure)) if each]
     for group in reversed(made):
         dist.destroy_process_group(group)
     # Its entries name their groups, and an equal mesh of the real model would find them.

@@ -13,21 +13,26 @@ import torch
 from torch import Tensor, nn
 
 from hf_parallel.config.parallel_config import ParallelConfig
-from hf_parallel.engine.loss_weights import ItemCount, Reduction, rows_of, shifts_labels
-from hf_parallel.modeling.introspection import has_router_loss, tensors_in, without_adapters
+from hf_parallel.distributed.parallel_dims import ParallelDims
+from hf_parallel.engine.loss_weights import ItemCount, Reduction, rows_of
+from hf_parallel.modeling.causal_loss import shifts_labels
+from hf_parallel.modeling.introspection import without_adapters
+from hf_parallel.modeling.router_logits import has_router_loss
 from hf_parallel.pipeline_parallel.microbatch import scatter_inputs
+from hf_parallel.plans.registry import plan_for
+from hf_parallel.utils.pytree import tensors_in
 from hf_parallel.utils.rng import seeded
 from hf_parallel.verify.batches import Batch, offers, on_device
 
 TOLERANCE = 1e-4
 MARGIN = 4  # between what rounding does to one process, and a difference that counts
 _ROUNDING = 2e-7
-_MOST_DATA_RANKS = 4  # Any others get fillers, so that one process can follow any number of ranks.
+_MOST_DATA_RANKS = 4  # Any others get dummy batches, so that one process can follow any number of ranks.
 
 
 @dataclass(frozen=True)
-class Dealing:
-    """How a global batch is dealt out to data ranks."""
+class BatchSplit:
+    """How a global batch is distributed to data ranks."""
 
     ranks: int
     batches: int  # of each
@@ -36,9 +41,9 @@ class Dealing:
     one_process_too: bool = False  # whether it takes the same micro-batches, and not the global batch at once
 
     @classmethod
-    def of(cls, layout: ParallelConfig, world_size: int) -> "Dealing":
-        """A pipeline gets a window that fills any schedule."""
-        ranks = min(world_size // (layout.tp_size * layout.cp_size * layout.pp_size), _MOST_DATA_RANKS)
+    def of(cls, layout: ParallelConfig, world_size: int) -> "BatchSplit":
+        """A pipeline gets a step that fills any schedule."""
+        ranks = min(ParallelDims.of(layout, world_size).size("dp"), _MOST_DATA_RANKS)
         batches, rows = (2, layout.pp_size) if layout.pp_size > 1 else (1, 4)
         return cls(ranks, batches, rows, layout.chunks(batches, router_loss=True))
 
@@ -46,7 +51,7 @@ class Dealing:
     def global_rows(self) -> int:
         return self.ranks * self.batches * self.rows
 
-    def deal(self, whole: Batch) -> list[Batch]:
+    def split(self, whole: Batch) -> list[Batch]:
         return scatter_inputs(whole, self.global_rows, self.ranks * self.batches)
 
 
@@ -71,16 +76,16 @@ class Reference:
 
 
 def first_that_runs(
-    model: Any, dealing: Dealing, device: torch.device
+    model: Any, batch_split: BatchSplit, device: torch.device
 ) -> tuple[dict[str, Batch], dict[str, Reference]]:
     """Batches with targets that the model takes, and their references. Not every model takes packed ones."""
     causes = []
     with seeded(0, device):
-        for offer in offers(model, dealing.global_rows):
+        for offer in offers(model, batch_split.global_rows):
             references = {}
             for name, batch in offer.items():
                 try:
-                    references[name] = one_process(model, on_device(batch, device), dealing)
+                    references[name] = one_process(model, on_device(batch, device), batch_split)
                 except Exception as cause:
                     causes.append(cause)
                     break
@@ -89,12 +94,15 @@ def first_that_runs(
     raise causes[0]
 
 
-def one_process(model: Any, whole: Batch, dealing: Dealing) -> Reference:
+def one_process(model: Any, whole: Batch, batch_split: BatchSplit) -> Reference:
     """A router loss does not add up, so it is always taken in the micro-batches that the ranks will have."""
-    pieces, total = [whole], count_labels(model, whole)
-    if dealing.one_process_too or has_router_loss(model):
-        pieces = [
-            p for batch in dealing.deal(whole) for p in scatter_inputs(batch, rows_of(batch), dealing.microbatches)
+    shifts = shifts_labels(model, is_known_decoder=plan_for(without_adapters(model)).decoder)
+    microbatches, total = [whole], count_labels(whole, shifts)
+    if batch_split.one_process_too or has_router_loss(model):
+        microbatches = [
+            p
+            for batch in batch_split.split(whole)
+            for p in scatter_inputs(batch, rows_of(batch), batch_split.microbatches)
         ]
     order: dict[str, Tensor] = {}
     summed = 0.0
@@ -104,10 +112,12 @@ def one_process(model: Any, whole: Batch, dealing: Dealing) -> Reference:
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 stack.enter_context(parameter.register_post_accumulate_grad_hook(partial(order.__setitem__, name)))
-        for piece in pieces:
-            loss = loss_of(model, total, dict(piece), 1.0)
+        for microbatch in microbatches:
+            loss = loss_of(model, total, dict(microbatch), 1.0)
             loss = (
-                loss.as_subclass(Tensor) if isinstance(loss, ItemCount) else loss * count_labels(model, piece) / total
+                loss.as_subclass(Tensor)
+                if isinstance(loss, ItemCount)
+                else loss * count_labels(microbatch, shifts) / total
             )
             loss.backward()
             summed += loss.item()
@@ -118,13 +128,13 @@ def one_process(model: Any, whole: Batch, dealing: Dealing) -> Reference:
 
 
 def rounding_error(
-    model: Any, batches: Mapping[str, Batch], references: Mapping[str, Reference], dealing: Dealing
+    model: Any, batches: Mapping[str, Batch], references: Mapping[str, Reference], batch_split: BatchSplit
 ) -> float:
     """How far one process lies from itself with another seed, once the last digit of `model`'s weights is changed."""
     with seeded(1, model.device):
         for parameter in model.parameters():
             parameter.data = parameter.data * (1 + _ROUNDING * torch.randn_like(parameter))
-        others = (one_process(model, on_device(batch, model.device), dealing) for batch in batches.values())
+        others = (one_process(model, on_device(batch, model.device), batch_split) for batch in batches.values())
         return max(references[name].distance(other) for name, other in zip(batches, others, strict=True))
 
 
@@ -139,8 +149,8 @@ def loss_of(model: Any, count: int, inputs: dict[str, Any], share: float) -> Ten
     return output["loss"] if isinstance(output, dict) else output[0]
 
 
-def count_labels(model: Any, batch: Batch) -> int:
-    return Reduction().size(batch, shifts_labels=shifts_labels(model)).labels
+def count_labels(batch: Batch, shifts: bool) -> int:
+    return Reduction().size(batch, shifts_labels=shifts).labels
 
 
 def error(actual: Tensor, expected: Tensor, scale: float) -> float:

@@ -18,7 +18,7 @@ from hf_parallel.modeling.introspection import without_adapters
 from hf_parallel.plans.resolve import generic
 from hf_parallel.utils.rng import mix, seeded
 from hf_parallel.verify.batches import Batch
-from hf_parallel.verify.reference import MARGIN, TOLERANCE, Dealing, Reference, first_that_runs, rounding_error
+from hf_parallel.verify.reference import MARGIN, TOLERANCE, BatchSplit, Reference, first_that_runs, rounding_error
 from hf_parallel.verify.shrink_depth import blocks_to_keep, depth_of, thin
 from hf_parallel.verify.shrink_sizes import Settings, shrink
 
@@ -29,11 +29,11 @@ _BEYOND_ROUNDING = 0.05
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
-class NoTwin(ValueError):
+class NoTinyModel(ValueError):
     """Says why."""
 
 
-class _Unsteady(NoTwin):
+class _Unsteady(NoTinyModel):
     """More blocks would not help."""
 
 
@@ -49,7 +49,7 @@ class Original:
     def of(cls, model: Any) -> "Original":
         inner = without_adapters(model)
         if not isinstance(inner, PreTrainedModel):
-            raise NoTwin("it is not a Transformers model, and so has no config to make one from")
+            raise NoTinyModel("it is not a Transformers model, and so has no config to make one from")
         adapter = getattr(model, "active_peft_config", None)
         return cls(type(inner), inner.config, None if adapter is None or adapter.is_prompt_learning else adapter)
 
@@ -61,7 +61,7 @@ class Original:
 
 
 @dataclass(frozen=True)
-class Twin:
+class TinyModel:
     """Plain data, from which every rank builds the same model."""
 
     settings: Settings
@@ -79,7 +79,7 @@ class Twin:
         return model.to(device).train(self.training)
 
     def layout(self, layout: ParallelConfig) -> ParallelConfig:
-        """`layout`, for the twin's blocks."""
+        """`layout`, for the tiny model's blocks."""
         numbers = {str(block): str(number) for number, block in enumerate(self.blocks)}
         plan = {
             _NUMBER.sub(lambda found: numbers.get(found[0], found[0]), pattern, count=1): style
@@ -93,31 +93,31 @@ class Twin:
         return _NUMBER.sub(lambda found: numbers.get(found[0], found[0]), name, count=1)
 
 
-def find_twin(
+def find_tiny_model(
     original: Original,
     layout: ParallelConfig,
-    dealing: Dealing,
+    batch_split: BatchSplit,
     device: torch.device,
-    check: Callable[[Twin], None] = lambda twin: None,
-) -> tuple[Twin, dict[str, Reference]]:
-    """The smallest twin that has every kind of layer, passes `check` and runs; and what it gives for each batch."""
+    check: Callable[[TinyModel], None] = lambda tiny: None,
+) -> tuple[TinyModel, dict[str, Reference]]:
+    """The smallest tiny model that has every kind of layer, passes `check` and runs; and its result on each batch."""
     causes: list[Exception] = []
     try:
         with torch.device("meta"):
             wanted = _kinds_of_layer(original.build(settings_of(original.config)))
-        for twin in _drafts(original, layout):
+        for tiny in _drafts(original, layout):
             try:
-                _check_build(original, twin, wanted)
-                check(twin)
-                return _tuned(original, twin, dealing, device)
+                _check_build(original, tiny, wanted)
+                check(tiny)
+                return _tuned(original, tiny, batch_split, device)
             except _Unsteady:
                 raise
             except Exception as cause:  # The model's own code may raise anything.
                 causes.append(cause)
     except Exception as cause:
         causes.insert(0, cause)
-    telling = next((cause for cause in causes if not isinstance(cause, NoTwin)), causes[0])
-    raise NoTwin(describe(telling)) from telling
+    telling = next((cause for cause in causes if not isinstance(cause, NoTinyModel)), causes[0])
+    raise NoTinyModel(describe(telling)) from telling
 
 
 def settings_of(config: Any) -> Settings:
@@ -137,10 +137,10 @@ def without_cache(model: Any) -> Any:
 
 def describe(cause: BaseException) -> str:
     text = " ".join(str(cause).split())
-    return text if isinstance(cause, NoTwin | ArithmeticError) else f"{type(cause).__name__}: {text}"
+    return text if isinstance(cause, NoTinyModel | ArithmeticError) else f"{type(cause).__name__}: {text}"
 
 
-def _drafts(original: Original, layout: ParallelConfig) -> Iterator[Twin]:
+def _drafts(original: Original, layout: ParallelConfig) -> Iterator[TinyModel]:
     settings = settings_of(original.config)
     if settings.get("pad_token_id") is None and "SequenceClassification" in original.kind.__name__:
         settings["pad_token_id"] = 0  # Without one it takes only single rows.
@@ -152,17 +152,17 @@ def _drafts(original: Original, layout: ParallelConfig) -> Iterator[Twin]:
     for count, head_size in ((least, 8), (3 * least, 8), (least, 32), (depth_of(settings), 8)):
         if (blocks := blocks_to_keep(settings, count, named), head_size) not in tried:
             tried.append((blocks, head_size))
-            yield Twin(shrink(thin(settings, blocks), max(ranks, 2), head_size), blocks)
+            yield TinyModel(shrink(thin(settings, blocks), max(ranks, 2), head_size), blocks)
 
 
-def _check_build(original: Original, twin: Twin, wanted: set[tuple[str, str]]) -> None:
-    pickle.dumps(twin)  # as it will be sent to the other ranks
+def _check_build(original: Original, tiny: TinyModel, wanted: set[tuple[str, str]]) -> None:
+    pickle.dumps(tiny)  # as it will be sent to the other ranks
     with torch.device("meta"):
-        model = original.build(twin.settings)
+        model = original.build(tiny.settings)
     if (values := sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers()))) > _MOST_VALUES:
-        raise NoTwin(f"with all known sizes made small it still has {values:,} weights")
+        raise NoTinyModel(f"with all known sizes made small it still has {values:,} weights")
     if missing := wanted - _kinds_of_layer(model):
-        raise NoTwin(f"it would lack {min(missing)[0]}")
+        raise NoTinyModel(f"it would lack {min(missing)[0]}")
 
 
 def _kinds_of_layer(model: nn.Module) -> set[tuple[str, str]]:
@@ -170,20 +170,20 @@ def _kinds_of_layer(model: nn.Module) -> set[tuple[str, str]]:
 
 
 def _tuned(
-    original: Original, draft: Twin, dealing: Dealing, device: torch.device
-) -> tuple[Twin, dict[str, Reference]]:
-    """A twin whose result hangs on neither chance nor rounding, so that a difference is the layout's."""
+    original: Original, draft: TinyModel, batch_split: BatchSplit, device: torch.device
+) -> tuple[TinyModel, dict[str, Reference]]:
+    """A tiny model whose result hangs on neither chance nor rounding, so that a difference is the layout's."""
     if original.adapter is not None:
         with suppress(Exception):  # It may name layers by number, or need data or files.
             replace(draft, has_adapter=True).build(original, _CPU)
             draft = replace(draft, has_adapter=True)
     for training in (True, False):  # Some models route at random while they train.
         for gain in _GAINS:
-            twin = replace(draft, gain=gain, training=training)
-            batches, references = first_that_runs(twin.build(original, device), dealing, device)
-            distance = rounding_error(twin.build(original, device), batches, references, dealing)
+            tiny = replace(draft, gain=gain, training=training)
+            batches, references = first_that_runs(tiny.build(original, device), batch_split, device)
+            distance = rounding_error(tiny.build(original, device), batches, references, batch_split)
             if distance * MARGIN < TOLERANCE:
-                return replace(twin, batches=batches), references
+                return replace(tiny, batches=batches), references
             if training and distance > _BEYOND_ROUNDING:
                 break
     raise _Unsteady("in one process its gradients change with the seed, or with the last digit of its weights")

@@ -1,4 +1,4 @@
-"""Verifying a layout from start to end: on a twin, or on a model with its own weights."""
+"""Verifying a layout from start to end: on a tiny model, or on a model with its own weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from hf_parallel.config.parallel_config import ParallelConfig
-from hf_parallel.parallelize.decide import draw_blueprint
-from hf_parallel.pipeline_parallel.assignment import Window
+from hf_parallel.config.step_shape import StepShape
+from hf_parallel.parallelize.decide import decide
 from hf_parallel.utils.rng import seeded
 from hf_parallel.verify.comparison import Comparison, compare
 from hf_parallel.verify.ranks import Stopped, as_a_trial, world
-from hf_parallel.verify.reference import MARGIN, TOLERANCE, Dealing, Reference, first_that_runs, rounding_error
-from hf_parallel.verify.tiny_model import NoTwin, Original, Twin, describe, find_twin, without_cache
+from hf_parallel.verify.reference import MARGIN, TOLERANCE, BatchSplit, Reference, first_that_runs, rounding_error
+from hf_parallel.verify.tiny_model import NoTinyModel, Original, TinyModel, describe, find_tiny_model, without_cache
 from hf_parallel.weights.lazy_tensor import realise
 
 _MOST_NOISE = 2e-3
@@ -24,7 +24,7 @@ _MOST_NOISE = 2e-3
 @dataclass(frozen=True)
 class Verdict:
     comparisons: list[Comparison]
-    twin: Twin | None = None
+    tiny: TinyModel | None = None
     stopped: Stopped | None = None
 
     @property
@@ -35,49 +35,55 @@ class Verdict:
         for comparison in self.comparisons:
             if not comparison.agrees:
                 module, what = comparison.first_difference()
-                module = self.twin.original_name(module) if self.twin else module
+                module = self.tiny.original_name(module) if self.tiny else module
                 return f"On the {comparison.batch} batch, the first to differ from one process is {module}: {what}."
         return None
 
 
-def settled(model: Any, layout: ParallelConfig, world_size: int, window: Window) -> ParallelConfig:
+def settled(model: Any, layout: ParallelConfig, world_size: int, step: StepShape) -> ParallelConfig:
     """`layout` with the schedule that `model` will get. Raises what `model` will be refused for."""
-    cutting = draw_blueprint(model, layout, world_size, window).cutting
-    return replace(layout, pp_schedule=cutting.schedule) if cutting else layout
+    assignment = decide(model, layout, world_size, step).assignment
+    return replace(layout, pp_schedule=assignment.schedule) if assignment else layout
 
 
-def verify_twin(
-    original: Original, layout: ParallelConfig, device: torch.device, timeout: timedelta, dealing: Dealing | None = None
+def verify_tiny_model(
+    original: Original,
+    layout: ParallelConfig,
+    device: torch.device,
+    timeout: timedelta,
+    batch_split: BatchSplit | None = None,
 ) -> Verdict:
-    """All ranks call this, and get the same verdict or raise `NoTwin`."""
+    """All ranks call this, and get the same verdict or raise `NoTinyModel`."""
     with as_a_trial(device):
         check = partial(_check_fit, original, layout)
-        dealing = dealing or Dealing.of(layout, world().size)
-        twin, references = on_first_rank(partial(find_twin, original, layout, dealing, device, check))
-        return judge_twin(original, twin, references, layout, dealing, device, timeout)
+        batch_split = batch_split or BatchSplit.of(layout, world().size)
+        tiny, references = on_first_rank(partial(find_tiny_model, original, layout, batch_split, device, check))
+        return judge_tiny_model(original, tiny, references, layout, batch_split, device, timeout)
 
 
-def judge_twin(
+def judge_tiny_model(
     original: Original,
-    twin: Twin,
+    tiny: TinyModel,
     references: dict[str, Reference],
     layout: ParallelConfig,
-    dealing: Dealing,
+    batch_split: BatchSplit,
     device: torch.device,
     timeout: timedelta,
 ) -> Verdict:
-    model = twin.build(original, torch.device("cpu"))
+    model = tiny.build(original, torch.device("cpu"))
     try:
-        return Verdict(compare(model, twin.layout(layout), dealing, twin.batches, references, device, timeout), twin)
+        return Verdict(
+            compare(model, tiny.layout(layout), batch_split, tiny.batches, references, device, timeout), tiny
+        )
     except Stopped as stopped:
-        return Verdict([], twin, stopped)
+        return Verdict([], tiny, stopped)
 
 
 def verify_weights(
     load: Callable[[], Any], layout: ParallelConfig, device: torch.device, timeout: timedelta
 ) -> Verdict:
     """`load` gives the model in fp32. The first rank holds all of it, and three sets of gradients."""
-    dealing = Dealing.of(layout, world().size)
+    batch_split = BatchSplit.of(layout, world().size)
 
     def loaded() -> Any:
         with seeded(0, torch.device("cpu")):  # for weights that the files lack
@@ -88,20 +94,22 @@ def verify_weights(
             model = loaded()
             for parameter in model.parameters():
                 realise(parameter)
-            batches, references = first_that_runs(model.to(device), dealing, device)
-            noise = rounding_error(model, batches, references, dealing)
+            batches, references = first_that_runs(model.to(device), batch_split, device)
+            noise = rounding_error(model, batches, references, batch_split)
         except Exception as cause:  # The model's own code may raise anything.
             raise ValueError(f"The model does not run in one process: {describe(cause)}") from None
         if noise > _MOST_NOISE:
-            raise ValueError(f"In one process, rounding or chance moves the gradients by {noise:.0e}. Use a twin.")
-        # Real weights cannot be tamed as a twin's are, and one process may know fewer digits than we ask for.
+            raise ValueError(
+                f"In one process, rounding or chance moves the gradients by {noise:.0e}. Use a tiny model."
+            )
+        # Real weights cannot be tamed as a tiny model's are, and one process may know fewer digits than we ask for.
         tolerance = max(TOLERANCE, MARGIN * noise)
         return batches, {name: replace(reference, tolerance=tolerance) for name, reference in references.items()}
 
     with as_a_trial(device):
         batches, references = on_first_rank(alone)
         try:
-            return Verdict(compare(loaded(), layout, dealing, batches, references, device, timeout))
+            return Verdict(compare(loaded(), layout, batch_split, batches, references, device, timeout))
         except Stopped as stopped:
             return Verdict([], stopped=stopped)
 
@@ -114,11 +122,11 @@ def on_first_rank(function: Callable[[], tuple[Any, dict[str, Reference]]]) -> t
     return ranks.broadcast_object(shared), references
 
 
-def _check_fit(original: Original, layout: ParallelConfig, twin: Twin) -> None:
-    """A twin may lack a block that a plan names, or places to cut. That says nothing against the original."""
+def _check_fit(original: Original, layout: ParallelConfig, tiny: TinyModel) -> None:
+    """A tiny model may lack a block that a plan names, or stage boundaries. That says nothing against the original."""
     if layout.plan or layout.pp_size > 1:
-        without_context = replace(twin.layout(layout), cp_size=1, dp_replicate_size=None)
+        without_context = replace(tiny.layout(layout), cp_size=1, dp_replicate_size=None)
         try:
-            draw_blueprint(twin.build(original, torch.device("cpu")), without_context, world().size, Window(1))
+            decide(tiny.build(original, torch.device("cpu")), without_context, world().size, StepShape())
         except ValueError as refusal:
-            raise NoTwin(f"the layout does not fit it ({refusal})") from None
+            raise NoTinyModel(f"the layout does not fit it ({refusal})") from None

@@ -16,10 +16,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import initialization
 
 from hf_parallel.distributed.shard_spec import Box, index
-from hf_parallel.modeling.introspection import function_name, temporarily
+from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.rng import seeded
+from hf_parallel.utils.torch_function import function_name
 from hf_parallel.weights import init
-from hf_parallel.weights.lazy_tensor import Pending
+from hf_parallel.weights.lazy_tensor import LazyTensor
 
 _FILLS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(init, name) for name in initialization.TORCH_INIT_FUNCTIONS if hasattr(init, name)},
@@ -48,8 +49,8 @@ def _attempt(build: Callable[[], nn.Module], seed: int, real: set[int]) -> tuple
         if parameter.ndim < 2 or any(parameter is earlier for earlier in made):
             return parameter
         if len(made) not in real:
-            pending = Pending.of(parameter.shape, parameter.dtype, _Unfilled(len(made)))
-            parameter = nn.Parameter(pending, parameter.requires_grad)
+            lazy = LazyTensor.of(parameter.shape, parameter.dtype, _Unfilled(len(made)))
+            parameter = nn.Parameter(lazy, parameter.requires_grad)
         made.append(parameter)
         return parameter
 
@@ -57,7 +58,7 @@ def _attempt(build: Callable[[], nn.Module], seed: int, real: set[int]) -> tuple
         seeded(seed, torch.device("cpu")),
         torch.device("cpu"),
         register_module_parameter_registration_hook(postponed),
-        temporarily(Pending, "postpone", _note),
+        temporarily(LazyTensor, "postpone", _note),
         mock.patch.dict(initialization.TORCH_INIT_FUNCTIONS, {n: f for n, f in _FILLS.items() if hasattr(init, n)}),
     ):
         try:
@@ -65,7 +66,7 @@ def _attempt(build: Callable[[], nn.Module], seed: int, real: set[int]) -> tuple
         except _NotFilled as error:
             return None, {error.args[0]}
     used = {id(parameter) for parameter in model.parameters()}
-    readers = [parameter.read for parameter in made if id(parameter) in used and isinstance(parameter, Pending)]
+    readers = [parameter.read for parameter in made if id(parameter) in used and isinstance(parameter, LazyTensor)]
     return model, {reader.number for reader in readers if isinstance(reader, _Unfilled)}
 
 
@@ -86,11 +87,11 @@ class _Unfilled:
 def _note(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name, kwargs = function_name(func), dict(kwargs)
     tensor, *rest = args or [kwargs.pop("tensor", None)]
-    if not isinstance(tensor, Pending):
+    if not isinstance(tensor, LazyTensor):
         return None
     is_plain = not any(isinstance(value, Tensor) for value in (*rest, *kwargs.values()))
     if name == "detach" and not isinstance(tensor, nn.Parameter):
-        return Pending.of(tensor.shape, tensor.dtype, tensor.read)
+        return LazyTensor.of(tensor.shape, tensor.dtype, tensor.read)
     if name == "data" and not rest:
         return tensor
     if name in _FILLS and is_plain:
@@ -106,7 +107,7 @@ def _note(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return None
 
 
-def _editable_row(matrix: Pending, number: int) -> Tensor:
+def _editable_row(matrix: LazyTensor, number: int) -> Tensor:
     """A real row. Whatever is written to it replaces that row in later reads, until the matrix is filled anew."""
     before = matrix.read
     row = before((range(number, number + 1), *map(range, matrix.shape[1:])))[0]

@@ -1,7 +1,7 @@
 """Loading a model without reading its weights.
 
 Transformers' own `from_pretrained` runs, with its key conversions and its report, but the tensors that it takes from
-safetensors files are pending. Each rank later reads just its boxes.
+safetensors files are lazy. Each rank later reads just its boxes.
 """
 
 from collections.abc import Sequence
@@ -14,15 +14,17 @@ from torch import Tensor, nn
 from transformers import modeling_utils
 
 from hf_parallel.distributed.shard_spec import Box, index, overlap, slabs, whole
-from hf_parallel.modeling.introspection import changes_in_place, function_name, map_tensors, temporarily
-from hf_parallel.weights.lazy_tensor import Pending, read, realise
+from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.pytree import map_tensors
+from hf_parallel.utils.torch_function import changes_in_place, function_name
+from hf_parallel.weights.lazy_tensor import LazyTensor, read, realise
 from hf_parallel.weights.safetensors_files import SafetensorsFile
 
 
 def from_pretrained(auto_class: Any, name: str | Path, **kwargs: Any) -> Any:
     if kwargs.get("device_map") is not None:
         raise ValueError("Remove device_map: the Trainer puts each rank's share on its device.")
-    with temporarily(modeling_utils, "safe_open", SafetensorsFile), temporarily(Pending, "postpone", _postponed):
+    with temporarily(modeling_utils, "safe_open", SafetensorsFile), temporarily(LazyTensor, "postpone", _postponed):
         loaded = auto_class.from_pretrained(name, **kwargs)
     for buffer in (loaded[0] if isinstance(loaded, tuple) else loaded).buffers():
         realise(buffer)
@@ -30,22 +32,22 @@ def from_pretrained(auto_class: Any, name: str | Path, **kwargs: Any) -> Any:
 
 
 def _postponed(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The pending result of a step of loading or key conversion."""
+    """The lazy result of a step of loading or key conversion."""
     name, first = function_name(func), args[0] if args else None
     if name == "equal":
         return _equal(*args)
     is_changed = changes_in_place(func) or "out" in kwargs
     if is_changed or name == "data" or (isinstance(first, nn.Parameter) and name != "detach"):
         return None
-    if isinstance(first, Pending) and name == "to":
+    if isinstance(first, LazyTensor) and name == "to":
         sample = func(torch.empty(0, dtype=first.dtype), *args[1:], **kwargs)
         return (
-            Pending.of(first.shape, sample.dtype, partial(_read_as, first.read, sample.dtype))
+            LazyTensor.of(first.shape, sample.dtype, partial(_read_as, first.read, sample.dtype))
             if sample.is_cpu
             else None
         )
-    if isinstance(first, Pending) and (name in ("detach", "contiguous", "clone") or args[1:] == (...,)):
-        return Pending.of(first.shape, first.dtype, first.read)
+    if isinstance(first, LazyTensor) and (name in ("detach", "contiguous", "clone") or args[1:] == (...,)):
+        return LazyTensor.of(first.shape, first.dtype, first.read)
 
     try:
         sketch = func(*map_tensors(_on_meta, args), **map_tensors(_on_meta, kwargs))
@@ -53,7 +55,7 @@ def _postponed(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return None
     if name in ("cat", "stack"):
         dim = (args[1] if len(args) > 1 else kwargs.get("dim", 0)) % sketch.ndim
-        return Pending.of(sketch.shape, sketch.dtype, partial(_read_joined, list(args[0]), dim, name == "stack"))
+        return LazyTensor.of(sketch.shape, sketch.dtype, partial(_read_joined, list(args[0]), dim, name == "stack"))
 
     def compute(box: Box, number: int | None = None) -> Tensor:
         whole_args, whole_kwargs = map_tensors(lambda tensor: read(tensor, whole(tensor.shape)), (args, kwargs))
@@ -61,9 +63,9 @@ def _postponed(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return (result if number is None else result[number])[index(box)]
 
     if isinstance(sketch, Tensor):
-        return Pending.of(sketch.shape, sketch.dtype, compute)
+        return LazyTensor.of(sketch.shape, sketch.dtype, compute)
     if isinstance(sketch, tuple) and all(isinstance(part, Tensor) for part in sketch):
-        return tuple(Pending.of(part.shape, part.dtype, partial(compute, number=n)) for n, part in enumerate(sketch))
+        return tuple(LazyTensor.of(part.shape, part.dtype, partial(compute, number=n)) for n, part in enumerate(sketch))
     return None
 
 

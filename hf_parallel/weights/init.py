@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from hf_parallel.distributed.mesh import Mesh
-from hf_parallel.distributed.shard_spec import Box, Layout, box_shape, local, whole
-from hf_parallel.weights.lazy_tensor import Pending
+from hf_parallel.distributed.shard_spec import Box, ShardSpec, box_shape, local, whole
+from hf_parallel.weights.lazy_tensor import LazyTensor
 from hf_parallel.weights.tiled_rng import Sampler, fill_box
 
 Generator = torch.Generator | None
@@ -58,7 +58,7 @@ def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator = Non
 
 
 def constant_(tensor: Tensor, val: float) -> Tensor:
-    if isinstance(tensor, Pending):
+    if isinstance(tensor, LazyTensor):
         tensor.read = partial(_constant_box, value=val, dtype=tensor.dtype)
     else:
         _stored_box(tensor)
@@ -102,9 +102,9 @@ def randn_like(input: Tensor, *, generator: Generator = None, **options: Any) ->
     return normal_(empty_like(input, **options), generator=generator)
 
 
-def mark_as_shard(tensor: Tensor, layout: Layout, mesh: Mesh) -> None:
+def mark_as_shard(tensor: Tensor, spec: ShardSpec, mesh: Mesh) -> None:
     """A tensor-parallel shard is a plain tensor, which would otherwise be taken for a whole one."""
-    setattr(tensor, _SHARD_OF, (layout, mesh))
+    setattr(tensor, _SHARD_OF, (spec, mesh))
 
 
 _trunc_normal_ = nn.init.trunc_normal_  # Transformers swaps the one in `torch.nn.init` while it initialises.
@@ -115,7 +115,7 @@ def _random_(tensor: Tensor, sample: Sampler, generator: Generator) -> Tensor:
         raise TypeError(f"Random values need a floating-point tensor, not {tensor.dtype}.")
     sample(torch.empty(1, device="cpu"), torch.Generator())  # Bad arguments fail now, also on a rank with no rows.
     seed = int(torch.randint(2**56, (), generator=generator, device="cpu" if generator is None else generator.device))
-    if isinstance(tensor, Pending):
+    if isinstance(tensor, LazyTensor):
         tensor.read = partial(_random_box, shape=tensor.shape, dtype=tensor.dtype, seed=seed, sample=sample)
         tensor.seed = seed
     elif not tensor.is_meta:
@@ -141,8 +141,8 @@ def _global_shape(tensor: Tensor) -> torch.Size:
 def _stored_blocks(tensor: Tensor) -> list[tuple[Box, Tensor]]:
     if not hasattr(tensor, _SHARD_OF):
         return [(_stored_box(tensor), local(tensor))]
-    layout, mesh = getattr(tensor, _SHARD_OF)
-    return [(block.box, block.values) for block in layout.blocks(tensor, mesh)]
+    spec, mesh = getattr(tensor, _SHARD_OF)
+    return [(block.box, block.values) for block in spec.blocks(tensor, mesh)]
 
 
 def _stored_box(tensor: Tensor) -> Box:

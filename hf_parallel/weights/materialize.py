@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from hf_parallel.distributed.mesh import Mesh
 from hf_parallel.modeling.introspection import parameter_slots
 from hf_parallel.weights import init
-from hf_parallel.weights.lazy_tensor import Pending, realise
+from hf_parallel.weights.lazy_tensor import LazyTensor, realise
 from hf_parallel.weights.sharded import ShardedWeights
 
 
@@ -20,7 +20,7 @@ def start_from_rank_zero(model: nn.Module, mesh: Mesh) -> None:
     if mesh.world.size == 1:
         return
     tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-    everyone = mesh.world.gather_objects({name: (tuple(t.shape), _checksum(t)) for name, t in tensors.items()})
+    everyone = mesh.world.all_gather_object({name: (tuple(t.shape), _checksum(t)) for name, t in tensors.items()})
     for other in everyone:
         for name in sorted({*other, *everyone[0]}):
             if name not in other or name not in everyone[0] or other[name][0] != everyone[0][name][0]:
@@ -35,19 +35,19 @@ def start_from_rank_zero(model: nn.Module, mesh: Mesh) -> None:
 
 
 def _checksum(tensor: Tensor) -> int | None:
-    if isinstance(tensor, Pending):
+    if isinstance(tensor, LazyTensor):
         return tensor.seed
     return zlib.crc32(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
 
 
-def hollow_out(weights: ShardedWeights, *, everything: bool) -> dict[str, Tensor]:
+def to_meta_shards(weights: ShardedWeights, *, everything: bool) -> dict[str, Tensor]:
     """Put a meta parameter of the shard's shape in place of each that will be sharded. Returns the originals."""
     originals: dict[str, Tensor] = {}
     shells = {}
     for name, parameter in weights.parameters().items():
-        layout = weights.layouts[name]
-        if everything or layout.cut or isinstance(parameter, Pending):
-            shell = torch.empty(layout.shard_shape(weights.mesh.tp.rank), dtype=layout.dtype, device="meta")
+        spec = weights.specs[name]
+        if everything or spec.shards or isinstance(parameter, LazyTensor):
+            shell = torch.empty(spec.shard_shape(**weights.mesh.ranks), dtype=spec.dtype, device="meta")
             originals[name], shells[parameter] = parameter, nn.Parameter(shell, parameter.requires_grad)
     for owner, slot, parameter in parameter_slots(weights.model):
         setattr(owner, slot, shells.get(parameter, parameter))
@@ -69,8 +69,8 @@ def fill_shards(weights: ShardedWeights, originals: dict[str, Tensor]) -> None:
         if not isinstance(tensor, DTensor):
             tensor.data = tensor.data.to(device)
     for name, parameter in parameters.items():
-        if weights.layouts[name].cut:
-            init.mark_as_shard(parameter, weights.layouts[name], weights.mesh)
+        if weights.specs[name].shards:
+            init.mark_as_shard(parameter, weights.specs[name], weights.mesh)
 
 
 def repoint(optimizer: torch.optim.Optimizer, names: Mapping[nn.Parameter, str], weights: ShardedWeights) -> None:
@@ -89,10 +89,10 @@ def repoint(optimizer: torch.optim.Optimizer, names: Mapping[nn.Parameter, str],
 def shard_state(
     state: Mapping[str, object], name: str, parameter: Tensor, weights: ShardedWeights
 ) -> dict[str, object]:
-    """The optimizer state of a whole parameter, cut like the parameter."""
+    """The optimizer state of a whole parameter, shard like the parameter."""
     sharded = dict(state)
     for key, value in state.items():
-        if isinstance(value, Tensor) and value.ndim and value.shape == weights.layouts[name].shape:
+        if isinstance(value, Tensor) and value.ndim and value.shape == weights.specs[name].shape:
             sharded[key] = shard = torch.empty_like(parameter, dtype=value.dtype, device=weights.mesh.device)
             weights.fill(name, shard, value)
     return sharded

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from hf_parallel.distributed.shard_spec import Box, index
-from hf_parallel.weights.lazy_tensor import Pending
+from hf_parallel.weights.lazy_tensor import LazyTensor
 
 DTYPES = {
     "F64": torch.float64,
@@ -33,7 +33,7 @@ DTYPES = {
 
 
 class SafetensorsFile:
-    """Stands in for `safetensors.safe_open`, and gives pending tensors."""
+    """Stands in for `safetensors.safe_open`, and gives lazy tensors."""
 
     def __init__(self, path: str | Path, *args: object, **kwargs: object) -> None:
         self._path = Path(path).absolute()
@@ -47,7 +47,7 @@ class SafetensorsFile:
         return list(self._tensors)
 
     def get_slice(self, name: str) -> Tensor:
-        return Pending.of(*self._tensors[name], partial(self._read, name))
+        return LazyTensor.of(*self._tensors[name], partial(self._read, name))
 
     get_tensor = get_slice
 

@@ -1,6 +1,6 @@
 """A model's weights as they lie on the mesh."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Self
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_parallel.distributed.mesh import Mesh
-from hf_parallel.distributed.shard_spec import Block, Cut, Layout, index, slabs
+from hf_parallel.distributed.shard_spec import Block, ShardSpec, index, slabs
 from hf_parallel.weights.lazy_tensor import read
 
 
@@ -23,7 +23,7 @@ class ShardedWeights:
     model: nn.Module
     mesh: Mesh
     names: dict[str, str]  # from every name of a tensor to its first, by which a tied weight goes
-    layouts: dict[str, Layout]  # of the whole model, by first name
+    specs: dict[str, ShardSpec]  # of the whole model, by first name
     parameter_names: tuple[str, ...]  # the first names that are not buffers
     # For code that walks the model, as PEFT's saving does: a context in which no stage is missing.
     all_modules: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -33,41 +33,37 @@ class ShardedWeights:
         cls,
         model: nn.Module,
         mesh: Mesh,
-        cuts: Mapping[Tensor, Cut] | None = None,
-        partial: Collection[Tensor] = frozenset(),
+        spec_of: Callable[[Tensor], ShardSpec] = lambda tensor: ShardSpec(tensor.shape, tensor.dtype),
         pp_ranks: Mapping[Tensor, tuple[int, ...]] | None = None,
     ) -> Self:
         """Describe a model that is still whole."""
         first: dict[Tensor, str] = {}
         names = {name: first.setdefault(tensor, name) for name, tensor in stored_tensors(model).items()}
         everywhere = tuple(range(mesh.pp.size))
-        layouts = {
-            name: Layout(t.shape, t.dtype, (cuts or {}).get(t), t in partial, (pp_ranks or {}).get(t, everywhere))
-            for t, name in first.items()
-        }
-        return cls(model, mesh, names, layouts, tuple(name for t, name in first.items() if isinstance(t, nn.Parameter)))
+        specs = {name: replace(spec_of(t), pp_ranks=(pp_ranks or {}).get(t, everywhere)) for t, name in first.items()}
+        return cls(model, mesh, names, specs, tuple(name for t, name in first.items() if isinstance(t, nn.Parameter)))
 
     @property
     def is_spread(self) -> bool:
         """Whether a rank lacks some of the weights."""
-        return self.mesh.tp.size * self.mesh.pp.size * self.mesh.shards.size > 1
+        return self.mesh.dims.size("tp", "pp", "fsdp") > 1
 
     def refresh(self) -> None:
         """Follow a change of dtype since the model was sharded, and refuse any other change. All ranks call this."""
         with self.mesh.world.failing_together():
             for name, parameter in self.model.named_parameters(remove_duplicate=False):
-                layout = self.layouts.get(self.names.get(name, ""))
-                if layout is None or parameter.shape != layout.shard_shape(self.mesh.tp.rank):
+                spec = self.specs.get(self.names.get(name, ""))
+                if spec is None or parameter.shape != spec.shard_shape(**self.mesh.ranks):
                     raise ValueError(
                         f"{name} was added or resized after a Trainer had prepared the model. Change the model before "
                         "the Trainer is built; after training, save it, load it again, and change that one."
                     )
-        for dtypes in self.mesh.pp.gather_objects({name: tensor.dtype for name, tensor in self.tensors().items()}):
-            self.layouts.update({name: replace(self.layouts[name], dtype=dtype) for name, dtype in dtypes.items()})
+        for dtypes in self.mesh.pp.all_gather_object({name: tensor.dtype for name, tensor in self.tensors().items()}):
+            self.specs.update({name: replace(self.specs[name], dtype=dtype) for name, dtype in dtypes.items()})
 
     def shard_shapes(self) -> dict[Tensor, torch.Size]:
         """The shape that each parameter has, or will have, under tensor parallelism."""
-        return {p: self.layouts[name].shard_shape(self.mesh.tp.rank) for name, p in self.parameters().items()}
+        return {p: self.specs[name].shard_shape(**self.mesh.ranks) for name, p in self.parameters().items()}
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """Those that this rank holds, by first name, in the same order on all ranks."""
@@ -80,7 +76,7 @@ class ShardedWeights:
         return {**{self.names[name]: value for name, value in buffers if name in self.names}, **self.parameters()}
 
     def blocks(self, name: str, tensor: Tensor) -> Iterator[Block]:
-        return self.layouts[name].blocks(tensor, self.mesh)
+        return self.specs[name].blocks(tensor, self.mesh)
 
     def fill(self, name: str, tensor: Tensor, source: Tensor) -> None:
         """Copy this rank's blocks of the whole `source` into `tensor`, which is sharded like the parameter `name`."""
@@ -90,5 +86,5 @@ class ShardedWeights:
 
     def skeleton(self) -> dict[str, Tensor]:
         """The whole model's state dict on the meta device, ties kept."""
-        whole = {name: torch.empty(at.shape, dtype=at.dtype, device="meta") for name, at in self.layouts.items()}
+        whole = {name: torch.empty(at.shape, dtype=at.dtype, device="meta") for name, at in self.specs.items()}
         return {name: whole[first] for name, first in self.names.items()}

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from hf_parallel.context_parallel import block_sparse, kernels
 from hf_parallel.context_parallel.attention import SplitMask
-from hf_parallel.context_parallel.key_ranges import Visibility
+from hf_parallel.context_parallel.key_ranges import KeyRanges
 from hf_parallel.context_parallel.load_balance import Split, document_starts
 from hf_parallel.context_parallel.ring import Ring
 from hf_parallel.distributed.mesh import Axis
@@ -24,7 +24,7 @@ def _problem(length, dtype=torch.float32, device="cpu"):
 
 def _split_mask(axis, length, method="ring", mask=None, window=None):
     batch = {"input_ids": torch.zeros(2, length), "attention_mask": mask}
-    return SplitMask(axis, method, Split.of(length, axis.size, None), Visibility.causal(batch, window), torch.arange(2))
+    return SplitMask(axis, method, Split.of(length, axis.size, None), KeyRanges.causal(batch, window), torch.arange(2))
 
 
 def _split_attention(length, dtype=torch.float32, **options):
@@ -34,7 +34,7 @@ def _split_attention(length, dtype=torch.float32, **options):
     *inputs, grad = (mask.split.take(t.transpose(1, 2), axis.rank).transpose(1, 2) for t in _problem(length, dtype))
     out = mask.attend([tensor.requires_grad_() for tensor in inputs], kernels.Kernel(8**-0.5))
     shards = [out.detach(), *torch.autograd.grad(out, inputs, grad)]
-    return [mask.split.in_order(torch.cat([*axis.stack(t.transpose(1, 2))], 1)).transpose(1, 2) for t in shards]
+    return [mask.split.in_order(torch.cat([*axis.all_gather(t.transpose(1, 2))], 1)).transpose(1, 2) for t in shards]
 
 
 def _plain_attention(length, dtype=torch.float32, mask=None, window=None):
@@ -56,8 +56,8 @@ def test_long_masked_sequences_are_tiled(pool, method):
 
 def _tiles_of_each_rank(batch, window, degree):
     rows, length = batch["input_ids"].shape
-    split, visibility = Split.of(length, degree, document_starts(batch, length)), Visibility.causal(batch, window)
-    return split, [[visibility.between(torch.arange(rows), q, k) for k in split.places] for q in split.places]
+    split, key_ranges = Split.of(length, degree, document_starts(batch, length)), KeyRanges.causal(batch, window)
+    return split, [[key_ranges.between(torch.arange(rows), q, k) for k in split.places] for q in split.places]
 
 
 @seeded
@@ -70,12 +70,12 @@ def test_tiles_cover_each_visible_pair_once(length, degree, window, packed, rand
     expected = (places[:, None] >= places) & (places[:, None] - places < (window or length))
     expected = expected & (places >= (places - positions)[..., None] if packed else extra["attention_mask"][:, None])
 
-    split, staircases = _tiles_of_each_rank({"input_ids": marks, **extra}, window, degree)
+    split, block_masks = _tiles_of_each_rank({"input_ids": marks, **extra}, window, degree)
     covered, at = torch.zeros(2, length + 6, length + 6, dtype=torch.long), split.places.expand(-1, 2, -1)
     for rank, source in ((rank, source) for rank in range(degree) for source in range(degree)):
-        for tile in staircases[rank][source].tiles:
+        for tile in block_masks[rank][source].tiles:
             seen = torch.ones(tile.shape, dtype=torch.long)
-            seen = staircases[rank][source].masks(tile, "cpu")[0][:, 0] if tile.masked else seen
+            seen = block_masks[rank][source].masks(tile, "cpu")[0][:, 0] if tile.masked else seen
             rows = torch.arange(2)[tile.rows, None, None]
             queries, keys = at[rank][tile.rows, tile.queries, None], at[source][tile.rows, None, tile.keys]
             covered[rows, queries, keys] += seen.tril() if tile.causal else seen
@@ -86,10 +86,10 @@ def test_tiles_cover_each_visible_pair_once(length, degree, window, packed, rand
 @pytest.mark.parametrize(("lengths", "window"), [([8192], None), ([5000, 130, 2200, 20, 842], None), ([8192], 2048)])
 def test_little_more_than_what_is_visible_is_computed_and_equally_on_all_ranks(lengths, window):
     positions = torch.cat([torch.arange(length) for length in lengths])[None]
-    _, staircases = _tiles_of_each_rank({"input_ids": positions, "position_ids": positions}, window, 4)
+    _, block_masks = _tiles_of_each_rank({"input_ids": positions, "position_ids": positions}, window, 4)
     work = [
-        sum(torch.Size(tile.shape).numel() / (1 + tile.causal) for staircase in rank for tile in staircase.tiles)
-        for rank in staircases
+        sum(torch.Size(tile.shape).numel() / (1 + tile.causal) for block_mask in rank for tile in block_mask.tiles)
+        for rank in block_masks
     ]
     assert sum(work) < 1.15 * (positions + 1).clamp(max=window or 8192).sum()
     assert window or max(work) < 1.1 * sum(work) / 4
@@ -97,7 +97,7 @@ def test_little_more_than_what_is_visible_is_computed_and_equally_on_all_ranks(l
 
 def test_a_mask_that_is_not_one_run_of_keys_is_refused():
     with pytest.raises(ValueError, match="one run of tokens"):
-        Visibility.of_function(lambda row, head, query, key: (query - key) % 2 == 0, 1, 16, None, "cpu")
+        KeyRanges.of_function(lambda row, head, query, key: (query - key) % 2 == 0, 1, 16, None, "cpu")
 
 
 def test_rounding_in_bf16_does_not_grow_with_the_ring(pool):

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
 from hf_parallel.context_parallel import kernels
-from hf_parallel.context_parallel.key_ranges import Visibility
+from hf_parallel.context_parallel.key_ranges import KeyRanges
 from hf_parallel.context_parallel.load_balance import Split, document_starts
 from hf_parallel.context_parallel.ring import Ring
-from hf_parallel.context_parallel.varlen import bundles_of
+from hf_parallel.context_parallel.varlen import varlen_batches_of
 from tests.context_parallel.test_splitting import seeded
 from tests.parallelize.test_gpu import PACKED
 from tests.support.flash import flash_on_the_cpu
@@ -45,18 +45,18 @@ def _padded(*spans, length):
     return {"input_ids": mask, "attention_mask": mask}
 
 
-def _staircases(batch, window, degree):
+def _block_masks(batch, window, degree):
     rows, length = batch["input_ids"].shape
-    split, visibility = Split.of(length, degree, document_starts(batch, length)), Visibility.causal(batch, window)
-    return split, [[visibility.between(torch.arange(rows), q, k) for k in split.places] for q in split.places]
+    split, key_ranges = Split.of(length, degree, document_starts(batch, length)), KeyRanges.causal(batch, window)
+    return split, [[key_ranges.between(torch.arange(rows), q, k) for k in split.places] for q in split.places]
 
 
 def _by_blocks(batch, window, degree, problem):
-    split, staircases = _staircases(batch, window, degree)
+    split, block_masks = _block_masks(batch, window, degree)
     shards = [[split.take(t.transpose(1, 2), rank).transpose(1, 2) for t in problem] for rank in range(degree)]
     pairs, results, grad_pairs = [torch.stack(shard[1:3]) for shard in shards], [], 0
     for rank, (query, key, value, grad) in enumerate(shards):
-        ring = _Played(SimpleNamespace(rank=rank, size=degree), staircases[rank], pairs)
+        ring = _Played(SimpleNamespace(rank=rank, size=degree), block_masks[rank], pairs)
         out = ring.attend([query.requires_grad_(), key, value], kernels.Kernel(query.shape[-1] ** -0.5), None)
         results.append([out.detach(), *torch.autograd.grad(out, query, grad)])
         grad_pairs = grad_pairs + torch.stack(ring.passed)
@@ -118,21 +118,21 @@ def test_so_do_those_of_any_batch(length, degree, window, packed, seed):
 
 def test_hundreds_of_documents_take_two_calls_for_each_step_of_the_ring():
     lengths = torch.randint(1, 300, (200,), generator=torch.Generator().manual_seed(0)).tolist()
-    _, staircases = _staircases(_packed(lengths, lengths[::-1]), None, 4)
-    assert max(len(bundles_of(staircase, "cpu")) for rank in staircases for staircase in rank) <= 2
+    _, block_masks = _block_masks(_packed(lengths, lengths[::-1]), None, 4)
+    assert max(len(varlen_batches_of(block_mask, "cpu")) for rank in block_masks for block_mask in rank) <= 2
 
 
 def test_a_sliding_window_takes_a_few_calls_and_no_mask():
-    _, staircases = _staircases(_padded(range(8192), length=8192), 3000, 4)
-    assert max(len(bundles_of(each, "cpu") or each.tiles) for rank in staircases for each in rank) <= 5
+    _, block_masks = _block_masks(_padded(range(8192), length=8192), 3000, 4)
+    assert max(len(varlen_batches_of(each, "cpu") or each.tiles) for rank in block_masks for each in rank) <= 5
 
 
 def test_whole_rows_stay_with_the_dense_kernel_which_needs_no_copy():
-    _, staircases = _staircases(BATCHES["whole"], None, 4)
-    assert all(bundles_of(staircase, "cpu") is None for rank in staircases for staircase in rank)
+    _, block_masks = _block_masks(BATCHES["whole"], None, 4)
+    assert all(varlen_batches_of(block_mask, "cpu") is None for rank in block_masks for block_mask in rank)
 
 
-def _train_with_bundles(case, layout, folder):
+def _train_with_varlen(case, layout, folder):
     with flash_on_the_cpu() as calls:
         return run_case(case, layout, folder), len(calls)
 
@@ -140,20 +140,20 @@ def _train_with_bundles(case, layout, folder):
 @pytest.mark.parametrize("layout", ["cp=2", pytest.param("cp=2,cp_method=ulysses", marks=pytest.mark.sweep)])
 def test_ranks_train_packed_documents_through_bundles(pool, tmp_path, layout):
     case = Case("qwen2", **PACKED)
-    for result, calls in pool.run(2, _train_with_bundles, case, layout, tmp_path):
+    for result, calls in pool.run(2, _train_with_varlen, case, layout, tmp_path):
         assert calls
         for name in ("loss", "grad_norm", "eval_loss"):
             assert_close(result[name], reference(case)[name], name)
 
 
 def test_the_variable_length_operators_still_take_our_arguments():
-    _, ((staircase,),) = _staircases(BATCHES["packed"], None, 1)
-    bundle = bundles_of(staircase, "meta")[0]
+    _, ((block_mask,),) = _block_masks(BATCHES["packed"], None, 1)
+    varlen = varlen_batches_of(block_mask, "meta")[0]
     query, key = (
         torch.empty(places.shape[1], heads, 16, dtype=torch.bfloat16, device="meta")
-        for places, heads in ((bundle.queries, 4), (bundle.keys, 2))
+        for places, heads in ((varlen.queries, 4), (varlen.keys, 2))
     )
-    kernel = kernels.CudaVarlen(0.3, bundle=bundle)
+    kernel = kernels.CudaVarlen(0.3, varlen=varlen)
     out, lse = kernel.forward(query, key, key)
     assert (out.shape, lse.shape) == (query.shape, query.shape[:2])
     assert [t.shape for t in kernel.backward(out, query, key, key, out, lse)] == [query.shape, key.shape, key.shape]

@@ -11,13 +11,14 @@ from torch import nn
 
 from hf_parallel.data_parallel.fsdp import FullySharded
 from hf_parallel.distributed import collectives, mesh
+from hf_parallel.distributed.parallel_dims import ParallelDims
+from hf_parallel.modeling.structure import ModelStructure
 
 RANKS = 4
 
 
 def _mesh(**sizes):
-    sizes = {**dict.fromkeys(("pp", "dp_replicate", "dp_shard", "cp", "tp"), 1), **sizes}
-    return mesh.Mesh(sizes, torch.device("cpu"), timedelta(seconds=60))
+    return mesh.Mesh(ParallelDims(**sizes), torch.device("cpu"), timedelta(seconds=60))
 
 
 def _terms():
@@ -28,13 +29,15 @@ def _sums():
     size = dist.get_world_size()
     grid, mine = _mesh(dp_shard=size), _terms()[dist.get_rank()]
     common = torch.zeros_like(mine, requires_grad=True)
-    collectives.share(common, grid.world).backward(mine)
+    collectives.all_reduce_grad(common, grid.world).backward(mine)
     layer = nn.Linear(1, len(mine), bias=False, dtype=torch.bfloat16)
-    FullySharded(layer, grid).run(lambda: layer(torch.ones(1, dtype=torch.bfloat16))).backward(mine)
+    FullySharded(layer, ModelStructure(layer), grid).run(lambda: layer(torch.ones(1, dtype=torch.bfloat16))).backward(
+        mine
+    )
     return {
-        "all-reduce": collectives.total(mine, grid.world),
+        "all-reduce": collectives.all_reduce(mine, grid.world),
         "its mirror in the backward pass": common.grad,
-        "reduce-scatter": grid.world.stack(collectives.total_and_split(mine, grid.world, 0)).flatten(),
+        "reduce-scatter": grid.world.all_gather(collectives.reduce_scatter(mine, grid.world, 0)).flatten(),
         "FSDP": layer.weight.grad.full_tensor().flatten(),
     }
 

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from hf_parallel.context_parallel.zigzag import merge_sequence
-from hf_parallel.distributed.collectives import pad
 from hf_parallel.utils.host_copy import to_device, to_host
+from hf_parallel.utils.padding import pad
 from tests.support import models
 from tests.support.parity import Case, assert_parity, plugin_for, ranks_for
 from tests.support.pretend_gpu import pretend_gpu

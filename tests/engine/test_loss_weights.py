@@ -1,4 +1,4 @@
-"""Loss, gradients and the clipping norm are those of the global batch, however it is cut."""
+"""Loss, gradients and the clipping norm are those of the global batch, however it is split."""
 
 import pytest
 import torch
@@ -179,7 +179,7 @@ ROUTED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
 
 
 @pytest.mark.parametrize(
-    ("layout", "pieces"),
+    ("layout", "micro-batches"),
     [
         *((layout, 1) for layout in ("tp=2", "tp=2,sequence_parallel=true", "cp=2", "pp=2", "pp=2,cp=2")),
         *((layout, 2) for layout in ("dp_shard=2", "dp_replicate=2", "pp=3,num_microbatches=2")),

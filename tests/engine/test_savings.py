@@ -8,8 +8,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from hf_parallel.data_parallel import grad_overlap
-from hf_parallel.engine import grad_sync
-from hf_parallel.ops.linear import Accumulator
+from hf_parallel.distributed import buckets
+from hf_parallel.ops.linear import GradAccumulator
 from tests.support import models
 from tests.support.parity import Case, assert_close, assert_parity, plugin_for
 
@@ -65,7 +65,7 @@ def test_batches_stay_as_they_are_where_their_form_might_matter(pool, changes, l
 def test_postponed_products_give_the_gradients_of_autograd():
     expected, model, batch = models.tiny_model("gpt2"), models.tiny_model("gpt2"), models.collate(CHAT[1:4])
     (2 * expected(**batch).loss).backward()
-    accumulator = Accumulator(model)
+    accumulator = GradAccumulator(model)
     with accumulator.training(), accumulator.postponing() as work:
         for _ in range(2):
             model(**batch).loss.backward()
@@ -83,7 +83,9 @@ def test_an_input_that_is_a_product_is_not_kept():
     loss = model(**batch).loss
     assert not inputs[0].expired()
     (expected,) = torch.autograd.grad(loss, layer.weight)
-    with Accumulator(model).training():
+    accumulator = GradAccumulator(model)
+    accumulator.recomputation.watch(model.model.layers)
+    with accumulator.training():
         loss = model(**batch).loss
         assert inputs[1].expired()
         loss.backward()
@@ -106,15 +108,15 @@ def test_a_loss_may_take_gradients_for_its_own_ends(pool):
 
 
 def _sums_started_in_backward(case, layout):
-    started, start_sum = [], grad_overlap.start_sum
+    started, start_all_reduce = [], grad_overlap.start_all_reduce
 
     def noting(*args):
         started.append(torch._C._current_graph_task_id() != -1)
-        return start_sum(*args)
+        return start_all_reduce(*args)
 
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
-        patch.setattr(grad_overlap, "start_sum", noting)
-        patch.setattr(grad_sync, "_SENT_ALONE", 1)
+        patch.setattr(grad_overlap, "start_all_reduce", noting)
+        patch.setattr(buckets, "_SENT_ALONE", 1)
         case.trainer(folder, plugin_for(layout)).train()
     return started
 
@@ -129,10 +131,11 @@ def test_replicas_sum_gradients_during_the_backward_pass(pool):
         assert started == [False] * 39 + [True] * 39
 
 
-def test_but_not_if_a_weight_is_reached_twice(pool):
+def test_a_weight_that_is_reached_twice_is_sent_after_the_second_time(pool):
     args = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": True}}
     case = Case(prepare=_sharing_an_mlp, args=args)
-    assert not any(map(any, pool.run(2, _sums_started_in_backward, case, "dp_replicate=2")))
+    for started in pool.run(2, _sums_started_in_backward, case, "dp_replicate=2"):
+        assert started == [False] * 36 + [True] * 36
 
 
 def _with_rms_norms(model):

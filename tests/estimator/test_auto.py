@@ -1,4 +1,4 @@
-"""`--parallel_config auto`, and models that the planner and the twin once got wrong."""
+"""`--parallel_config auto`, and models that the planner and the tiny model once got wrong."""
 
 import os
 from dataclasses import replace
@@ -11,7 +11,7 @@ import transformers
 import hf_parallel
 from hf_parallel.cli.main import main
 from hf_parallel.estimator import auto
-from hf_parallel.estimator.block_profile import Job, survey, total
+from hf_parallel.estimator.block_profile import Job, profile, total
 from hf_parallel.verify.tiny_model import Original, _drafts
 from tests.support import models
 from tests.support.parity import LENGTHS, Case, assert_parity, plugin_for
@@ -68,7 +68,7 @@ def test_what_a_command_leaves_out_of_a_model_is_said(tmp_path, capsys):
 
 def test_layerdrop_does_not_change_the_estimate():
     kept = [
-        total(survey(models.tiny_model("opt", layerdrop=share), {}, 1, False, Job(32), True).parts.values()).kept
+        total(profile(models.tiny_model("opt", layerdrop=share), {}, 1, False, Job(32), True).parts.values()).kept
         for share in (0.0, 0.5)
     ]
     assert kept[0] == kept[1]
@@ -80,4 +80,4 @@ class Own(transformers.LlamaForCausalLM):
 
 def test_the_twin_of_foreign_code_has_all_its_blocks():
     config, layout = models.tiny_config(num_hidden_layers=12), plugin_for("cp=2")
-    assert {len(twin.blocks) for twin in _drafts(Original(Own, config), layout)} == {12}
+    assert {len(tiny.blocks) for tiny in _drafts(Original(Own, config), layout)} == {12}

@@ -17,23 +17,23 @@ from torch.utils.flop_counter import FlopCounterMode
 import hf_parallel
 from hf_parallel.cli.main import main
 from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.config.step_shape import StepShape
 from hf_parallel.distributed.shard_spec import local
 from hf_parallel.estimator.auto import choose_layout
-from hf_parallel.estimator.block_profile import Job, survey, total
-from hf_parallel.estimator.bubble import pace
-from hf_parallel.estimator.empty_model import blank_model
+from hf_parallel.estimator.block_profile import Job, profile, total
+from hf_parallel.estimator.bubble import bubble
+from hf_parallel.estimator.empty_model import empty_model
 from hf_parallel.estimator.hardware import KINDS, Cluster
 from hf_parallel.estimator.machine import cgroup_limit, kind_named
 from hf_parallel.estimator.planner import Planner
 from hf_parallel.estimator.search import rank_layouts
 from hf_parallel.estimator.setting import Batching
-from hf_parallel.parallelize.decide import draw_blueprint
+from hf_parallel.parallelize.decide import decide
 from hf_parallel.parallelize.model import ParallelModel
-from hf_parallel.pipeline_parallel.assignment import Window
 from hf_parallel.pipeline_parallel.partition import Cost
 from hf_parallel.pipeline_parallel.schedules import SCHEDULES
 from hf_parallel.pipeline_parallel.simulator import step_time
-from hf_parallel.weights.lazy_tensor import Pending
+from hf_parallel.weights.lazy_tensor import LazyTensor
 from tests.support import models
 
 LLAMA_70B, LLAMA_405B = (Path(__file__).parents[2] / f"benchmarks/models/llama-{n}b.json" for n in (70, 405))
@@ -61,10 +61,10 @@ def _assert_share(planner, config, parallel):
     held = {name.removeprefix(prefix): value for name, value in parallel.weights.parameters().items()}
     assert {name: value.shape for name, value in held.items()} == share.shapes
     # FSDP pads each shard to the first one's size.
-    stored = [(p, -(-len(p) // mesh.shards.size) * p[:1].nbytes) for p in map(_shell, held.values())]
+    stored = [(p, -(-len(p) // mesh.fsdp.size) * p[:1].nbytes) for p in map(_shell, held.values())]
     assert all(local(value).nbytes <= size for value, (_, size) in zip(held.values(), stored, strict=True))
     trained = sum(size for value, (_, size) in zip(held.values(), stored, strict=True) if value.requires_grad)
-    assert share.sharded(mesh.shards.size) == (sum(size for _, size in stored), trained)
+    assert share.sharded(mesh.fsdp.size) == (sum(size for _, size in stored), trained)
     return mesh.pp.rank, sum(local(value).nbytes for value in held.values())
 
 
@@ -77,7 +77,7 @@ def _share_of_a_real_rank(kind, spec):
     planner = planner_for(MODELS[kind]())
     estimate = planner.estimate(config, Batching(1, 4))
     stage, held = _assert_share(
-        planner, estimate.config, ParallelModel(model, config, CPU, timedelta(minutes=1), Window(4))
+        planner, estimate.config, ParallelModel(model, config, CPU, timedelta(minutes=1), StepShape(4))
     )
     return stage, held, estimate.memory[stage].weights
 
@@ -93,13 +93,13 @@ def test_shares_are_those_of_real_ranks(pool, kind, spec):
 
 def _shares_among_512(spec, ranks):
     config, architecture = ParallelConfig.from_spec(spec), transformers.AutoConfig.from_pretrained(LLAMA_70B)
-    planner = planner_for(blank_model(architecture, torch.float32), 512, seq_len=8192, kind="h100")
+    planner = planner_for(empty_model(architecture, torch.float32), 512, seq_len=8192, kind="h100")
     estimate, found = planner.estimate(config, Batching(1, 16)), []
     for rank in ranks:
         dist.destroy_process_group()
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=512)
-        model = blank_model(architecture, torch.float32)
-        parallel = ParallelModel(model, config, torch.device("meta"), timedelta(minutes=1), Window(16))
+        model = empty_model(architecture, torch.float32)
+        parallel = ParallelModel(model, config, torch.device("meta"), timedelta(minutes=1), StepShape(16))
         assert all(local(parameter).is_meta for parameter in model.parameters())
         stage, held = _assert_share(planner, config, parallel)
         assert held == estimate.memory[stage].weights
@@ -129,10 +129,10 @@ def test_a_layout_is_refused_just_when_the_trainer_refuses_it(kind):
     ranking = rank_layouts(planner_for(model, 6), 12)
     assert ranking.fitting
     for estimate in ranking.fitting:
-        draw_blueprint(model, estimate.config, 6, Window(estimate.setting.count))
+        decide(model, estimate.config, 6, StepShape(estimate.setting.count))
     for config, reason in ranking.refused:
         with pytest.raises(ValueError) as refusal:
-            draw_blueprint(model, config, 6, Window(1))
+            decide(model, config, 6, StepShape())
         assert str(refusal.value) == reason
 
 
@@ -143,7 +143,7 @@ def test_a_layout_is_refused_just_when_the_trainer_refuses_it(kind):
 )
 def test_activations_of_a_long_row_follow_from_short_ones(family, changes, autocast):
     model, length = models.tiny_model(family, max_position_embeddings=400, use_cache=False, **changes).train(), 400
-    predicted = total(survey(model, {}, 1, False, Job(length, autocast), on_cpu=True).parts.values())
+    predicted = total(profile(model, {}, 1, False, Job(length, autocast), on_cpu=True).parts.values())
     saved, inputs = {}, torch.ones(1, length, dtype=torch.long)
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.setdefault(x.untyped_storage().data_ptr(), x), id)
     with hooks, torch.autocast("cpu", enabled=bool(autocast)):
@@ -158,7 +158,9 @@ def test_activations_of_a_long_row_follow_from_short_ones(family, changes, autoc
 
 def test_rows_that_a_model_pads_are_measured_beyond_the_padding():
     model = models.tiny_model("longformer", "MaskedLM", attention_window=32, max_position_embeddings=600)
-    assert survey(model, {}, 1, False, Job(512), on_cpu=True).parts["longformer.encoder.layer.0"].output == 512 * 24 * 4
+    assert (
+        profile(model, {}, 1, False, Job(512), on_cpu=True).parts["longformer.encoder.layer.0"].output == 512 * 24 * 4
+    )
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -185,7 +187,7 @@ def test_tensor_traffic_is_two_sums_for_each_block_and_pass():
 def test_a_long_window_is_extrapolated_from_a_short_one(schedule, count):
     per_rank = SCHEDULES[schedule].stages_per_rank
     costs = [Cost(1, 1, 1)] * 4 * per_rank
-    found = pace(schedule, costs, count, recomputes=False)
+    found = bubble(schedule, costs, count, recomputes=False)
     assert found.stretch * 3 * per_rank * count == pytest.approx(step_time(SCHEDULES[schedule], costs, count), rel=0.02)
     held = [max(sum(stage.batches for stage in moment.values()) for moment in rank) for rank in found.moments]
     if schedule in ("gpipe", "1f1b"):
@@ -211,11 +213,11 @@ def test_checkpointing_and_lora_save_what_they_should():
 
 def _train_on_the_chosen_layout(folder):
     model = hf_parallel.ParallelPlugin().from_config(transformers.AutoModelForCausalLM, models.tiny_config())
-    state, pending = torch.get_rng_state(), [isinstance(parameter, Pending) for parameter in model.parameters()]
+    state, lazy = torch.get_rng_state(), [isinstance(parameter, LazyTensor) for parameter in model.parameters()]
     batch = {"per_device_batch": 2, "accumulation": 2}
     config = choose_layout(model, ranks=2, ranks_per_node=2, device=CPU, seq_len=8 + 900 * dist.get_rank(), **batch)
     assert torch.equal(torch.get_rng_state(), state)
-    assert any(pending) and pending == [isinstance(parameter, Pending) for parameter in model.parameters()]
+    assert any(lazy) and lazy == [isinstance(parameter, LazyTensor) for parameter in model.parameters()]
     args = hf_parallel.TrainingArguments(
         folder, per_device_train_batch_size=2, gradient_accumulation_steps=2, max_steps=1, save_strategy="no"
     )

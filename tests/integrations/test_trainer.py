@@ -125,7 +125,7 @@ def test_a_loader_that_was_not_prepared_is_refused(pool):
 @pytest.mark.sampled
 def test_predictions_are_whole_and_in_order(pool, layout, lengths):
     # Logits at padding depend on how far each batch was padded, so they are blanked.
-    def blank(logits, labels):
+    def empty(logits, labels):
         return logits.masked_fill(labels[..., None] == -100, -100)
 
     def metrics(prediction):
@@ -135,7 +135,7 @@ def test_predictions_are_whole_and_in_order(pool, layout, lengths):
         eval_data=models.samples(lengths),
         predict=True,
         args={"include_for_metrics": ["loss", "inputs"]},
-        trainer_options=lambda model: {"compute_metrics": metrics, "preprocess_logits_for_metrics": blank},
+        trainer_options=lambda model: {"compute_metrics": metrics, "preprocess_logits_for_metrics": empty},
     )
     for rank in assert_parity(pool, case, layout):
         assert {rank["prediction"].metrics[f"test_{name}"] for name in ("rows", "losses", "inputs")} == {len(lengths)}

@@ -8,9 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.distributed.shard_spec import balanced
-from hf_parallel.modeling.introspection import tensors_in
 from hf_parallel.ops.cross_entropy import Logits
-from hf_parallel.ops.lazy_logits import DeferredLogits
+from hf_parallel.ops.lazy_logits import LazyLogits
+from hf_parallel.utils.pytree import tensors_in
 from tests.support import models
 from tests.support.parity import Case, assert_close, plugin_for, ranks_for
 
@@ -74,14 +74,14 @@ def _losses_and_gradients(names):
         ]
         loss_of = {**IN_CHUNKS, **WHOLE}[name]
         expected = loss_of(hidden @ weight.T + bias)
-        logits = DeferredLogits.of(Logits(hidden, weight[mine], bias[mine], torch.float32, axis, spans))
+        logits = LazyLogits.of(Logits(hidden, weight[mine], bias[mine], torch.float32, axis, spans))
         actual = loss_of(logits)
         assert bool(logits._looked_at) == (name in WHOLE), name
         assert_close(actual, expected, name)
         for ours, theirs in zip(
             torch.autograd.grad(actual, sources), torch.autograd.grad(expected, sources), strict=True
         ):
-            assert_close(axis.sum_(ours), theirs, name)
+            assert_close(axis.all_reduce_(ours), theirs, name)
 
 
 @pytest.mark.parametrize("ranks", [1, 3])

@@ -24,7 +24,7 @@ WAYS = {
 def _generate(case, layout, ways=WAYS):
     with tempfile.TemporaryDirectory() as folder:
         trainer = case.trainer(folder, layout and plugin_for(layout))
-    model, is_first = trainer.model.eval(), not layout or trainer._parallel.mesh.replica.rank == 0
+    model, is_first = trainer.model.eval(), not layout or trainer._parallel.mesh.model_parallel.rank == 0
     inputs = {"input_ids": PROMPTS, "attention_mask": PROMPTS.ne(3).long()}
     results = {}
     for name, options in ways.items():

@@ -1,4 +1,4 @@
-"""Any stack of blocks runs as a pipeline, by its own `forward`; and where its stages are cut."""
+"""Any stack of blocks runs as a pipeline, by its own `forward`; and how it is partitioned into stages."""
 
 from itertools import cycle
 
@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from hf_parallel.config.parallel_config import ParallelConfig
-from hf_parallel.pipeline_parallel.assignment import Window, cut
+from hf_parallel.config.step_shape import StepShape
+from hf_parallel.modeling.structure import ModelStructure
+from hf_parallel.pipeline_parallel.assignment import StageAssigner
 from hf_parallel.pipeline_parallel.partition import Cost
 from hf_parallel.pipeline_parallel.schedules import SCHEDULES
 from hf_parallel.pipeline_parallel.simulator import step_time
@@ -153,7 +155,7 @@ def test_what_skips_blocks_is_carried_and_no_cut_falls_on_a_side_channel(pool):
     assert_parity(pool, Case(prepare=_skipping), "pp=3")
     message = refusal(pool, Case(prepare=_skipping), "pp=2,pp_partition=2+2")
     assert "blocks.1 hands blocks.2 a tensor outside its results" in message
-    assert "cannot be cut so often" in refusal(pool, Case(prepare=_skipping), "pp=4")
+    assert "cannot be partitioned into so many" in refusal(pool, Case(prepare=_skipping), "pp=4")
 
 
 class WithMoreLosses(Skipping):
@@ -195,12 +197,14 @@ def test_a_loss_that_reads_from_another_stage_is_refused(pool):
     assert "model.layers.0 has a forward hook" in refusal(pool, Case(subclass=with_loss(by_hook)), "pp=2")
 
 
-def _cutting(model, microbatches=8, recomputes=False, **options):
-    return cut(model, ParallelConfig(**{"pp_size": 2, **options}), Window(microbatches, recomputes))
+def _assignment(model, microbatches=8, recomputes=False, **options):
+    return StageAssigner(ModelStructure(model)).assign(
+        ParallelConfig(**{"pp_size": 2, **options}), StepShape(microbatches, recomputes=recomputes)
+    )
 
 
 def _sizes(model, **options):
-    return [len(places) for places in _cutting(model, **{"pp_schedule": "1f1b", **options}).stages]
+    return [len(places) for places in _assignment(model, **{"pp_schedule": "1f1b", **options}).stages]
 
 
 def test_the_head_frozen_parts_and_memory_move_the_cut():
@@ -226,20 +230,20 @@ def test_the_head_frozen_parts_and_memory_move_the_cut():
 )
 def test_bad_partitions(options, message):
     with pytest.raises(ValueError, match=message):
-        _cutting(models.tiny_model(), **options)
+        _assignment(models.tiny_model(), **options)
 
 
 def test_a_block_that_runs_twice_is_refused():
     with pytest.raises(ValueError, match="runs more than once"):
-        _cutting(models.tiny_model("albert", "MaskedLM", embedding_size=8))
+        _assignment(models.tiny_model("albert", "MaskedLM", embedding_size=8))
 
 
 def test_auto_takes_the_fastest_schedule_for_the_model_and_window():
     model = models.tiny_model(num_hidden_layers=16)
-    assert _cutting(model).schedule == "zbv"
-    assert _cutting(model, pp_size=4, microbatches=1, recomputes=True).schedule == "1f1b"
-    assert _cutting(models.tiny_model(num_hidden_layers=3)).schedule == "1f1b"
-    assert _cutting(model, pp_partition=[9, 7]).schedule == "1f1b"
+    assert _assignment(model).schedule == "zbv"
+    assert _assignment(model, pp_size=4, microbatches=1, recomputes=True).schedule == "1f1b"
+    assert _assignment(models.tiny_model(num_hidden_layers=3)).schedule == "1f1b"
+    assert _assignment(model, pp_partition=[9, 7]).schedule == "1f1b"
 
 
 @pytest.mark.parametrize(("schedule", "bubble"), [("gpipe", 3), ("1f1b", 3), ("interleaved", 3 / 2), ("zbv", 3 / 6)])
@@ -256,7 +260,7 @@ def test_the_rehearsal_leaves_no_trace():
     for module in model.modules():
         module.register_forward_hook(lambda *call: calls.append(call))
     before = [dict(vars(module)) for module in model.modules()]
-    _cutting(model)
+    _assignment(model)
     assert not calls
     assert [dict(vars(module)) for module in model.modules()] == before
     assert torch.equal(torch.get_rng_state(), state)

@@ -140,10 +140,10 @@ def collate(rows, side="right"):
     batch = {}
     for name, first in rows[0].items():
         values = [torch.as_tensor(row[name]) for row in rows]
-        filler = {"input_ids": 3, "labels": -100, "shift_labels": -100}.get(name, 0)
+        padding_value = {"input_ids": 3, "labels": -100, "shift_labels": -100}.get(name, 0)
         is_sequence = isinstance(first, list)
         batch[name] = (
-            torch.nn.utils.rnn.pad_sequence(values, True, filler, side) if is_sequence else torch.stack(values)
+            torch.nn.utils.rnn.pad_sequence(values, True, padding_value, side) if is_sequence else torch.stack(values)
         )
     return batch
 

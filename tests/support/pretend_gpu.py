@@ -15,8 +15,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import hf_parallel
-from hf_parallel.modeling.introspection import function_name, temporarily, tensors_in
-from hf_parallel.ops.lazy_logits import DeferredLogits
+from hf_parallel.ops.lazy_logits import LazyLogits
+from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.pytree import tensors_in
+from hf_parallel.utils.torch_function import function_name
 
 _PACKAGE, _TORCH = (str(Path(module.__file__).parent) for module in (hf_parallel, torch))
 _READS = {
@@ -54,9 +56,9 @@ class PretendGpu(TorchFunctionMode):
         if name in ("backward", "grad") and "__get__" not in repr(func):
             with temporarily(torch.autograd, "_engine_run_backward", self._run_backward):
                 return func(*args, **kwargs)
-        if func is torch.nn.functional.cross_entropy and isinstance(args[0], DeferredLogits):
+        if func is torch.nn.functional.cross_entropy and isinstance(args[0], LazyLogits):
             with self:
-                return DeferredLogits.__torch_function__(func, types, args, kwargs)
+                return LazyLogits.__torch_function__(func, types, args, kwargs)
         with torch._C.DisableTorchFunction():
             given = tensors_in((args, kwargs))
             places = [_on_device(tensor) for tensor in given]

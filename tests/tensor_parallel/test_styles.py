@@ -13,10 +13,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import hf_parallel
 from hf_parallel import DataParallel, NonParallel
-from hf_parallel.modeling.introspection import tensors_in
 from hf_parallel.plans import Attention
 from hf_parallel.plans.apply import describe
 from hf_parallel.plans.resolve import resolve
+from hf_parallel.utils.pytree import tensors_in
 from tests.support import models
 from tests.support.parity import Case, assert_close, assert_parity, largest_share, plugin_for, refusal
 

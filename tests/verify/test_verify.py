@@ -1,4 +1,4 @@
-"""Twins keep what matters, `hf-parallel verify` catches planted faults, and the Trainer checks what no test covers."""
+"""Tiny models keep what matters, `verify` catches planted faults, and the Trainer checks what no test covers."""
 
 import contextlib
 import io
@@ -20,13 +20,13 @@ from transformers import AutoConfig
 
 from hf_parallel.cli.main import main
 from hf_parallel.config.parallel_config import ParallelConfig
-from hf_parallel.context_parallel.key_ranges import Visibility
+from hf_parallel.context_parallel.key_ranges import KeyRanges
 from hf_parallel.plans import Attention, registry
 from hf_parallel.tensor_parallel.style import Sharding
 from hf_parallel.verify import preflight, ranks
-from hf_parallel.verify.reference import Dealing
-from hf_parallel.verify.tiny_model import NoTwin, Original, find_twin
-from hf_parallel.verify.verdict import verify_twin
+from hf_parallel.verify.reference import BatchSplit
+from hf_parallel.verify.tiny_model import NoTinyModel, Original, find_tiny_model
+from hf_parallel.verify.verdict import verify_tiny_model
 from tests.support import models
 from tests.support.launching import ROOT, launch
 from tests.support.parity import Case, assert_parity, plugin_for, ranks_for, refusal
@@ -40,14 +40,14 @@ def full_size(family, head="CausalLM", **changes):
         return Original.of(models.auto_class(head).from_config(AutoConfig.for_model(family, **changes)))
 
 
-def twin_of(original, **layout):
+def tiny_model_of(original, **layout):
     layout = ParallelConfig(**layout)
-    twin, _ = find_twin(original, layout, Dealing(1, 1, 4, 1), CPU)
-    return twin, twin.build(original, CPU)
+    tiny, _ = find_tiny_model(original, layout, BatchSplit(1, 1, 4, 1), CPU)
+    return tiny, tiny.build(original, CPU)
 
 
 def fault_of(family, head, changes, layout):
-    return verify_twin(full_size(family, head, **changes), ParallelConfig.from_spec(layout), CPU, TIMEOUT).fault
+    return verify_tiny_model(full_size(family, head, **changes), ParallelConfig.from_spec(layout), CPU, TIMEOUT).fault
 
 
 def saved_config(folder, family):
@@ -67,7 +67,7 @@ def test_a_twin_keeps_ratios_remainders_and_ties(queries, keys, ranks):
         "llama", num_attention_heads=queries, num_key_value_heads=keys, tie_word_embeddings=True, **sizes
     )
     before = original.config.to_dict()
-    _, model = twin_of(original, tp_size=ranks)
+    _, model = tiny_model_of(original, tp_size=ranks)
     assert model.config.num_attention_heads / model.config.num_key_value_heads == queries / keys
     assert (model.config.num_key_value_heads < ranks) == (keys < ranks)
     for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size", "vocab_size"):
@@ -78,12 +78,12 @@ def test_a_twin_keeps_ratios_remainders_and_ties(queries, keys, ranks):
 
 
 def test_a_twin_has_each_kind_of_block_and_windows_that_its_batches_exceed():
-    twin, model = twin_of(full_size("gemma3_text"))
+    tiny, model = tiny_model_of(full_size("gemma3_text"))
     assert set(model.config.layer_types) == {"sliding_attention", "full_attention"}
-    assert model.config.sliding_window < twin.batches["padded"]["input_ids"].shape[1] / 2
-    _, model = twin_of(full_size("deepseek_v3", first_k_dense_replace=20))
+    assert model.config.sliding_window < tiny.batches["padded"]["input_ids"].shape[1] / 2
+    _, model = tiny_model_of(full_size("deepseek_v3", first_k_dense_replace=20))
     assert [hasattr(block.mlp, "experts") for block in model.model.layers] == [False, False, False, True]
-    _, model = twin_of(full_size("qwen2_moe", decoder_sparse_step=6))  # No list tells of these.
+    _, model = tiny_model_of(full_size("qwen2_moe", decoder_sparse_step=6))  # No list tells of these.
     assert any(hasattr(block.mlp, "experts") for block in model.model.layers)
 
 
@@ -93,8 +93,8 @@ def test_a_size_of_unknown_name_cannot_exhaust_memory():
             super().__init__(config)
             self.table = torch.nn.Embedding(config.slots, 1024)
 
-    with pytest.raises(NoTwin, match="still has 1,024,0"):
-        twin_of(Original(WithTable, transformers.LlamaConfig(slots=10**6, num_hidden_layers=2)))
+    with pytest.raises(NoTinyModel, match="still has 1,024,0"):
+        tiny_model_of(Original(WithTable, transformers.LlamaConfig(slots=10**6, num_hidden_layers=2)))
 
 
 def test_the_command_starts_its_ranks_and_prints_a_table(tmp_path):
@@ -116,7 +116,7 @@ def test_the_command_uses_a_launcher_s_ranks(tmp_path):
 
 
 def _without_gradient_sums():
-    return mock.patch.object(Sharding, "sum_gradients", lambda self, parameters: None)
+    return mock.patch.object(Sharding, "all_reduce_gradients", lambda self, parameters: None)
 
 
 def _with_wrong_plan():
@@ -125,10 +125,8 @@ def _with_wrong_plan():
 
 
 def _without_padding_mask():
-    build = Visibility.__init__
-    return mock.patch.object(
-        Visibility, "__init__", lambda self, first, stop, _, **more: build(self, first, stop, None)
-    )
+    build = KeyRanges.__init__
+    return mock.patch.object(KeyRanges, "__init__", lambda self, first, stop, _, **more: build(self, first, stop, None))
 
 
 def _without_document_mask():
@@ -216,7 +214,7 @@ def test_remote_code_runs_only_when_trusted(pool, tmp_path):
 
     (code, printed), _ = pool.run(2, trusting)
     assert code == 0, printed
-    assert printed.startswith("OwnModel, a twin")
+    assert printed.startswith("OwnModel, a tiny model")
 
 
 @pytest.mark.sampled
@@ -319,15 +317,17 @@ def test_the_check_leaves_no_trace_and_runs_once(pool):
         plan = {"model.layers.7.mlp": "data_parallel"}
         layout = ParallelConfig(tp_size=2, pp_size=2, pp_partition=[7, 2], plan=plan)
         before, verdicts = state(), []
-        with mock.patch.object(preflight, "verify_twin", lambda *a: verdicts.append(verify_twin(*a)) or verdicts[-1]):
+        with mock.patch.object(
+            preflight, "verify_tiny_model", lambda *a: verdicts.append(verify_tiny_model(*a)) or verdicts[-1]
+        ):
             for _ in range(2):
-                preflight.check_if_untested(model, layout, CPU, TIMEOUT, preflight.Window(4))
+                preflight.check_if_untested(model, layout, CPU, TIMEOUT, preflight.StepShape(1, 4))
         (verdict,) = verdicts
         return before, state(), verdict
 
     for before, after, verdict in pool.run(4, check_twice):
         assert after == before
-        assert 7 in verdict.twin.blocks
+        assert 7 in verdict.tiny.blocks
         assert all("lora" in name for name in verdict.comparisons[0].gradient_errors)
 
 
@@ -338,11 +338,11 @@ def test_training_follows_the_check_under_fsdp(pool):
 @pytest.mark.parametrize(
     ("case", "layouts", "cause"),
     [
-        (case_of(WithArgument, 1), ["tp=2", "pp=2"], "no tiny twin of it can be made .* 'argument'"),
+        (case_of(WithArgument, 1), ["tp=2", "pp=2"], "no tiny model of it can be made .* 'argument'"),
         (
             case_of(Centring),
             ["tp=2,num_microbatches=2", "pp=2,num_microbatches=1"],
-            "depends on how the global batch is cut",
+            "depends on how the global batch is split",
         ),
     ],
 )
@@ -374,7 +374,7 @@ def test_what_counts_as_tested():
 
 def test_the_page_of_models_meets_its_targets_and_has_none_that_is_wrong():
     tp, cp, pp = zip(*sweep_models.read_rows(ROOT / "docs" / "models.md").values(), strict=True)
-    assert {cell.partition(":")[0] for cell in (*tp, *cp, *pp)} == {"verified", "refused", "no twin"}
+    assert {cell.partition(":")[0] for cell in (*tp, *cp, *pp)} == {"verified", "refused", "no tiny model"}
     assert all(cells.count("verified") >= least for cells, least in ((tp, 100), (cp, 90), (pp, 130)))
 
 

@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM
 from hf_parallel import ParallelPlugin, init
 from hf_parallel.distributed.shard_spec import box_shape
 from hf_parallel.weights import tiled_rng
-from hf_parallel.weights.lazy_tensor import Pending
+from hf_parallel.weights.lazy_tensor import LazyTensor
 from hf_parallel.weights.safetensors_files import SafetensorsFile
 from tests.support import models
 from tests.support.parity import Case, assert_close, assert_parity, plugin_for, ranks_for, saved_weights
@@ -110,7 +110,7 @@ def _from_config(family, layout, folder, seed=7):
         plugin, config = plugin_for(layout), models.tiny_config(family, tie_word_embeddings=True)
         torch.manual_seed(dist.get_rank())
         model = plugin.from_config(models.auto_class(models.ENCODERS.get(family, "CausalLM")), config, seed=seed)
-        assert all(isinstance(parameter, Pending) for parameter in model.parameters() if parameter.ndim > 1)
+        assert all(isinstance(parameter, LazyTensor) for parameter in model.parameters() if parameter.ndim > 1)
         trainer = Case(family).trainer(folder, plugin, model=model)
     finally:
         torch.use_deterministic_algorithms(False)
@@ -192,7 +192,7 @@ def test_from_config_keeps_what_only_a_constructor_sets():
             nn.init.orthogonal_(self.rotation.weight)
 
     model = ParallelPlugin().from_config(Own, transformers.PreTrainedConfig())
-    assert isinstance(model.linear.weight, Pending)
+    assert isinstance(model.linear.weight, LazyTensor)
     assert torch.equal(model.linear.weight, torch.full((3, 3), 1.5))
     assert torch.equal(model.table + model.doubled, 3 * torch.eye(3))
     torch.testing.assert_close(model.rotation.weight @ model.rotation.weight.T, torch.eye(3))
@@ -247,7 +247,7 @@ def _resize_and_adapt(model):
     model.resize_token_embeddings(70)
     model = models.with_lora(model, modules_to_save=["input_layernorm"])
     untouched = model.get_base_model().model.layers[0].mlp.up_proj.base_layer.weight
-    assert isinstance(untouched, Pending) == dist.is_initialized()
+    assert isinstance(untouched, LazyTensor) == dist.is_initialized()
     return model
 
 

@@ -15,13 +15,14 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
-from hf_parallel.distributed.collectives import join, pad
-from hf_parallel.engine.dataloader import Filler, deal_out, is_dealt_out
-from hf_parallel.engine.grad_sync import gradient_norm, scale_gradients
-from hf_parallel.modeling.introspection import temporarily
+from hf_parallel.distributed.collectives import all_gather
+from hf_parallel.engine.dataloader import DummyBatch, is_sharded_loader, shard_loader
+from hf_parallel.engine.grad_norm import allow_torch_clipping, gradient_norm, scale_gradients
 from hf_parallel.parallelize import validate
 from hf_parallel.parallelize.compile import compile_blocks
 from hf_parallel.parallelize.model import ParallelModel
+from hf_parallel.utils.padding import pad
+from hf_parallel.utils.patching import temporarily
 from hf_parallel.weights.sharded import ShardedWeights
 
 
@@ -40,16 +41,16 @@ class DataParallelAccelerator(Accelerator):
 
     @property
     def is_full_precision(self) -> bool:
-        has_half_weights = any(layout.dtype.itemsize == 2 for layout in self.weights.layouts.values())
+        has_half_weights = any(spec.dtype.itemsize == 2 for spec in self.weights.specs.values())
         return self.mixed_precision == "no" and not has_half_weights
 
     @property
     def num_processes(self) -> int:
-        return self.weights.mesh.data.size
+        return self.weights.mesh.dp.size
 
     @property
     def process_index(self) -> int:
-        return self.weights.mesh.data.rank
+        return self.weights.mesh.dp.rank
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -65,16 +66,17 @@ class DataParallelAccelerator(Accelerator):
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         bare = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
         validate.check_optimizer(bare, self.parallel.module.parameters(), self.parallel.config)
+        bare.register_step_post_hook(allow_torch_clipping)
         return super().prepare_optimizer(optimizer, device_placement)
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> DataLoader[Any]:
-        if is_dealt_out(data_loader):
+        if is_sharded_loader(data_loader):
             return data_loader
         seeding = data_loader.worker_init_fn
         if isinstance(seeding, partial) and seeding.func is seed_worker:
             seeding = partial(seeding, rank=self.process_index)
         prepared = prepare_data_loader(
-            deal_out(data_loader, self.weights.mesh, self.batches_per_step, worker_init_fn=seeding),
+            shard_loader(data_loader, self.weights.mesh, self.batches_per_step, worker_init_fn=seeding),
             self.device,
             num_processes=1,
             process_index=0,
@@ -122,11 +124,13 @@ class DataParallelAccelerator(Accelerator):
                 )
             except TypeError:
                 pass
-        return [entry for part in self.weights.mesh.data.gather_objects(input_data[: self.real_rows]) for entry in part]
+        return [
+            entry for part in self.weights.mesh.dp.all_gather_object(input_data[: self.real_rows]) for entry in part
+        ]
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         def reduced(value: Tensor) -> Tensor:
-            stacked = self.weights.mesh.data.stack(value.detach())
+            stacked = self.weights.mesh.dp.all_gather(value.detach())
             total = stacked.amax(0) if reduction == "max" else stacked.sum(0)
             total = total / self.num_processes if reduction == "mean" else total
             return total if scale == 1 else total * scale
@@ -137,15 +141,15 @@ class DataParallelAccelerator(Accelerator):
         def padded(value: Tensor) -> Tensor:
             if not -value.ndim <= dim < value.ndim:
                 return value
-            longest = max(self.weights.mesh.data.gather_objects(value.shape[dim]))
+            longest = max(self.weights.mesh.dp.all_gather_object(value.shape[dim]))
             extended = pad(value, dim, longest, pad_index)
             return extended.roll(longest - value.shape[dim], dim) if pad_first else extended
 
         return recursively_apply(padded, tensor, error_on_other_type=True)
 
-    def for_piece(self, piece: Mapping[str, Any]) -> AbstractContextManager[None]:
-        """While a loss is computed. What it gathers for metrics must leave out a filler."""
-        return temporarily(self, "real_rows", 0 if isinstance(piece, Filler) else None)
+    def for_microbatch(self, microbatch: Mapping[str, Any]) -> AbstractContextManager[None]:
+        """While a loss is computed. What it gathers for metrics must leave out a dummy batch."""
+        return temporarily(self, "real_rows", 0 if isinstance(microbatch, DummyBatch) else None)
 
     def _unscale(self, norm: Tensor) -> Tensor:
         """A scaler looks only at this rank's gradients, if it has any. Shown the global norm too, all decide alike."""
@@ -157,6 +161,6 @@ class DataParallelAccelerator(Accelerator):
         return witness.grad
 
     def _joined(self, tensor: Tensor) -> Tensor:
-        data, tensor = self.weights.mesh.data, torch.atleast_1d(tensor.detach())
-        lengths = data.gather_objects(len(tensor))
-        return join(tensor, data, 0, lengths) if any(lengths) else tensor
+        data, tensor = self.weights.mesh.dp, torch.atleast_1d(tensor.detach())
+        lengths = data.all_gather_object(len(tensor))
+        return all_gather(tensor, data, 0, lengths) if any(lengths) else tensor

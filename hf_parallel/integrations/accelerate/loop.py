@@ -15,15 +15,14 @@ from torch.optim import Optimizer
 from transformers.trainer_pt_utils import nested_concat
 
 from hf_parallel.config.parallel_config import ParallelConfig
-from hf_parallel.context_parallel.collator import SequenceCollator
+from hf_parallel.config.step_shape import StepShape
 from hf_parallel.distributed import launch
-from hf_parallel.engine.dataloader import Filler, agree_on_batches, counted, is_dealt_out, marked_like
-from hf_parallel.engine.loss_weights import Reduction, has_own_loss, shifts_labels, watched_count
-from hf_parallel.engine.step import Stepper
+from hf_parallel.engine.dataloader import DummyBatch, agree_on_batches, counted, is_sharded_loader, marked_like
+from hf_parallel.engine.loss_weights import Reduction, watched_count
+from hf_parallel.engine.step import Engine
 from hf_parallel.integrations.accelerate.loop_accelerator import LoopAccelerator
 from hf_parallel.integrations.prepare import prepare_model
-from hf_parallel.modeling.introspection import has_router_loss, without_adapters
-from hf_parallel.pipeline_parallel.assignment import Window
+from hf_parallel.modeling.introspection import without_adapters
 from hf_parallel.utils.host_copy import to_host
 from hf_parallel.utils.rng import draw, mix
 
@@ -36,32 +35,29 @@ class Loop:
 
     def __init__(self, config: ParallelConfig, accelerator: Any, model: Any, optimizer: Optimizer | None) -> None:
         _check(accelerator)
-        self._batches_per_window = batches = accelerator.gradient_accumulation_steps
-        chunks = config.chunks(batches, router_loss=has_router_loss(model))
-        window = Window(batches * chunks, getattr(model, "is_activation_checkpointing", False))
+        self._accumulation_steps = batches = accelerator.gradient_accumulation_steps
+        step = StepShape.of(config, model, batches)
         timeout = (accelerator.init_handler or InitProcessGroupKwargs()).timeout or default_pg_timeout
-        self._model = parallel = prepare_model(model, config, accelerator.device, timeout, window, optimizer)
+        self._model = parallel = prepare_model(model, config, accelerator.device, timeout, step, optimizer)
         accelerator.__class__, accelerator.parallel = LoopAccelerator, parallel
         accelerator.batches_per_step = batches
         self._accelerator: LoopAccelerator = accelerator
         accelerator.prepare_model(model)
 
-        self._shifts_labels = shifts_labels(model)
-        self._own_loss = has_own_loss(model) or parallel.forward_was_replaced
         parameters = inspect.signature(type(without_adapters(model)).forward).parameters.values()
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
         self._takes_count = getattr(without_adapters(model), "accepts_loss_kwargs", takes_any)
         self._window: list[Any] = []  # the last that `windows` gave
-        self._steppers: dict[object, Stepper] = {}
+        self._engines: dict[object, Engine] = {}
         self._seeds = _Seeds(parallel.mesh.world.broadcast_object(draw()))
         accelerator.register_for_checkpointing(self._seeds)
 
     def windows(self, loader: Iterable[Any]) -> Iterator[list[Any]]:
         """The loader's batches, `gradient_accumulation_steps` at a time. The last window may be short."""
-        if self._model.mesh.world.size > 1 and not is_dealt_out(loader):
+        if self._model.mesh.world.size > 1 and not is_sharded_loader(loader):
             raise ValueError("This loader does not know which ranks share a batch. Give it to accelerator.prepare.")
         batches = iter(loader)
-        while window := list(islice(batches, self._batches_per_window)):
+        while window := list(islice(batches, self._accumulation_steps)):
             self._window = list(window)
             yield window
         self._window = []
@@ -73,29 +69,28 @@ class Loop:
         """
         if isinstance(batches, Mapping) or not batches:
             raise ValueError("backward takes a list of batches: one window, such as `loop.windows(loader)` gives.")
-        model, accelerator, cp = self._model, self._accelerator, self._model.mesh.cp
+        model, accelerator = self._model, self._accelerator
         batches = self._agreed(batches, self._window)
         count = self._count(batches)
-        if cp.size > 1 and model.cuts_in_collator and not (loss_function or self._own_loss) and count is not None:
-            cut = SequenceCollator(dict, cp.rank, cp.size)
-            batches = [marked_like(batch, cut(batch)) for batch in batches]
+        split = model.splitting_collator(dict, stock_loss=loss_function is None and count is not None)
+        batches = [marked_like(batch, split(batch)) for batch in batches]
 
-        def loss_of(piece: dict[str, Any], share: float) -> Tensor:
-            with accelerator.for_piece(piece):
-                return loss_function(piece) if loss_function else self._outputs(piece, count, share)["loss"]
+        def loss_of(microbatch: dict[str, Any], share: float) -> Tensor:
+            with accelerator.for_microbatch(microbatch):
+                return loss_function(microbatch) if loss_function else self._outputs(microbatch, count, share)["loss"]
 
-        return self._stepper(loss_function).train(batches, loss_of, self._seeds.next(), accelerator.loss_scale)
+        return self._engine(loss_function).train(batches, loss_of, self._seeds.next(), accelerator.loss_scale)
 
     def evaluate(self, batch: Inputs, *, with_logits: bool = False) -> tuple[Tensor | None, Tensor | None]:
         """The model's loss on this batch and those of the other data ranks, and this batch's logits if asked for."""
         (batch,) = self._agreed([batch], [])
         count = self._count([batch])
 
-        def predict(piece: dict[str, Any], share: float) -> tuple[Tensor | None, Any]:
-            outputs = self._outputs(piece, count, share)
+        def predict(microbatch: dict[str, Any], share: float) -> tuple[Tensor | None, Any]:
+            outputs = self._outputs(microbatch, count, share)
             return outputs.get("loss"), outputs["logits"].detach() if with_logits else None
 
-        loss, parts = self._stepper(None).evaluate(batch, predict)
+        loss, parts = self._engine(None).evaluate(batch, predict)
         return loss, reduce(nested_concat, parts) if with_logits else None
 
     def _agreed(self, batches: Sequence[Inputs], loaded: list[Any]) -> list[Any]:
@@ -103,33 +98,32 @@ class Loop:
         if len(loaded) == len(batches):
             batches = list(map(marked_like, loaded, batches))
         elif self._accelerator.real_rows == 0:
-            batches = [*batches[:-1], Filler(batches[-1])]
+            batches = [*batches[:-1], DummyBatch(batches[-1])]
         return agree_on_batches(send_to_device(list(batches), self._model.mesh.device), self._model.mesh)
 
     def _count(self, batches: Sequence[Inputs]) -> Tensor | None:
         if not (self._takes_count and "labels" in batches[0]):
             return None
         wholes = to_host([dict(counted(batch)) for batch in batches])
-        mine = sum(Reduction().size(whole, shifts_labels=self._shifts_labels).labels for whole in wholes)
-        return self._model.mesh.data.sum_(torch.tensor(mine, device=self._model.mesh.device))
+        mine = sum(Reduction().size(whole, shifts_labels=self._model.shifts_labels).labels for whole in wholes)
+        return self._model.mesh.dp.all_reduce_(torch.tensor(mine, device=self._model.mesh.device))
 
-    def _outputs(self, piece: dict[str, Any], count: Tensor | None, share: float) -> Any:
+    def _outputs(self, microbatch: dict[str, Any], count: Tensor | None, share: float) -> Any:
         extra: dict[str, Any] = {} if count is None else {"num_items_in_batch": watched_count(count, share)}
         if hasattr(getattr(self._model.module, "config", None), "use_cache") and self._takes_count:
             extra["use_cache"] = False
-        return self._model.module(**{**piece, **extra})
+        return self._model.module(**{**microbatch, **extra})
 
-    def _stepper(self, loss_function: LossFunction | None) -> Stepper:
+    def _engine(self, loss_function: LossFunction | None) -> Engine:
         """Each loss has its own, which learns how it reduces. A lambda that is made anew for each step is one loss."""
         key = getattr(loss_function, "__code__", None) or getattr(loss_function, "func", loss_function)
-        if key not in self._steppers:
-            self._steppers[key] = Stepper(
+        if key not in self._engines:
+            self._engines[key] = Engine(
                 self._model,
-                shifts_labels=self._shifts_labels,
-                custom_loss=loss_function is not None or self._own_loss,
+                custom_loss=loss_function is not None or self._model.has_own_loss,
                 full_precision=self._accelerator.is_full_precision,
             )
-        return self._steppers[key]
+        return self._engines[key]
 
 
 class _Seeds:

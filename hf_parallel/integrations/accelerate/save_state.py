@@ -1,33 +1,14 @@
 """`accelerator.save_state` and `load_state`, in the Trainer's checkpoint format."""
 
-import random
 import shutil
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 from hf_parallel.checkpoint import atomic, hf_import, sharded_state
+from hf_parallel.checkpoint.rng_state import RANDOM_STATE_NAME, load_random_state, random_state
 from hf_parallel.integrations.accelerate.accelerator import DataParallelAccelerator
 
-RANDOM_STATE_NAME = "random_state.pt"
 _OBJECTS_NAME = "loop_state.pt"
-
-
-def random_state() -> dict[str, Any]:
-    """Only data loading needs it: dropout is seeded by the step."""
-    kind, keys, *rest = np.random.get_state()
-    numpy = (kind, np.asarray(keys).tolist(), *rest)
-    return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state()}
-
-
-def load_random_state(folder: Path, data_rank: int) -> None:
-    states = sharded_state.read_plain(folder / RANDOM_STATE_NAME)
-    state = states[data_rank % len(states)]
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
 
 
 def save_state(accelerator: DataParallelAccelerator, folder: Path) -> None:
@@ -41,7 +22,7 @@ def save_state(accelerator: DataParallelAccelerator, folder: Path) -> None:
             shutil.rmtree(staged, ignore_errors=True)
             staged.mkdir(parents=True)
     sharded_state.save_state(weights, optimizer, staged)
-    random_states = weights.mesh.data.gather_objects(random_state())
+    random_states = weights.mesh.dp.all_gather_object(random_state())
     with world.failing_together():
         if world.rank == 0:
             sharded_state.write_plain(random_states, staged / RANDOM_STATE_NAME)

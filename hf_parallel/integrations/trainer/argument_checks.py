@@ -7,6 +7,7 @@ import transformers
 
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.distributed import launch
+from hf_parallel.distributed.parallel_dims import ParallelDims
 
 logger = logging.getLogger("hf_parallel")
 # Refused here to fail early. Any optimizer is checked again once it exists.
@@ -17,7 +18,7 @@ def check(args: transformers.TrainingArguments, config: ParallelConfig) -> None:
     def is_set(variable: str) -> bool:
         return os.environ.get(variable, "").lower() == "true"
 
-    data_ranks = launch.world_size() // (config.tp_size * config.cp_size * config.pp_size)
+    data_ranks = ParallelDims.of(config, launch.world_size()).size("dp")
     refused = {
         "parallelism_config": (
             args.parallelism_config is not None or is_set("ACCELERATE_USE_PARALLELISM_CONFIG"),
@@ -40,7 +41,7 @@ def check(args: transformers.TrainingArguments, config: ParallelConfig) -> None:
             "It updates weights during the backward pass, before gradients are reduced. Use another, such as AdamW.",
         ),
         "debug='underflow_overflow' under pp_size or dp_shard_size": (
-            "underflow_overflow" in args.debug and config.pp_size * config.dp_shard_size > 1,
+            "underflow_overflow" in args.debug and (config.pp_size > 1 or config.uses_fsdp),
             "It would look at weights that lie on other ranks. Use tp_size, cp_size or dp_replicate_size.",
         ),
         "neftune_noise_alpha under cp_size": (
@@ -49,7 +50,7 @@ def check(args: transformers.TrainingArguments, config: ParallelConfig) -> None:
         ),
         "use_cache under cp_size": (args.use_cache and config.cp_size > 1, "Remove it: a rank has only some keys."),
         "bf16_full_eval or fp16_full_eval under pp_size or dp_shard_size": (
-            (args.bf16_full_eval or args.fp16_full_eval) and config.pp_size * config.dp_shard_size > 1,
+            (args.bf16_full_eval or args.fp16_full_eval) and (config.pp_size > 1 or config.uses_fsdp),
             "They convert weights that are sharded already. Use bf16 or fp16, or load the model with dtype=.",
         ),
         "batch_eval_metrics with inputs in include_for_metrics": (
@@ -57,7 +58,7 @@ def check(args: transformers.TrainingArguments, config: ParallelConfig) -> None:
             "It would pair one data rank's inputs with the predictions of all. Remove one of the two.",
         ),
         f"optim={args.optim.value!r} under tp_size or dp_shard_size": (
-            config.tp_size * config.dp_shard_size > 1 and args.optim.value.startswith(_WHOLE_MATRIX_OPTIMIZERS),
+            config.shards_matrices and args.optim.value.startswith(_WHOLE_MATRIX_OPTIMIZERS),
             "It looks at whole matrices. Use AdamW or SGD; or pp_size, cp_size and dp_replicate_size.",
         ),
     }

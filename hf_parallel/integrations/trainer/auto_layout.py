@@ -13,7 +13,7 @@ from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.distributed import launch
 from hf_parallel.estimator.auto import choose_layout
 from hf_parallel.integrations.trainer import argument_checks
-from hf_parallel.integrations.trl import adapter as trl
+from hf_parallel.integrations.trl.trainers import adapter_of
 from hf_parallel.parallelize import validate
 from hf_parallel.plugin import ParallelPlugin
 
@@ -28,7 +28,7 @@ def choose(trainer: Any, model: Any) -> ParallelPlugin:
 
     def check(layout: ParallelConfig) -> None:
         argument_checks.check(args, layout)
-        trl.check(trainer, layout)
+        adapter_of(trainer).check(layout)
         if kind := optimizer_class[0] or (optimizer[0] and type(optimizer[0])):
             validate.check_optimizer_class(kind, layout)
 

@@ -9,11 +9,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler
 
-from hf_parallel.context_parallel.collator import SequenceCollator
-from hf_parallel.engine.dataloader import agree_on_batches, counted, is_dealt_out
-from hf_parallel.engine.loss_weights import has_own_loss
+from hf_parallel.engine.dataloader import agree_on_batches, counted, is_sharded_loader
 from hf_parallel.integrations.overrides import Stock, is_overridden, override
-from hf_parallel.modeling.introspection import temporarily
+from hf_parallel.utils.patching import temporarily
 
 
 @override
@@ -30,9 +28,9 @@ def _get_dataloader(
     arguments = dataset, description, batch_size, sampler_fn, is_training
     if not is_training:
         return stock(*arguments, **kwargs)
-    collator, cp = trainer.data_collator, trainer._parallel.mesh.cp
-    if cp.size > 1 and trainer._parallel.cuts_in_collator and _loss_takes_shift_labels(trainer):
-        collator = SequenceCollator(collator, cp.rank, cp.size)
+    is_altered = is_overridden(trainer, "training_step") or trainer.label_smoother or has_custom_loss(trainer)
+    stock_loss = trainer.model_accepts_loss_kwargs and not is_altered
+    collator = trainer._parallel.splitting_collator(trainer.data_collator, stock_loss=stock_loss)
     with (
         temporarily(trainer, "data_collator", collator),
         temporarily(trainer.accelerator, "batches_per_step", trainer.args.gradient_accumulation_steps),
@@ -52,7 +50,7 @@ def _get_eval_sampler(trainer: Any, stock: Stock, *args: Any, **kwargs: Any) -> 
 
 @override
 def get_total_train_batch_size(trainer: Any, stock: Stock, args: Any) -> int:
-    return trainer._train_batch_size * args.gradient_accumulation_steps * trainer._parallel.mesh.data.size
+    return trainer._train_batch_size * args.gradient_accumulation_steps * trainer._parallel.mesh.dp.size
 
 
 @override
@@ -68,7 +66,7 @@ def get_batch_samples(
     batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
     notes, batches = trainer._parallel_notes, agree_on_batches(batches, trainer._parallel.mesh)
     # Copies, as a subclass may take entries out of a batch.
-    notes.loaded, notes.place, notes.collected, notes.window_was_run = list(map(copy, batches)), 0, [], False
+    notes.loaded, notes.place, notes.collected, notes.step_was_run = list(map(copy, batches)), 0, [], False
     return stock(iter(batches), num_batches, device)
 
 
@@ -93,35 +91,24 @@ def _track_num_input_tokens(trainer: Any, stock: Stock, inputs: Any) -> None:
 def floating_point_ops(trainer: Any, stock: Stock, inputs: Any) -> float:
     """This rank's share: the Trainer adds it up over all ranks."""
     tokens, model = counted(inputs).get(getattr(trainer.model, "main_input_name", "input_ids")), trainer._parallel
-    return 0 if tokens is None else 6 * tokens.numel() * model.matrix_parameters / model.mesh.replica.size
+    return 0 if tokens is None else 6 * tokens.numel() * model.matrix_parameters / model.mesh.model_parallel.size
 
 
 def has_custom_loss(trainer: Any) -> bool:
-    return (
-        is_overridden(trainer, "compute_loss")
-        or trainer.compute_loss_func is not None
-        or has_own_loss(trainer.model)
-        or trainer._parallel.forward_was_replaced
-    )
+    has_function = is_overridden(trainer, "compute_loss") or trainer.compute_loss_func is not None
+    return has_function or trainer._parallel.has_own_loss
 
 
 def check_loader(trainer: Any, loader: object) -> None:
-    if trainer._parallel.mesh.world.size > 1 and not is_dealt_out(loader):
+    if trainer._parallel.mesh.world.size > 1 and not is_sharded_loader(loader):
         raise ValueError(
             "This DataLoader does not know which ranks share a batch. Return self.accelerator.prepare(loader)."
         )
 
 
-def _loss_takes_shift_labels(trainer: Any) -> bool:
-    """Whether the loss is known to be right on a cut sequence. Any other gets whole sequences."""
-    is_causal_lm = trainer._loss_shifts_labels and trainer.model_accepts_loss_kwargs
-    is_altered = is_overridden(trainer, "training_step") or trainer.label_smoother or has_custom_loss(trainer)
-    return is_causal_lm and not is_altered
-
-
 def _for_global_batch(trainer: Any, sampler: Any) -> Any:
-    """Every rank lists all batches, which are then dealt out."""
-    args, ranks = trainer.args, trainer._parallel.mesh.data.size
+    """Every rank lists all batches, which are then distributed."""
+    args, ranks = trainer.args, trainer._parallel.mesh.dp.size
     if isinstance(sampler, LengthGroupedSampler):
         sampler.batch_size *= ranks
     elif type(sampler) is BatchRebalanceSampler:

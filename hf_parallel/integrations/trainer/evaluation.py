@@ -14,9 +14,9 @@ from hf_parallel.engine.dataloader import agree_on_batches, counted, marked_like
 from hf_parallel.engine.loss_weights import rows_of, watched_count
 from hf_parallel.integrations.overrides import Stock, is_overridden, override
 from hf_parallel.integrations.trainer.dataloaders import check_loader
-from hf_parallel.integrations.trainer.training_step import as_in_one_process, stepper_of
-from hf_parallel.integrations.trl import adapter as trl
-from hf_parallel.modeling.introspection import temporarily
+from hf_parallel.integrations.trainer.training_step import as_in_one_process, engine_of
+from hf_parallel.integrations.trl.trainers import adapter_of
+from hf_parallel.utils.patching import temporarily
 
 
 @override
@@ -32,8 +32,8 @@ def evaluation_loop(
         step, trainer.gather_function = partial(_marking_the_loss, step), partial(_gather_as_seq2seq, accelerator)
     with temporarily(accelerator, "real_rows", None), temporarily(trainer, "prediction_step", step):
         output = stock(dataloader, *args, **kwargs)
-    trl.share_records(trainer)
-    rows = sum(trainer._parallel.mesh.data.gather_objects(notes.evaluated_rows))
+    adapter_of(trainer).share_records()
+    rows = sum(trainer._parallel.mesh.dp.all_gather_object(notes.evaluated_rows))
     is_stream = isinstance(dataloader.dataset, IterableDataset)
     return output._replace(num_samples=rows) if rows and is_stream else output
 
@@ -59,12 +59,12 @@ def _predict(
     (batch,) = agree_on_batches([marked_like(inputs, trainer._prepare_inputs(inputs))], trainer._parallel.mesh)
     count = trainer._get_num_items_in_batch([batch], device)
 
-    def predict(piece: dict[str, Any], share: float) -> tuple[Tensor | None, Any]:
-        with temporarily(notes, "predicting", (watched_count(count, share),)), as_in_one_process(trainer, piece):
-            loss, *outputs = step(model, piece, prediction_loss_only, ignore_keys=ignore_keys, **kwargs)
+    def predict(microbatch: dict[str, Any], share: float) -> tuple[Tensor | None, Any]:
+        with temporarily(notes, "predicting", (watched_count(count, share),)), as_in_one_process(trainer, microbatch):
+            loss, *outputs = step(model, microbatch, prediction_loss_only, ignore_keys=ignore_keys, **kwargs)
         return loss if loss is None or isinstance(loss, Tensor) else torch.tensor(loss, device=device), tuple(outputs)
 
-    loss, outputs = stepper_of(trainer).evaluate(batch, predict, in_lockstep=is_own_step and not prediction_loss_only)
+    loss, outputs = engine_of(trainer).evaluate(batch, predict, in_lockstep=is_own_step and not prediction_loss_only)
     notes.evaluated_rows += rows_of(counted(batch))
     trainer.accelerator.real_rows = samples_if_short(batch, trainer.callback_handler.eval_dataloader)
     logits, labels = (
@@ -83,7 +83,7 @@ def _marking_the_loss(step: Stock, *args: Any, **kwargs: Any) -> Any:
 
 
 def _gather_as_seq2seq(accelerator: Any, values: Any) -> Any:
-    """`Seq2SeqTrainer` gives the loss of a short batch the weight of a full one. Fillers must still be left out."""
+    """`Seq2SeqTrainer` gives the loss of a short batch the weight of a full one. Dummies must still be left out."""
     if isinstance(values, _Loss):
         return accelerator.gather(values.as_subclass(Tensor))
     return accelerator.gather_for_metrics(values)

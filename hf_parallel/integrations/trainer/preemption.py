@@ -20,7 +20,7 @@ class _AfterTheStep(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         manager, world = self._stock.jit_manager, self._stock.trainer._parallel.mesh.world
-        if any(world.gather_objects(manager.is_checkpoint_requested)):
+        if any(world.all_gather_object(manager.is_checkpoint_requested)):
             manager.is_checkpoint_requested, control.should_save, control.should_training_stop = False, True, True
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:

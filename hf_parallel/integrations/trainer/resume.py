@@ -8,9 +8,9 @@ from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from hf_parallel.checkpoint import atomic, hf_import
+from hf_parallel.checkpoint.rng_state import RANDOM_STATE_NAME, load_random_state
 from hf_parallel.checkpoint.sharded_state import MANIFEST, Checkpoint, is_checkpoint, read_plain
 from hf_parallel.distributed.mesh import Mesh
-from hf_parallel.integrations.accelerate.save_state import RANDOM_STATE_NAME, load_random_state
 from hf_parallel.integrations.overrides import Stock, always_override, override
 from hf_parallel.weights.sharded import ShardedWeights
 

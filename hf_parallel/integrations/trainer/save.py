@@ -10,11 +10,11 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
 from hf_parallel.checkpoint import atomic, sharded_state
 from hf_parallel.checkpoint.hf_export import export
+from hf_parallel.checkpoint.rng_state import RANDOM_STATE_NAME, random_state
 from hf_parallel.distributed.mesh import Mesh
-from hf_parallel.integrations.accelerate.save_state import RANDOM_STATE_NAME, random_state
 from hf_parallel.integrations.overrides import Stock, always_override, override
 from hf_parallel.integrations.trainer.arguments import as_stock
-from hf_parallel.modeling.introspection import temporarily
+from hf_parallel.utils.patching import temporarily
 from hf_parallel.weights.sharded import ShardedWeights
 
 # Without this file the stock Trainer would resume with a fresh optimizer, and say nothing. With it, it stops.
@@ -89,7 +89,7 @@ def _save_scaler(trainer: Any, stock: Stock, output_dir: str) -> None:
 
 @override
 def _save_rng_state(trainer: Any, stock: Stock, output_dir: str) -> None:
-    _write(trainer, output_dir, RANDOM_STATE_NAME, trainer._parallel.mesh.data.gather_objects(random_state()))
+    _write(trainer, output_dir, RANDOM_STATE_NAME, trainer._parallel.mesh.dp.all_gather_object(random_state()))
 
 
 def _write(trainer: Any, folder: str, name: str, value: object) -> None:

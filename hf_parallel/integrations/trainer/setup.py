@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from hf_parallel.config.step_shape import StepShape
 from hf_parallel.estimator.formatting import spec_of
 from hf_parallel.integrations.accelerate.accelerator import DataParallelAccelerator
 from hf_parallel.integrations.overrides import Notes, Stock, always_override, override
@@ -14,9 +15,7 @@ from hf_parallel.integrations.trainer import argument_checks, auto_layout
 from hf_parallel.integrations.trainer.arguments import join_ranks
 from hf_parallel.integrations.trainer.plugin_selection import Automatic, choose_plugin
 from hf_parallel.integrations.trainer.preemption import checkpoint_together
-from hf_parallel.integrations.trl import adapter as trl
-from hf_parallel.modeling.introspection import has_router_loss
-from hf_parallel.pipeline_parallel.assignment import Window
+from hf_parallel.integrations.trl.trainers import adapter_of
 
 
 @always_override
@@ -39,7 +38,7 @@ def create_accelerator_and_postprocess(trainer: Any, stock: Stock) -> None:
     if plugin is None:
         check_unsharded_or_same(trainer.model, None)
         return stock()
-    trl.check(trainer, plugin)
+    adapter_of(trainer).check(plugin)
     argument_checks.check(args, plugin)
     argument_checks.warn_of_unused(args)
     args._n_gpu = min(args._n_gpu, 1)  # no nn.DataParallel on top
@@ -79,12 +78,11 @@ def _transform(trainer: Any, model: nn.Module) -> None:
 
 
 def _prepare(trainer: Any, model: nn.Module) -> None:
-    args, plugin = trainer.args, trl.suitable(trainer, model, trainer.parallel_plugin)
+    args, plugin = trainer.args, adapter_of(trainer).adapt(trainer.parallel_plugin, model)
     optimizer = trainer._parallel_notes.given.get("optimizers", (None, None))[0]
-    with trl.showing_router_loss(trainer, model):
-        batches = args.gradient_accumulation_steps
-        chunks = min(plugin.chunks(batches, router_loss=has_router_loss(model)), args.per_device_train_batch_size)
-        recomputes = args.activation_checkpointing or getattr(model, "is_activation_checkpointing", False)
-        window, timeout = Window(batches * chunks, recomputes, chunks > 1), timedelta(seconds=args.ddp_timeout)
-        trainer._parallel = prepare_model(model, plugin, args.device, timeout, window, optimizer)
+    with adapter_of(trainer).showing_router_loss(model):
+        batching = args.gradient_accumulation_steps, args.per_device_train_batch_size
+        step = StepShape.of(plugin, model, *batching, args.activation_checkpointing)
+        timeout = timedelta(seconds=args.ddp_timeout)
+        trainer._parallel = prepare_model(model, plugin, args.device, timeout, step, optimizer)
     trainer.accelerator.parallel = trainer._parallel

@@ -1,8 +1,7 @@
-"""The Trainer's training step, run by a `Stepper`."""
+"""The Trainer's training step, run by a `Engine`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,25 +9,25 @@ from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 
 from hf_parallel.engine.dataloader import marked_like
-from hf_parallel.engine.loss_weights import shifts_labels, watched_count
-from hf_parallel.engine.step import Stepper
+from hf_parallel.engine.loss_weights import watched_count
+from hf_parallel.engine.step import Engine
 from hf_parallel.integrations.overrides import Stock, is_overridden, override
 from hf_parallel.integrations.trainer.dataloaders import has_custom_loss
-from hf_parallel.integrations.trl import adapter as trl
-from hf_parallel.modeling.introspection import temporarily
+from hf_parallel.integrations.trl.trainers import adapter_of
+from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.rng import mix
 
 
 @override
 def training_step(trainer: Any, stock: Stock, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-    """Collect the batches of a window, and run them together at the last, so that one schedule covers them all.
+    """Collect the batches of a step, and run them together at the last, so that one schedule covers them all.
 
     A subclass's own step may count on each batch running when it is given, and then it does.
     """
     args, notes = trainer.args, trainer._parallel_notes
     loaded = notes.loaded[notes.place] if notes.place < len(notes.loaded) else inputs
     notes.collected.append(marked_like(loaded, trainer._prepare_inputs(inputs)))
-    at_once = is_overridden(trainer, "training_step", but_for=trl.classes(trainer))
+    at_once = is_overridden(trainer, "training_step", but_for=adapter_of(trainer).classes)
     if not (at_once or trainer.accelerator.sync_gradients):
         return torch.zeros((), device=args.device)
     model.train()
@@ -37,16 +36,16 @@ def training_step(trainer: Any, stock: Stock, model: nn.Module, inputs: Any, num
     if args.torch_empty_cache_steps and trainer.state.global_step % args.torch_empty_cache_steps == 0:
         clear_device_cache()
 
-    def loss_of(piece: dict[str, Any], share: float) -> Tensor:
-        with as_in_one_process(trainer, piece), trainer.compute_loss_context_manager():
-            return trainer.compute_loss(model, piece, num_items_in_batch=watched_count(num_items_in_batch, share))
+    def loss_of(microbatch: dict[str, Any], share: float) -> Tensor:
+        with as_in_one_process(trainer, microbatch), trainer.compute_loss_context_manager():
+            return trainer.compute_loss(model, microbatch, num_items_in_batch=watched_count(num_items_in_batch, share))
 
     batches, notes.collected = notes.collected, []
     seed = mix(args.seed, trainer.state.global_step, *[notes.place] * (at_once and notes.place > 0))
-    window = notes.loaded if at_once and len(notes.loaded) > 1 else ()
-    loss = stepper_of(trainer).train(batches, loss_of, seed, trainer.accelerator.loss_scale, window)
-    notes.window_was_run = True
-    trl.share_records(trainer)
+    whole_step = notes.loaded if at_once and len(notes.loaded) > 1 else ()
+    loss = engine_of(trainer).train(batches, loss_of, seed, trainer.accelerator.loss_scale, whole_step)
+    notes.step_was_run = True
+    adapter_of(trainer).share_records()
     return loss
 
 
@@ -60,36 +59,35 @@ def _get_grad_norm(trainer: Any, stock: Stock, model: nn.Module, grad_norm: Any 
     return _clip(trainer, float("inf")) if grad_norm is None else stock(model, grad_norm)
 
 
-def stepper_of(trainer: Any) -> Stepper:
+def engine_of(trainer: Any) -> Engine:
     notes = trainer._parallel_notes
-    if notes.stepper is None or notes.stepper.model is not trainer._parallel:
-        notes.stepper = Stepper(
+    if notes.engine is None or notes.engine.model is not trainer._parallel:
+        notes.engine = Engine(
             trainer._parallel,
-            shifts_labels=shifts_labels(trainer.model),
             custom_loss=has_custom_loss(trainer),
             full_precision=trainer.accelerator.is_full_precision and not trainer.args.tf32,
-            reduction=trl.reduction(trainer),
-            bookmark=partial(trl.bookmark, trainer),
+            reduction=adapter_of(trainer).reduction,
+            bookmark=adapter_of(trainer).bookmark,
         )
-    return notes.stepper
+    return notes.engine
 
 
 @contextmanager
-def as_in_one_process(trainer: Any, piece: dict[str, Any]) -> Iterator[None]:
-    """A loss may scale itself for ranks and for accumulation. The stepper does that, so here it sees neither."""
+def as_in_one_process(trainer: Any, microbatch: dict[str, Any]) -> Iterator[None]:
+    """A loss may scale itself for ranks and for accumulation. The engine does that, so here it sees neither."""
     # A router loss is a term for each micro-batch, and TRL takes their mean.
-    steps = stepper_of(trainer).microbatches if trainer._parallel.has_router_loss else 1
+    steps = engine_of(trainer).microbatches if trainer._parallel.has_router_loss else 1
     vars(trainer).setdefault("current_gradient_accumulation_steps", 1)
     with (
         temporarily(trainer.args, "average_tokens_across_devices", False),
         temporarily(trainer, "current_gradient_accumulation_steps", steps),
-        trainer.accelerator.for_piece(piece),
+        trainer.accelerator.for_microbatch(microbatch),
     ):
         yield
 
 
 def _clip(trainer: Any, max_norm: float) -> Tensor:
-    if not trainer._parallel_notes.window_was_run:
+    if not trainer._parallel_notes.step_was_run:
         raise ValueError(
             f"{type(trainer).__name__}.training_step does not call super().training_step, so its gradients are not "
             "weighted or reduced. Call it, or override compute_loss instead."

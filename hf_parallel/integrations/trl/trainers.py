@@ -1,0 +1,71 @@
+"""One adapter for each of TRL's trainers."""
+
+from dataclasses import replace
+from typing import Any
+
+from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.engine.loss_weights import Reduction
+from hf_parallel.integrations.overrides import is_overridden
+from hf_parallel.integrations.trl.adapter import Refusals, TrainerAdapter
+from hf_parallel.plugin import ParallelPlugin
+
+# The others sort the pairs of a batch, or take a mean over its tokens.
+_DPO_MEANS_OVER_PAIRS = {
+    *("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard"),
+    *("apo_zero", "apo_down", "discopop"),
+}
+
+
+class SFT(TrainerAdapter):
+    def refusals(self, layout: ParallelConfig) -> Refusals:
+        has_function = self.trainer._parallel_notes.given.get("compute_loss_func") is not None
+        return super().refusals(layout) | {
+            "label smoothing or compute_loss_func under pp_size": (
+                layout.pp_size > 1 and (self.trainer.args.label_smoothing_factor or has_function),
+                "It then runs the model twice. Use tp_size, cp_size or dp_shard_size.",
+            ),
+        }
+
+
+class Reward(TrainerAdapter):
+    """A batch holds all chosen rows, and then all rejected ones, so it stays whole."""
+
+    reduction = Reduction("rows")
+
+    def refusals(self, layout: ParallelConfig) -> Refusals:
+        losses = (name for name in ("compute_loss", "_compute_loss") if hasattr(self.classes[0], name))
+        own_loss = any(is_overridden(self.trainer, name, but_for=self.classes[:1]) for name in losses)
+        return super().refusals(layout) | {
+            "a loss of a subclass's own": (own_loss, "It is not known to be a mean over pairs."),
+            "num_microbatches above 1": (
+                (layout.num_microbatches or 1) > 1,
+                "Splitting a batch would part its pairs. Use gradient_accumulation_steps.",
+            ),
+        }
+
+    def adapt(self, plugin: ParallelPlugin, model: Any) -> ParallelPlugin:
+        return replace(super().adapt(plugin, model), num_microbatches=1)
+
+
+class DPO(Reward):
+    def refusals(self, layout: ParallelConfig) -> Refusals:
+        args, others = self.trainer.args, sorted({*self.trainer.args.loss_type} - _DPO_MEANS_OVER_PAIRS)
+        return super().refusals(layout) | {
+            "precompute_ref_log_probs": (args.precompute_ref_log_probs, "Remove it."),
+            "sync_ref_model": (args.sync_ref_model, "It would copy a rank's shards. Remove it."),
+            f"loss_type {others}": (others, "It is not a mean over pairs. Use another, such as 'sigmoid'."),
+            "adapters under pp_size": (
+                layout.pp_size > 1 and hasattr(self.trainer.model, "peft_config"),
+                "The model runs twice, once as its own reference. Use tp_size, cp_size or dp_shard_size.",
+            ),
+        }
+
+
+_ADAPTERS = {"SFTTrainer": SFT, "DPOTrainer": DPO, "RewardTrainer": Reward}
+
+
+def adapter_of(trainer: Any) -> TrainerAdapter:
+    classes = tuple(kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl."))
+    if classes and (name := classes[0].__name__) not in _ADAPTERS:
+        raise ValueError(f"TRL's {name} cannot be used with a parallel plugin. Only {', '.join(_ADAPTERS)} can.")
+    return (_ADAPTERS[name] if classes else TrainerAdapter)(trainer, classes)

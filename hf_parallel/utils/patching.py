@@ -1,0 +1,63 @@
+"""Changing an object for a while, and running code around a module's own `forward`."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from hf_parallel.utils.pytree import map_input, map_output
+
+
+@contextmanager
+def temporarily(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def around_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """Make `module.forward(...)` call `wrapper(forward, ...)`, and keep the signature that the Trainer inspects.
+
+    Wrappers nest, the latest outermost. All of them run inside the module's hooks, and so inside FSDP's.
+    """
+    module.forward = functools.update_wrapper(functools.partial(wrapper, module.forward), module.forward)
+
+
+def replace_own_forward(module: nn.Module, replacement: Callable[[Any], Any]) -> None:
+    """Put `replacement(forward)` in place of the module's own `forward`, inside all that `around_forward` has added."""
+    wrappers = []
+    forward: Any = module.forward
+    while isinstance(forward, functools.partial) and forward.args == (getattr(forward, "__wrapped__", None),):
+        wrappers.append(forward.func)
+        (forward,) = forward.args
+    module.forward = replacement(forward)
+    for wrapper in reversed(wrappers):
+        around_forward(module, wrapper)
+
+
+def on_input(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+    def with_new_input(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_input(function, args, kwargs)
+        return forward(*args, **kwargs)
+
+    around_forward(module, with_new_input)
+
+
+def on_output(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+    around_forward(module, lambda forward, /, *args, **kwargs: map_output(function, forward(*args, **kwargs)))
