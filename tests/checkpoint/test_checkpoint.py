@@ -13,7 +13,7 @@ import transformers
 
 import hf_parallel
 from hf_parallel.checkpoint import atomic
-from tests.integrations.test_trainer import with_scaler
+from tests.integrations.trainer.test_trainer import with_scaler
 from tests.support import models
 from tests.support.parity import Case, assert_close, plugin_for, ranks_for, saved_weights
 from tests.tensor_parallel.test_dropout import with_dropout

@@ -100,7 +100,7 @@ def test_the_cuda_kernels_add_up_to_plain_attention(name, window, degree, dtype,
 
 @pytest.mark.parametrize("window", [None, 20])
 @pytest.mark.parametrize("name", BATCHES)
-def test_bundles_add_up_to_plain_attention(name, window):
+def test_varlen_batches_add_up_to_plain_attention(name, window):
     with flash_on_the_cpu() as calls:
         _assert_equals_plain_attention(BATCHES[name], window, 3)
     assert calls or (name, window) in (("whole", None), ("gaps", 20))
@@ -138,7 +138,7 @@ def _train_with_varlen(case, layout, folder):
 
 
 @pytest.mark.parametrize("layout", ["cp=2", pytest.param("cp=2,cp_method=ulysses", marks=pytest.mark.sweep)])
-def test_ranks_train_packed_documents_through_bundles(pool, tmp_path, layout):
+def test_ranks_train_packed_documents_through_varlen_batches(pool, tmp_path, layout):
     case = Case("qwen2", **PACKED)
     for result, calls in pool.run(2, _train_with_varlen, case, layout, tmp_path):
         assert calls

@@ -1,4 +1,4 @@
-"""Cutting sequences and batches, and joining them again."""
+"""Splitting sequences and batches, and gathering them again."""
 
 import pytest
 import torch
@@ -117,10 +117,10 @@ def test_the_busiest_rank_has_at_most_a_tenth_more_attention_work(lengths, degre
 def test_gathering_undoes_scattering(rows, chunks, kinds):
     make = {"rows": lambda: torch.rand(rows, 2), "whole": lambda: NoChunk(torch.rand(rows)), "other": object}
     inputs = [make[kind]() for kind in (*kinds, "rows", "other")]
-    pieces = scatter(*inputs, chunks=chunks)
-    sizes = [len(piece[-2]) for piece in pieces]
-    assert len(pieces) == min(rows, chunks)
+    microbatches = scatter(*inputs, chunks=chunks)
+    sizes = [len(microbatch[-2]) for microbatch in microbatches]
+    assert len(microbatches) == min(rows, chunks)
     assert max(sizes) - min(sizes) <= 1
-    for given_value, value in zip(inputs, gather(pieces), strict=True):
+    for given_value, value in zip(inputs, gather(microbatches), strict=True):
         expected = given_value.tensor if isinstance(given_value, NoChunk) else given_value
         assert value is expected or torch.equal(value, expected)

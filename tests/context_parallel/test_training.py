@@ -14,7 +14,7 @@ from tests.support import models
 from tests.support.parity import LENGTHS, Case, assert_close, assert_parity, largest_share, plugin_for, refusal
 
 
-def test_the_collator_shifts_and_numbers_before_it_cuts(pool, tmp_path):
+def test_the_collator_shifts_and_numbers_before_it_splits(pool, tmp_path):
     def first_batch():
         case = Case(train_data=[{"input_ids": [*range(10, 17)], "labels": [*range(10, 17)]}])
         batch = next(iter(case.trainer(tmp_path, plugin_for("cp=2")).get_train_dataloader()))

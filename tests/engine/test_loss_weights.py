@@ -25,7 +25,7 @@ UNLABELLED_ROWS = _with_labels([0, 0, 1, 3, 0, 26, 0, 0, 4])
 
 
 @pytest.mark.parametrize("layout", AXES)
-def test_accumulation_with_a_short_last_window(pool, layout):
+def test_accumulation_with_a_short_last_global_batch(pool, layout):
     assert_parity(pool, UNEVEN, layout)
 
 
@@ -154,7 +154,7 @@ def test_one_rank_alone_may_look_at_the_logits(pool):
     assert_parity(pool, Case(subclass=with_loss(logging_accuracy)), "tp=2")
 
 
-def test_half_an_answer_is_refused_only_where_the_batch_is_cut(pool):
+def test_half_an_answer_is_refused_only_where_the_batch_is_split(pool):
     data = [{**ANSWERS[0], "end_positions": 20}, *ANSWERS[1:]]
     case = Case("bert", "QuestionAnswering", train_data=data)
     assert "ends beyond" in refusal(pool, case, "dp_replicate=2")
@@ -179,7 +179,7 @@ ROUTED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
 
 
 @pytest.mark.parametrize(
-    ("layout", "micro-batches"),
+    ("layout", "microbatches"),
     [
         *((layout, 1) for layout in ("tp=2", "tp=2,sequence_parallel=true", "cp=2", "pp=2", "pp=2,cp=2")),
         *((layout, 2) for layout in ("dp_shard=2", "dp_replicate=2", "pp=3,num_microbatches=2")),
@@ -187,9 +187,9 @@ ROUTED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
     ],
 )
 @pytest.mark.sampled
-def test_a_router_loss_equals_one_process_on_the_same_microbatches(pool, layout, pieces):
+def test_a_router_loss_equals_one_process_on_the_same_microbatches(pool, layout, microbatches):
     data = models.samples([13] * 8)
-    case = Case("mixtral", config=ROUTED, train_data=data, eval_data=data[:1], reference_accumulation=pieces)
+    case = Case("mixtral", config=ROUTED, train_data=data, eval_data=data[:1], reference_accumulation=microbatches)
     assert_parity(pool, case, layout)
 
 

@@ -1,4 +1,4 @@
-"""`--parallel_config auto`, and models that the planner and the tiny model once got wrong."""
+"""`--parallel_config auto`: ranks agree on a layout that the Trainer takes."""
 
 import os
 from dataclasses import replace
@@ -6,15 +6,55 @@ from unittest import mock
 
 import datasets
 import pytest
+import torch
+import torch.distributed as dist
 import transformers
 
 import hf_parallel
-from hf_parallel.cli.main import main
 from hf_parallel.estimator import auto
-from hf_parallel.estimator.block_profile import Job, profile, total
-from hf_parallel.verify.tiny_model import Original, _drafts
+from hf_parallel.estimator.auto import choose_layout
+from hf_parallel.weights.lazy_tensor import LazyTensor
 from tests.support import models
-from tests.support.parity import LENGTHS, Case, assert_parity, plugin_for
+from tests.support.parity import LENGTHS, Case, assert_parity
+
+CPU = torch.device("cpu")
+
+
+def _train_on_the_chosen_layout(folder):
+    model = hf_parallel.ParallelPlugin().from_config(transformers.AutoModelForCausalLM, models.tiny_config())
+    state, lazy = torch.get_rng_state(), [isinstance(parameter, LazyTensor) for parameter in model.parameters()]
+    batch = {"per_device_batch": 2, "accumulation": 2}
+    config = choose_layout(model, ranks=2, ranks_per_node=2, device=CPU, seq_len=8 + 900 * dist.get_rank(), **batch)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert any(lazy) and lazy == [isinstance(parameter, LazyTensor) for parameter in model.parameters()]
+    args = hf_parallel.TrainingArguments(
+        folder, per_device_train_batch_size=2, gradient_accumulation_steps=2, max_steps=1, save_strategy="no"
+    )
+    data = {"train_dataset": models.samples([8] * 8), "data_collator": models.collate}
+    trainer = hf_parallel.Trainer(model, args, **data, parallel_plugin=hf_parallel.ParallelPlugin(**vars(config)))
+    return config, trainer.train().training_loss
+
+
+def test_ranks_agree_on_a_layout_that_trains_and_read_no_weight_for_it(pool, tmp_path):
+    first, second = pool.run(2, _train_on_the_chosen_layout, str(tmp_path))
+    assert first == second and first[1] > 0
+
+
+def test_choosing_passes_over_what_the_caller_cannot_use():
+    def only_tensors(config):
+        if config.tp_size < 2:
+            raise ValueError("Not this one.")
+
+    options = {"ranks": 2, "device": CPU, "seq_len": 8, "per_device_batch": 1, "accumulation": 1, "check": only_tensors}
+    assert choose_layout(models.tiny_model(), ranks_per_node=2, **options).tp_size == 2
+    with pytest.raises(ValueError, match=r"No layout is valid.*Not this one.*within a node"):
+        choose_layout(models.tiny_model(), ranks_per_node=1, **options)
+
+
+def test_choosing_says_what_is_short():
+    options = {"ranks": 1, "ranks_per_node": 1, "device": CPU, "seq_len": 10**6, "accumulation": 1}
+    with pytest.raises(ValueError, match=r"short by .* GiB.*activations .*a smaller per-device batch"):
+        choose_layout(models.tiny_model(), per_device_batch=10**5, **options)
 
 
 def _chosen(folder, prepare=lambda model: model, data=None, memory=None, **args):
@@ -48,36 +88,3 @@ def _experts_with_lora(model):
 @pytest.mark.parametrize("layout", ["pp=2", "cp=2", "tp=2", "dp_shard=2"])
 def test_lora_on_stacked_experts(pool, layout):
     assert_parity(pool, Case("mixtral", prepare=_experts_with_lora), layout)
-
-
-def _plan(folder, config, *flags):
-    config.save_pretrained(folder)
-    return main(["plan", str(folder), "--devices", "2", "--seq-len", "16", "--global-batch", "2", *flags])
-
-
-def test_planning_lora_on_stacked_experts(tmp_path):
-    assert _plan(tmp_path, models.tiny_config("mixtral"), "--lora", "2") == 0
-
-
-def test_what_a_command_leaves_out_of_a_model_is_said(tmp_path, capsys):
-    extras = {"quantization_config": {"quant_method": "gptq"}, "auto_map": {"AutoModelForCausalLM": "own.Model"}}
-    assert _plan(tmp_path, models.tiny_config(**extras)) == 0
-    notes = capsys.readouterr().err
-    assert "dequantized" in notes and "--trust-remote-code" in notes
-
-
-def test_layerdrop_does_not_change_the_estimate():
-    kept = [
-        total(profile(models.tiny_model("opt", layerdrop=share), {}, 1, False, Job(32), True).parts.values()).kept
-        for share in (0.0, 0.5)
-    ]
-    assert kept[0] == kept[1]
-
-
-class Own(transformers.LlamaForCausalLM):
-    pass
-
-
-def test_the_twin_of_foreign_code_has_all_its_blocks():
-    config, layout = models.tiny_config(num_hidden_layers=12), plugin_for("cp=2")
-    assert {len(tiny.blocks) for tiny in _drafts(Original(Own, config), layout)} == {12}

@@ -8,20 +8,22 @@ ROWS = torch.arange(10).view(5, 2)
 
 
 def test_one_tensor_goes_round():
-    pieces = scatter(ROWS, chunks=4)
-    assert [len(piece.tensor) for piece in pieces] == [2, 1, 1, 1]
-    assert torch.equal(gather(pieces), ROWS)
+    microbatches = scatter(ROWS, chunks=4)
+    assert [len(microbatch.tensor) for microbatch in microbatches] == [2, 1, 1, 1]
+    assert torch.equal(gather(microbatches), ROWS)
 
 
-def test_fewer_pieces_when_rows_run_out():
+def test_fewer_microbatches_when_rows_run_out():
     assert len(scatter(ROWS, chunks=9)) == 5
 
 
-def test_other_values_go_whole_to_every_piece_and_come_back_once():
+def test_other_values_go_whole_to_every_microbatch_and_come_back_once():
     table = torch.ones(3)
-    pieces = scatter(ROWS, "mode", NoChunk(table), None, chunks=2)
-    assert all(piece[1] == "mode" and piece[2] is table and piece[3] is None for piece in pieces)
-    rows, mode, same_table, nothing = gather(pieces)
+    microbatches = scatter(ROWS, "mode", NoChunk(table), None, chunks=2)
+    assert all(
+        microbatch[1] == "mode" and microbatch[2] is table and microbatch[3] is None for microbatch in microbatches
+    )
+    rows, mode, same_table, nothing = gather(microbatches)
     assert torch.equal(rows, ROWS)
     assert (mode, nothing) == ("mode", None)
     assert same_table is table
@@ -33,7 +35,7 @@ def test_values_that_differ_come_back_as_a_list():
 
 def test_gradients_pass_through():
     rows = ROWS.float().requires_grad_()
-    gather([piece.call(lambda tensor: 3 * tensor) for piece in scatter(rows, chunks=2)]).sum().backward()
+    gather([microbatch.call(lambda tensor: 3 * tensor) for microbatch in scatter(rows, chunks=2)]).sum().backward()
     assert torch.equal(rows.grad, torch.full_like(rows, 3))
 
 
@@ -86,12 +88,12 @@ def test_no_chunk_takes_only_tensors():
         ([9, 1, 1, 1], 1, 2, [1, 3]),
     ],
 )
-def test_stages_are_cut_by_cost(costs, head, stages, sizes):
+def test_stages_are_partitioned_by_cost(costs, head, stages, sizes):
     blocks = [Cost(forward=cost, memory=1e-9 + cost) for cost in (*costs[:-1], costs[-1] + head)]
     assert [len(places) for places in partition(blocks, stages)] == sizes
 
 
 def test_a_tensor_that_a_call_hands_on_whole_comes_back_once():
-    pieces = scatter(torch.ones(4, 3), NoChunk(torch.ones(5)), chunks=2)
-    table, doubled = gather([piece.call(lambda rows, table: (table, 2 * rows)) for piece in pieces])
+    microbatches = scatter(torch.ones(4, 3), NoChunk(torch.ones(5)), chunks=2)
+    table, doubled = gather([microbatch.call(lambda rows, table: (table, 2 * rows)) for microbatch in microbatches])
     assert (table.shape, doubled.shape) == ((5,), (4, 3))

@@ -38,7 +38,7 @@ def test_equals_one_process(pool, kind, schedule):
 
 @pytest.mark.parametrize("sizes", ["1+3", "3+1"])
 @pytest.mark.parametrize("kind", ["T5", "BART", "Whisper"])
-def test_an_encoder_and_a_decoder_can_be_cut_anywhere(pool, kind, sizes):
+def test_an_encoder_and_a_decoder_can_be_partitioned_anywhere(pool, kind, sizes):
     assert_parity(pool, KINDS[kind], f"pp=2,pp_partition={sizes}")
 
 
@@ -151,7 +151,7 @@ def _skipping(_):
     return Skipping()
 
 
-def test_what_skips_blocks_is_carried_and_no_cut_falls_on_a_side_channel(pool):
+def test_what_skips_blocks_is_carried_and_no_stage_boundary_falls_on_a_side_channel(pool):
     assert_parity(pool, Case(prepare=_skipping), "pp=3")
     message = refusal(pool, Case(prepare=_skipping), "pp=2,pp_partition=2+2")
     assert "blocks.1 hands blocks.2 a tensor outside its results" in message
@@ -207,7 +207,7 @@ def _sizes(model, **options):
     return [len(places) for places in _assignment(model, **{"pp_schedule": "1f1b", **options}).stages]
 
 
-def test_the_head_frozen_parts_and_memory_move_the_cut():
+def test_the_head_frozen_parts_and_memory_move_the_stage_boundary():
     def llama(**changes):
         return models.tiny_model(num_hidden_layers=12, **changes)
 
@@ -238,7 +238,7 @@ def test_a_block_that_runs_twice_is_refused():
         _assignment(models.tiny_model("albert", "MaskedLM", embedding_size=8))
 
 
-def test_auto_takes_the_fastest_schedule_for_the_model_and_window():
+def test_auto_takes_the_fastest_schedule_for_the_model_and_global_batch():
     model = models.tiny_model(num_hidden_layers=16)
     assert _assignment(model).schedule == "zbv"
     assert _assignment(model, pp_size=4, microbatches=1, recomputes=True).schedule == "1f1b"
@@ -254,7 +254,7 @@ def test_times_on_paper_are_the_known_ones(schedule, bubble):
     assert step_time(SCHEDULES[schedule], stages, 16) == pytest.approx(16 + bubble)
 
 
-def test_the_rehearsal_leaves_no_trace():
+def test_the_dry_run_leaves_no_trace():
     model, calls = models.tiny_model("t5"), []
     state = torch.get_rng_state()
     for module in model.modules():

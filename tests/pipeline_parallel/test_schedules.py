@@ -49,7 +49,7 @@ FROZEN_AND_CHECKPOINTED = Case(prepare=_frozen_but("layers.3", "lm_head"), args=
         for tied in (True, False)
     ],
 )
-def test_changing_lengths_short_windows_and_microbatches_without_labels(pool, schedule, size, tied):
+def test_changing_lengths_short_global_batches_and_microbatches_without_labels(pool, schedule, size, tied):
     assert_parity(pool, LONG_AND_RAGGED[tied], f"pp={size},pp_schedule={schedule}")
 
 
@@ -61,7 +61,7 @@ def test_each_schedule_with_each_axis(pool, case, schedule, others):
     assert_parity(pool, case, f"pp=2,pp_schedule={schedule},{others}")
 
 
-def test_one_schedule_step_covers_the_window_and_nothing_is_padded(pool, tmp_path):
+def test_one_schedule_step_covers_the_global_batch_and_nothing_is_padded(pool, tmp_path):
     def events():
         case = Case(batch=4, accumulation=4, train_data=models.samples([16, 9, 23, 5]), args=IN_ORDER)
         trainer, seen = case.trainer(tmp_path, plugin_for(BOTH[0])), []

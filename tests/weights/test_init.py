@@ -293,7 +293,7 @@ def _whole_parameters_alive(layout, folder):
 
 
 @pytest.mark.parametrize("layout", ["tp=2", "tp=2,pp=2,dp_shard=2"])
-def test_a_model_that_the_script_loaded_is_released_piece_by_piece(pool, tmp_path, layout):
+def test_a_model_that_the_script_loaded_is_released_tensor_by_tensor(pool, tmp_path, layout):
     for alive, left in pool.run(ranks_for(layout), _whole_parameters_alive, layout, tmp_path):
         assert sorted(set(alive), reverse=True) == list(range(alive[0], 0, -1))
         assert alive[0] == 30 if layout == "tp=2" else alive[0] <= 16

@@ -24,7 +24,7 @@ def _copying(kind):
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])
-def test_a_copied_filler_still_counts_for_nothing(pool, family):
+def test_a_copied_dummy_batch_still_counts_for_nothing(pool, family):
     data = {"train_data": models.samples(LENGTHS[:9]), "eval_data": models.samples([13] * 5)}
     assert_parity(pool, Case(family, subclass=_copying, accumulation=2, predict=True, **data), "dp_replicate=2")
 
