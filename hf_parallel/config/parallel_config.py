@@ -3,12 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import chain
-from pathlib import Path
 from typing import Self
 
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from hf_parallel.config.parser import read_spec, suggest
+from hf_parallel.config.parser import Spec, read_spec, suggest
 from hf_parallel.distributed.parallel_dims import AXES, ParallelDims
 
 STYLE_NAMES = ("colwise", "rowwise", "data_parallel", "non_parallel")
@@ -58,8 +57,8 @@ class ParallelConfig:
             check_styles(self.plan)
 
     @classmethod
-    def from_spec(cls, text: str | Path) -> Self:
-        """Read a YAML or JSON file of fields, or an inline list such as `"tp=2,pp=2,pp_schedule=zbv"`."""
+    def from_spec(cls, text: Spec) -> Self:
+        """Read fields from a YAML or JSON file, a mapping, or an inline list such as `"tp=2,pp=2,pp_schedule=zbv"`."""
         defaults = {field.name: field.default for field in fields(cls)}
         return cls(**read_spec(text, defaults, words=chain(STYLE_NAMES, *_CHOICES.values())))
 

@@ -21,6 +21,7 @@ def test_inline_yaml_and_json_agree_with_python(tmp_path):
         " tp=2, pp_size = 2,pp_schedule=zbv,sequence_parallel=True,",
         tmp_path / "a.yaml",
         tmp_path / "b=1.json",
+        {"TP": "2", "pp_size": 2, "pp_schedule": "zbv", "sequence_parallel": True, "plan": None},
     ):
         assert ParallelPlugin.from_spec(spec) == expected
 
@@ -29,6 +30,8 @@ PLAIN = "tp_size: 2\npp_size: 2\npp_schedule: 1f1b\nsequence_parallel: true\n"
 SAVED = {
     "bom.yaml": PLAIN.encode("utf-8-sig"),
     "notepad.YML": PLAIN.replace("\n", "\r\n").encode("utf-16"),
+    "wide.yaml": PLAIN.encode("utf-32"),
+    "unmarked.yaml": PLAIN.encode("utf-16-le"),
     "quoted.yaml": b"tp_size: '2'\npp_size: \" 2 \"\npp_schedule: '1f1b'\nsequence_parallel: 'yes'",
     "cases.yaml": b"TP_SIZE: 2\nppSize: 2\nPP Schedule: 1F1B\nSequence_Parallel: ON",
     "hyphens.yaml": b"tp-size: 2\npp-size: 2\npp-schedule: 1f-1b\nsequence-parallel: yes",
@@ -77,10 +80,10 @@ UNBOUNDED = {
     "large.json": ('{"tp": 2}' + " " * 10**6, "over 1 MB"),
     "aliases.yaml": (_aliases("[]", 30), "expands to over 1 MB"),
     "long_aliases.yaml": (_aliases("x" * 20_000, 2), "expands to over 1 MB"),
-    "itself.yaml": ("plan: &plan {a: *plan}", "holds itself"),
-    "deep.yaml": ("plan: " + "{a: " * 10**4, "nests too deeply"),
+    "itself.yaml": ("plan: &plan {a: *plan}", "recursive"),
+    "deep.yaml": ("plan: " + "{a: " * 10**4, "recursion depth"),
     "nested.json": ('{"pp_partition": ' + "[" * 600 + "]" * 600 + "}", "pp_partition must give"),
-    "deep.json": ("[" * 10**5, "nests too deeply"),
+    "deep.json": ("[" * 10**5, "recursion depth"),
 }
 
 
@@ -94,7 +97,7 @@ def test_files_without_bound_are_refused(tmp_path, name):
 
 def test_yaml_runs_no_code(tmp_path):
     (tmp_path / "layout.yaml").write_text(f"tp: !!python/object/apply:os.mkdir ['{tmp_path / 'made'}']")
-    with pytest.raises(ValueError, match="python/object"):
+    with pytest.raises(ValueError, match="tp_size must be a whole number"):
         ParallelPlugin.from_spec(tmp_path / "layout.yaml")
     assert not (tmp_path / "made").exists()
 
@@ -141,15 +144,16 @@ def test_bad_specs_name_their_cause(spec, message):
         ("distributed_type: MULTI_GPU", "is an Accelerate file"),
         (accelerate_block(cp_size=2, sp_size=2), "Set one of them to 1"),
         ("[tp]: 2", "a key must be a name"),
-        ("plan:\n\tlm_head: colwise", "not tabs"),
+        ("plan:\n\tlm_head: colwise", r"found character '\\t' .* line 2"),
         ("tp:", "tp_size must be a whole number"),
         ("plan: {lm_head: colwize}", "'lm_head'.*Did you mean 'colwise'"),
     ],
 )
 def test_bad_files_name_their_cause(tmp_path, text, message):
     (tmp_path / "layout.yaml").write_text(text)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as raised:
         ParallelPlugin.from_spec(tmp_path / "layout.yaml")
+    assert "\n" not in str(raised.value)
 
 
 def test_ranks_left_over_become_replicas():
@@ -181,6 +185,12 @@ def test_the_argument_wins_over_the_flag_and_the_flag_over_the_variable(tmp_path
     assert chosen().num_microbatches == 1
     assert chosen("num_microbatches=2").num_microbatches == 2
     assert chosen("num_microbatches=2", parallel_plugin=ParallelPlugin(num_microbatches=3)).num_microbatches == 3
+
+
+def test_a_file_of_arguments_may_hold_the_fields_themselves(tmp_path):
+    values = {"output_dir": str(tmp_path), "parallel_config": {"num-microbatches": "2"}}
+    (args,) = transformers.HfArgumentParser(hf_parallel.TrainingArguments).parse_dict(values)
+    assert hf_parallel.Trainer(models.tiny_model(), args).parallel_plugin == ParallelPlugin(num_microbatches=2)
 
 
 def test_the_flag_is_parsed_like_any_other(tmp_path):

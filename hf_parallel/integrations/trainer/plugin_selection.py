@@ -1,11 +1,8 @@
 """Which plugin a trainer gets: `parallel_plugin=`, or else the flag, that of `install`, or the variable."""
 
-import json
 import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from hf_parallel.plugin import ParallelPlugin
@@ -30,10 +27,6 @@ defaults = _Defaults()
 
 def plugin_from(spec: str | Mapping[str, Any]) -> ParallelPlugin:
     """A file of training arguments may hold the layout's fields themselves."""
-    if isinstance(spec, Mapping):
-        with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "parallel_config.json")).write_text(json.dumps(spec))
-            return ParallelPlugin.from_spec(path)
     return Automatic() if str(spec).strip().lower() == "auto" else ParallelPlugin.from_spec(spec)
 
 
