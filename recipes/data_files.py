@@ -1,6 +1,5 @@
 """Reading a data file as people save it. No type is guessed: every plain value arrives as the text that was written."""
 
-import codecs
 import csv
 import json
 from collections.abc import Callable, Iterator
@@ -27,9 +26,9 @@ def read_file(name: str) -> datasets.Dataset:
         source = {"path": path.resolve(), "features": features, "version": (status.st_size, status.st_mtime_ns)}
         return datasets.Dataset.from_generator(_filled_rows, features, gen_kwargs=source)
     except UnicodeError as error:
-        raise ValueError(f"Cannot read {name!r}: it is not UTF-8 ({error}). Save it as UTF-8.") from None
-    except (ValueError, datasets.exceptions.DatasetGenerationError) as error:
-        raise ValueError(f"Cannot read {name!r}: {error.__cause__ or error}") from None
+        raise ValueError(f"Cannot read {name!r}: {error}. Save it as UTF-8.") from None
+    except (ValueError, OSError, RecursionError, datasets.exceptions.DatasetGenerationError) as error:
+        raise ValueError(f"Cannot read {name!r}: {' '.join(str(error.__cause__ or error).split())}") from None
 
 
 def _features(path: Path) -> datasets.Features:
@@ -51,9 +50,12 @@ def _filled_rows(path: Path, features: datasets.Features, version: object) -> It
 
 
 def _rows(path: Path) -> Iterator[Row]:
-    with path.open("rb") as start:
-        is_utf16 = start.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig") as stream:
+    with path.open("rb") as raw:
+        encoding = json.detect_encoding(start := raw.read(8192))
+    # "-le" and "-be" are its guesses where there is no mark, and can be wrong. Scraped text may hold a stray NUL.
+    if encoding.endswith(("-le", "-be")) or (encoding == "utf-8" and start.count(b"\0") > 1):
+        raise UnicodeError("it holds NUL bytes, as UTF-16 and UTF-32 without a byte-order mark do")
+    with path.open(encoding=encoding) as stream:
         yield from _READERS[path.suffix.lower()](stream)
 
 
@@ -71,20 +73,19 @@ def _json_rows(stream: TextIO) -> Iterator[Row]:
 
 
 def _json_values(stream: TextIO) -> Iterator[tuple[int, Any]]:
-    """One value for each line or, if the first line is no whole value, one for the file."""
+    """Each value with its first line. JSON Lines has one on each line, and JSON one that may take all of them."""
     decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None).decode
-    lines = ((number, line) for number, line in enumerate(stream, 1) if line.strip())
-    for count, (number, line) in enumerate(lines):
+    line, text = 1, ""
+    while (more := stream.read(len(text)) + stream.readline()) or text:  # An unfinished value doubles in length.
+        text += more
         try:
-            yield number, decode(line)
+            if text.strip():
+                yield line, decode(text)
+            line, text = line + text.count("\n"), ""
         except json.JSONDecodeError as error:
-            if count:
-                raise ValueError(f"line {number} is not JSON. {error.msg} at character {error.pos + 1}.") from None
-            stream.seek(0)
-            try:
-                yield number, decode(stream.read())
-            except json.JSONDecodeError as error:
-                raise ValueError(f"it is neither JSON nor one JSON value on each line. {error}.") from None
+            if error.pos < len(text) or not more:
+                cause = f"{error.msg.removesuffix(' at')} at character {error.colno}"
+                raise ValueError(f"line {line + error.lineno - 1} is not JSON. {cause}.") from None
 
 
 def _table_rows(stream: TextIO) -> Iterator[Row]:

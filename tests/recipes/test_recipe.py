@@ -94,6 +94,9 @@ WRITERS = {
     "a.csv": lambda path: _write_table(path, ","),
     "spreadsheet.CSV": lambda path: _write_table(path, ";", "utf-8-sig"),
     "a.tsv": lambda path: _write_table(path, "\t", "utf-16"),
+    "wide.csv": lambda path: _write_table(path, ",", "utf-32"),
+    "indented.json": lambda path: path.write_text(json.dumps([{"text": text} for text in TEXTS], indent=2), "utf-32"),
+    "lines.json": lambda path: datasets.Dataset.from_dict({"text": TEXTS}).to_json(path),
 }
 
 
@@ -119,7 +122,7 @@ def test_files_as_people_save_them_give_the_same_texts(tmp_path, name):
 
 
 def test_a_file_that_changed_is_read_again(tmp_path):
-    for text in ("one", "three"):
+    for text in ("one", "a stray \0 stays"):
         (tmp_path / "a.txt").write_text(text)
         assert list(load_texts(DataArguments(train_file=str(tmp_path / "a.txt")))[0]["text"]) == [text]
 
@@ -140,6 +143,13 @@ def test_a_dataset_brings_its_own_held_out_split(tmp_path):
         ("a.xlsx", b"x", "Cannot tell the format"),
         ("a.txt", b" \n", "holds no text"),
         ("a.txt", "é".encode("latin-1"), "Save it as UTF-8"),
+        ("a.txt", "some text".encode("utf-16-le"), "NUL bytes.*Save it as UTF-8"),
+        ("a.txt", "это три слова".encode("utf-16-be"), "NUL bytes"),
+        ("a.txt", "一个中文的句子".encode("utf-16-le"), "Save it as UTF-8"),
+        ("a.csv", "text\none\n".encode("utf-32-be"), "NUL bytes"),
+        ("a.parquet", b"text\none\n", "Parquet magic bytes"),
+        ("a.json", b'[\n"a",\n"b"', "line 3 is not JSON"),
+        ("a.json", b"[" * 10**4, "recursion depth"),
         ("a.csv", b"text\nan unquoted, comma\n", "line 2 do not match the header"),
         ("a.jsonl", b"", "it is empty"),
         ("a.csv", b'text\n\none\n"never closed\nthree\n', "quote on line 4 is not closed"),
@@ -151,12 +161,15 @@ def test_a_dataset_brings_its_own_held_out_split(tmp_path):
         ("a.csv", b"question,answer\nq,a\n", "Give --text_column"),
         ("a.jsonl", b'{"text": "a"}\n{"text', "line 2 is not JSON"),
     ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
 )
 def test_bad_data_files_name_their_cause(tmp_path, name, content, message):
     if content is not None:
         (tmp_path / name).write_bytes(content)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as raised:
         load_texts(DataArguments(train_file=str(tmp_path / name)))
+    assert name in str(raised.value)
+    assert "\n" not in str(raised.value)
 
 
 @pytest.mark.pretrained
