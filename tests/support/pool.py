@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import tempfile
 import time
 import traceback
@@ -35,9 +36,7 @@ class Pool:
         os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Else asking for a GPU would make it unusable after a fork.
         # Ranks fork from a server that has done the slow imports, so starting one takes a moment.
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(
-            ["hf_parallel.integrations.trainer.trainer", "peft", "tests.support.parity"]
-        )
+        self._context.set_forkserver_preload(["tests.support.preload"])
         self._ranks, self._alone = [], []
 
     def run(self, size, function, *args, time_limit=TIME_LIMIT, **kwargs):
@@ -119,7 +118,6 @@ def _serve(pipe, device):
     faulthandler.register(signal.SIGUSR1)
     multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a script
     torch.set_num_threads(1)
-    gc.freeze()
     torch.backends.cudnn.allow_tf32 = False  # The reference is fp32.
     environment = dict(os.environ, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     environment.update(ACCELERATE_USE_CPU=str(device == "cpu").lower())
@@ -131,6 +129,7 @@ def _serve(pipe, device):
         os.environ.clear()
         os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
         os.environ.update(LOCAL_WORLD_SIZE=str(size))
+        modules = len(sys.modules)
         try:
             if device == "cuda":
                 torch.cuda.set_device(rank)
@@ -140,6 +139,8 @@ def _serve(pipe, device):
             dist.barrier()
             dist.destroy_process_group()
             _forget_process_group()
+            if len(sys.modules) > modules:
+                gc.freeze()  # as in `preload`
         except BaseException:
             result = dill.dumps((True, traceback.format_exc()))
         pipe.send_bytes(result)

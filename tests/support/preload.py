@@ -1,0 +1,23 @@
+"""What the pool's fork server loads, so that no rank has to."""
+
+import gc
+from importlib import import_module
+
+from transformers import CONFIG_MAPPING, MODEL_MAPPING
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+from tests.support import models
+
+for name in (
+    "hf_parallel.integrations.trainer.trainer",
+    "peft",
+    "pytest",
+    "tests.support.parity",
+    "tests.support.pool",
+):
+    import_module(name)
+for family in models.CONFIGS:
+    MODEL_MAPPING[CONFIG_MAPPING[family]]
+get_checkpoint_conversion_mapping("llama")  # The first call compiles a thousand patterns.
+
+gc.freeze()  # A rank's first garbage collection would otherwise copy every page of all this.
