@@ -17,21 +17,21 @@ from hf_parallel.weights.from_pretrained import from_pretrained
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelPlugin(ParallelConfig):
-    """How to spread training over ranks. Give it to `hf_parallel.Trainer` as `parallel_plugin`.
+    """A layout, which says how training is spread over ranks. Give it to `hf_parallel.Trainer` as `parallel_plugin`.
 
     Args:
-        tp_size: Ranks that each hold a slice of every large matrix.
-        cp_size: Ranks that each hold a part of every sequence.
-        pp_size: Ranks that each hold some of the blocks.
-        dp_shard_size: Data-parallel ranks that shard weights, gradients and optimizer state with FSDP2.
-        dp_replicate_size: Plain data-parallel replicas. By default, the ranks that are left over.
-        sequence_parallel: Between tensor-parallel layers, split activations along the sequence.
-        cp_method: "ring", which passes keys and values around, or "ulysses", which trades tokens for heads.
-        pp_schedule: "auto", "gpipe", "1f1b", "interleaved", "zbv" or "dualpipev".
+        tp_size: The number of tensor-parallel ranks. Each holds a shard of every large matrix.
+        cp_size: The number of context-parallel ranks. Each holds some tokens of every sequence.
+        pp_size: The number of pipeline-parallel ranks. Each holds some of the blocks.
+        dp_shard_size: The number of data-parallel ranks that shard weights and optimizer state (FSDP, or ZeRO-3).
+        dp_replicate_size: The number of data-parallel replicas, as in DDP. By default they fill the remaining ranks.
+        sequence_parallel: Whether to split activations along the sequence between tensor-parallel layers.
+        cp_method: Either "ring", which passes keys and values from rank to rank, or "ulysses", which uses all-to-alls.
+        pp_schedule: One of "auto", "gpipe", "1f1b", "interleaved", "zbv" or "dualpipev".
         pp_partition: The number of blocks in each stage. By default, stages are balanced by estimated work and memory.
-        num_microbatches: Micro-batches for each per-device batch. By default, enough to fill the pipeline.
-        plan: `{pattern: style}`, laid over the family's tensor-parallel plan.
-        verify: Before training an architecture that has no tested plan, compare a tiny model of it with one process.
+        num_microbatches: How many micro-batches to split each batch into, at most. By default, enough for a pipeline.
+        plan: Changes to the model's tensor-parallel plan, as `{pattern: style}`.
+        verify: Whether to compare a tiny version of an untested model with one process before training.
     """
 
     def __post_init__(self) -> None:
@@ -39,16 +39,16 @@ class ParallelPlugin(ParallelConfig):
         launch.start_process_group()
 
     def from_pretrained(self, auto_class: Any, name: str | Path, **kwargs: Any) -> Any:
-        """Like `auto_class.from_pretrained(name, **kwargs)`, but each rank will read only its share of the weights.
+        """Like `auto_class.from_pretrained(name, **kwargs)`, but each rank will read only its own shards.
 
-        It reads them when the Trainer is built. Until then the model can be changed as usual, and what that needs is
-        read whole.
+        It reads them when the Trainer is built. Until then the model can be changed as usual, and any weight whose
+        values are needed for that is read whole.
         """
         self.sizes(launch.world_size())
         return from_pretrained(auto_class, name, **kwargs)
 
     def from_config(self, auto_class: Any, config: Any, seed: int = 0, **kwargs: Any) -> Any:
-        """Like `auto_class.from_config(config, **kwargs)`, but each rank will draw only its share of the weights.
+        """Like `auto_class.from_config(config, **kwargs)`, but each rank will initialize only its own shards.
 
         One seed gives the same model in every layout.
         """
@@ -56,7 +56,7 @@ class ParallelPlugin(ParallelConfig):
         return from_config(auto_class, config, seed, **kwargs)
 
     def prepare(self, accelerator: Accelerator, model: nn.Module, optimizer: Optimizer | None = None) -> Loop:
-        """For a hand-written loop: transform `model` in place, and make `accelerator` see only the data ranks.
+        """Transform `model` in place for a hand-written loop, and make `accelerator` see only the data-parallel ranks.
 
         Give the optimizer here if it exists already. Then give it, the loaders and schedulers to `accelerator.prepare`.
         """

@@ -21,9 +21,9 @@ def chunks_of(rank: int, degree: int) -> tuple[int, int]:
 def split_sequence(
     inputs: Any, rank: int | DeviceMesh | DTensor | None = None, degree: int | None = None, dim: int = -1
 ) -> Any:
-    """The shard of `rank`: of a tensor, or of each tensor with a sequence axis in a dict, list or tuple.
+    """Return `rank`'s shard of a tensor, or of each sequence in a dict, `BatchEncoding`, list or tuple.
 
-    In place of `rank` and `degree`, give a device mesh or a DTensor on it; or nothing, if `inputs` holds a DTensor.
+    In place of `rank` and `degree`, give a device mesh or a DTensor on it. If `inputs` holds a DTensor, give neither.
     Nothing is padded. If the length does not divide, the first chunks are longer by one.
     """
     if rank is None or isinstance(rank, DeviceMesh | DTensor):

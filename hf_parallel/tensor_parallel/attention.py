@@ -26,9 +26,9 @@ _HEAD_COUNTS: dict[str, Callable[[Share], int]] = {
 
 @dataclass(kw_only=True)
 class Attention(ColumnRow):
-    """Attention split by heads. The columns are query, key and value, or one fused projection with its `packing`.
+    """Shards attention by heads. `columns` names the query, key and value projections, or one fused projection.
 
-    The attention module is the one that holds the columns. The other fields name attributes of it.
+    `row` names the output projection. The other options name attributes of the module that holds the columns.
     """
 
     label = "split by heads"

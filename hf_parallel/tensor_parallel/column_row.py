@@ -85,9 +85,9 @@ class _Passage:
 
 @dataclass
 class FeedForward(ColumnRow):
-    """What lies between the columns and the row treats each feature on its own.
+    """Shards an MLP by features. `columns` names its first linear layers, and `row` its last.
 
-    A column that is wider than the row's input holds several projections side by side, like a fused gate and up.
+    What lies between them must treat each feature on its own. A column may hold a fused gate and up projection.
     """
 
     label = "split by features"

@@ -22,10 +22,10 @@ Layouts = Placement | Sequence[Placement | None] | None
 
 
 class DataParallel(Style):
-    """Each rank computes its rows of the batch. Outputs are gathered, and weight gradients are summed.
+    """Each rank computes its rows of the batch. Outputs are all-gathered, and weight gradients are all-reduced.
 
     The batch is the first dimension of the first tensor argument. Other tensors of that size are split with it, and the
-    rest go whole to every rank. Each rank computes a batch of one whole; so too if the batch is as long as the sequence
+    rest go whole to every rank. Nothing is split if the batch has one row, or if its size equals the sequence length
     and an argument could be indexed by either.
     """
 
@@ -44,9 +44,9 @@ class DataParallel(Style):
 class NonParallel(Style):
     """Each rank computes the whole layer.
 
-    Layouts are named as in `PrepareModuleInputOutput`, one for each input or output, None to leave it alone. Inputs
-    arrive as `input_layouts` and are made whole; outputs leave as `desired_output_layouts`, or else `output_layouts`.
-    In a plan of hf_parallel the neighbours are known, and no layouts are needed.
+    The optional arguments are those of `PrepareModuleInputOutput`: one placement for each input or output, or None to
+    leave it alone. Inputs arrive as `input_layouts` and are made whole. Outputs leave as `desired_output_layouts`, or
+    else as `output_layouts`. In a plan of hf_parallel the neighbouring layers are known, so none of these is needed.
     """
 
     label = "NonParallel"

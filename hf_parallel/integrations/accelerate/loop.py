@@ -31,7 +31,7 @@ LossFunction = Callable[[dict[str, Any]], Tensor]
 
 
 class Loop:
-    """Made by `ParallelPlugin.prepare`. See docs/accelerate.md."""
+    """Runs the forward and backward passes of a hand-written training loop."""
 
     def __init__(self, config: ParallelConfig, accelerator: Any, model: Any, optimizer: Optimizer | None) -> None:
         _check(accelerator)
@@ -53,7 +53,7 @@ class Loop:
         accelerator.register_for_checkpointing(self._seeds)
 
     def windows(self, loader: Iterable[Any]) -> Iterator[list[Any]]:
-        """The loader's batches, `gradient_accumulation_steps` at a time. The last window may be short."""
+        """Yield each optimizer step's batches, in lists of `gradient_accumulation_steps`. The last may be short."""
         if self._model.mesh.world.size > 1 and not is_sharded_loader(loader):
             raise ValueError("This loader does not know which ranks share a batch. Give it to accelerator.prepare.")
         batches = iter(loader)
@@ -63,7 +63,7 @@ class Loop:
         self._window = []
 
     def backward(self, batches: Sequence[Inputs], loss_function: LossFunction | None = None) -> Tensor:
-        """Add the gradient of the whole window, over all ranks, to those of the parameters. Returns its loss.
+        """Run one step's batches, add the global batch's gradients to the parameters' `.grad`, and return its loss.
 
         `loss_function` takes a batch, calls the model once, and returns a mean or a sum. By default it is the model's.
         """
@@ -82,7 +82,7 @@ class Loop:
         return self._engine(loss_function).train(batches, loss_of, self._seeds.next(), accelerator.loss_scale)
 
     def evaluate(self, batch: Inputs, *, with_logits: bool = False) -> tuple[Tensor | None, Tensor | None]:
-        """The model's loss on this batch and those of the other data ranks, and this batch's logits if asked for."""
+        """Return the loss over the batches of all data-parallel ranks, and this rank's logits if `with_logits`."""
         (batch,) = self._agreed([batch], [])
         count = self._count([batch])
 

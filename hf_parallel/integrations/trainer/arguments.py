@@ -14,7 +14,7 @@ FLAG_HELP = "The layout: a YAML or JSON file, a list like 'tp=2,pp=2,pp_schedule
 
 @dataclass
 class TrainingArguments(transformers.TrainingArguments):
-    """The stock arguments, and `parallel_config`. Without a GPU, launched processes join as CPU ranks."""
+    """`transformers.TrainingArguments`, with the field `parallel_config`. Without a GPU, ranks run on the CPU."""
 
     parallel_config: str | None = field(default=None, metadata={"help": FLAG_HELP})
 

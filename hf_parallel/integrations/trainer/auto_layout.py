@@ -48,7 +48,7 @@ def choose(trainer: Any, model: Any) -> ParallelPlugin:
     except ValueError as refusal:
         raise ValueError(
             f"`auto` finds no layout for rows of {length} tokens. {refusal} For another length, run "
-            "`hf-parallel plan`. Data parallelism, as dp_replicate=N or dp_shard=N, takes any model."
+            "`hf-parallel plan`. Data parallelism, as dp_replicate=N or dp_shard=N, needs no plan."
         ) from None
     return ParallelPlugin(**asdict(config))
 

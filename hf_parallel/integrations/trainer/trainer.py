@@ -21,7 +21,7 @@ from hf_parallel.plugin import ParallelPlugin
 class Trainer(transformers.Trainer):
     """`transformers.Trainer`, with the argument `parallel_plugin`. Without a plugin it is the stock class.
 
-    The plugin is the first that is given of `parallel_plugin`, `args.parallel_config` and `HF_PARALLEL_CONFIG`.
+    The layout comes from `parallel_plugin`, or else from `args.parallel_config`, or else from `HF_PARALLEL_CONFIG`.
     The model is transformed in place when the Trainer is built.
     """
 
