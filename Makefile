@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 LAYOUT ?= pp=2
 ENVS ?= .venvs
 
-.PHONY: train test sweep lint benchmark models two-hosts test-install test-versions test-oldest test-newest
+.PHONY: train test sweep lint docs benchmark models two-hosts test-install test-versions test-oldest test-newest
 
 train: $(VENV)/.installed
 	$(BIN)/accelerate launch --config_file configs/accelerate/one_node.yaml recipes/llama.py --parallel_config $(LAYOUT) $(FLAGS)
@@ -19,6 +19,9 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(ENVS)/docs/.installed
+	$(ENVS)/docs/bin/mkdocs build
 
 benchmark: $(VENV)/.installed
 	$(BIN)/python benchmarks/speed.py
@@ -51,4 +54,11 @@ test-oldest test-newest: test-%:
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[test,lint]"
+	touch $@
+
+# Only the `docs` extra, without the package's own dependencies: the site is built without torch.
+$(ENVS)/docs/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt \
+		$$($(PYTHON) -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["docs"])')
 	touch $@

@@ -1,4 +1,4 @@
-"""Speed and memory against the stock Trainer, DDP, FSDP2 and stock tensor parallelism. See docs/performance.md."""
+"""Speed and memory against the stock Trainer, DDP, FSDP2 and tensor parallelism. See docs/reference/performance.md."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Checks that neither step time nor memory grows over 200 steps, on each axis. See docs/performance.md."""
+"""Checks that neither step time nor memory grows over 200 steps, on each axis. See docs/reference/benchmarks.md."""
 
 import argparse
 import os

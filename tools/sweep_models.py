@@ -1,4 +1,4 @@
-"""Verify a tiny model of each causal language model of Transformers on each axis, and write docs/models.md.
+"""Verify a tiny model of each causal language model of Transformers on each axis, for docs/reference/models.md.
 
 Given model types, it runs only those, and keeps the page's other rows. It exits 1 if a tiny model runs and is wrong.
 """
@@ -36,13 +36,15 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
 }
 INTRODUCTION = """# Models
 
-Each causal language model of Transformers {version}, as a [tiny model](verify.md) of its default config on 2 CPU ranks,
-against one process. `make models` writes this page. For a checkpoint's own config, or another layout, run
-`hf-parallel verify`.
+This page lists every type of causal language model in Transformers {version}. A [tiny model](verify.md#the-tiny-model)
+of each type's default config was trained on 2 CPU ranks under tensor, context and pipeline parallelism, and compared
+with one process. `make models` writes the page. To check a checkpoint's own config, data parallelism or any other
+layout, run `hf-parallel verify`.
 
-- **verified:** the loss and every gradient agree to 1e-4, on a padded batch and, with `position_ids`, a packed one.
-- **refused:** the Trainer raises a `ValueError` with this reason. `dp_shard_size` takes any model.
-- **no tiny model:** nothing was compared. The Trainer warns, and makes its other checks.
+- **verified:** The loss and every gradient agree to 1e-4 on a padded batch, and also on a packed one if the model takes
+  `position_ids`.
+- **refused:** The Trainer raises a `ValueError` with this reason.
+- **no tiny model:** Nothing was compared. The Trainer warns about that, and makes its other checks.
 """
 
 
@@ -113,7 +115,7 @@ def _brief(reason: str) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", metavar="TYPE", help="by default, all")
-    parser.add_argument("--page", type=Path, default=Path(__file__).parents[1] / "docs" / "models.md")
+    parser.add_argument("--page", type=Path, default=Path(__file__).parents[1] / "docs/reference/models.md")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.types if name not in MODEL_TYPES]:
         parser.error(f"Transformers has no causal language model of the type {unknown[0]!r}")

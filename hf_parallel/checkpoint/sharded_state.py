@@ -1,4 +1,4 @@
-"""The sharded part of a checkpoint: weights and optimizer state by parameter name. See docs/checkpoints.md."""
+"""A checkpoint's sharded weights and optimizer state, by parameter name. See docs/reference/checkpoint-format.md."""
 
 import io
 import json

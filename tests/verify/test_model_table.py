@@ -7,7 +7,7 @@ from tools import sweep_models
 
 
 def test_the_page_of_models_meets_its_targets_and_has_none_that_is_wrong():
-    tp, cp, pp = zip(*sweep_models.read_rows(ROOT / "docs" / "models.md").values(), strict=True)
+    tp, cp, pp = zip(*sweep_models.read_rows(ROOT / "docs/reference/models.md").values(), strict=True)
     assert {cell.partition(":")[0] for cell in (*tp, *cp, *pp)} == {"verified", "refused", "no tiny model"}
     assert all(cells.count("verified") >= least for cells, least in ((tp, 100), (cp, 90), (pp, 130)))
 
