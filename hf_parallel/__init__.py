@@ -23,36 +23,28 @@ if TYPE_CHECKING:
     from hf_parallel.tensor_parallel.replicated import NonParallel as NonParallel
 
 # Each name is imported when it is first used, so that `hf-parallel --help` does not wait for torch.
-_HOMES = {
-    "Batch": "pipeline_parallel.microbatch",
-    "DataParallel": "tensor_parallel.replicated",
-    "DropoutForParallelInput": "tensor_parallel.dropout",
-    "DropoutForReplicatedInput": "tensor_parallel.dropout",
-    "NoChunk": "pipeline_parallel.microbatch",
-    "NonParallel": "tensor_parallel.replicated",
-    "ParallelPlugin": "plugin",
-    "Seq2SeqTrainer": "integrations.trainer.trainer",
-    "Trainer": "integrations.trainer.trainer",
-    "TrainingArguments": "integrations.trainer.arguments",
-    "gather": "pipeline_parallel.microbatch",
-    "init": "init",
-    "install": "integrations.trainer.install",
-    "merge_sequence": "context_parallel.zigzag",
-    "register_plan": "plans.registry",
-    "scatter": "pipeline_parallel.microbatch",
-    "split_sequence": "context_parallel.zigzag",
+_EXPORTS = {
+    "context_parallel.zigzag": ("merge_sequence", "split_sequence"),
+    "integrations.trainer.arguments": ("TrainingArguments",),
+    "integrations.trainer.install": ("install",),
+    "integrations.trainer.trainer": ("Seq2SeqTrainer", "Trainer"),
+    "pipeline_parallel.microbatch": ("Batch", "NoChunk", "gather", "scatter"),
+    "plans.registry": ("register_plan",),
+    "plugin": ("ParallelPlugin",),
+    "tensor_parallel.dropout": ("DropoutForParallelInput", "DropoutForReplicatedInput"),
+    "tensor_parallel.replicated": ("DataParallel", "NonParallel"),
 }
-__all__ = list(_HOMES)
+_HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
+__all__ = ["init", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "plans":  # for `hf_parallel.plans.Attention`
-        return import_module("hf_parallel.plans")
+    if name in ("init", "plans"):
+        return import_module(f"hf_parallel.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'hf_parallel' has no attribute {name!r}")
-    home = import_module(f"hf_parallel.{_HOMES[name]}")
-    return home if name == _HOMES[name] else getattr(home, name)
+    return getattr(import_module(f"hf_parallel.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *_HOMES]
+    return [*globals(), *__all__]

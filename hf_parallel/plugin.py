@@ -1,4 +1,4 @@
-"""The facade: a layout, and ways to make a model for it."""
+"""`ParallelPlugin`: a layout, and the ways to load or initialise a model for it."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Saving and resuming, on any layout."""
+"""Distributed checkpoints that any layout can resume from, and export to Hugging Face's format."""

@@ -1,12 +1,25 @@
-"""Changing files on disk so that a crash at any moment leaves the old ones or the new ones, whole."""
+"""The atomic save: a crash at any moment leaves the old files or the new ones, whole."""
 
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from hf_parallel.distributed.mesh import Axis
+
 STAGING = ".saving"
+
+
+@contextmanager
+def saving(folder: Path, world: Axis) -> Iterator[Path]:
+    """All ranks write into the folder that this yields, which then becomes `folder` in one step."""
+    staged = folder.parent / STAGING / folder.name
+    with ExitStack() as cleanup:
+        world.on_first_rank(cleanup.enter_context, staging(folder.parent))
+        world.on_first_rank(staged.mkdir)
+        yield staged
+        world.on_first_rank(move_folder, staged, folder)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -32,17 +33,10 @@ _ALLOWED_IN_METADATA = {
 
 def save(entries: Entries, folder: Path, world: Axis) -> None:
     """All ranks call this. Each writes the blocks of which it is the primary holder."""
+    writer, planner = dcp.FileSystemWriter(folder), _Saver(entries)
     with _plain_errors():
-        dcp.save(
-            {},
-            storage_writer=dcp.FileSystemWriter(folder),
-            planner=_Saver(entries),
-            process_group=world.group,
-            no_dist=world.size == 1,
-        )
-    with world.failing_together():
-        if world.rank == 0:
-            Reader(folder)  # It finds now, and not when the run resumes, that a rank wrote to another disk.
+        dcp.save({}, storage_writer=writer, planner=planner, process_group=world.group, no_dist=world.size == 1)
+    world.on_first_rank(Reader, folder)  # It finds now, and not when the run resumes, that a rank used another disk.
 
 
 class Reader(dcp.FileSystemReader):
@@ -77,9 +71,8 @@ class Reader(dcp.FileSystemReader):
             try:
                 super().read_data(LoadPlan(items), planner).wait()
             except (RuntimeError, EOFError, pickle.UnpicklingError):
-                raise ValueError(
-                    f"{Path(self.path, file)} is damaged. Restore it, or use another checkpoint."
-                ) from None
+                path = Path(self.path, file)
+                raise ValueError(f"{path} is damaged. Restore it, or use another checkpoint.") from None
         return super().read_data(LoadPlan([]), planner)
 
     def load(self, entries: Entries) -> None:
@@ -91,9 +84,8 @@ class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module in ("pathlib", "pathlib._local") and name.endswith("Path"):
             return PurePosixPath  # It can touch no file.
-        if (module, name) in _ALLOWED_IN_METADATA or (
-            module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        ):
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or (module, name) in _ALLOWED_IN_METADATA:
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"it holds {module}.{name}, which is not checkpoint metadata and could run code.")
 
@@ -111,9 +103,8 @@ class _Saver(dcp.DefaultSavePlanner):
             # In slabs, because a reader loads all of each chunk that it needs a part of.
             for block, box in [(mine, slab) for mine in blocks if mine.primary for slab in slabs(mine.box)]:
                 data = TensorWriteData(_chunk(box), TensorProperties(dtype=block.values.dtype), shape)
-                self._items.append(
-                    WriteItem(MetadataIndex(key, data.chunk.offsets), WriteItemType.SHARD, tensor_data=data)
-                )
+                place = MetadataIndex(key, data.chunk.offsets)
+                self._items.append(WriteItem(place, WriteItemType.SHARD, tensor_data=data))
                 self._values[key, data.chunk.offsets] = block.values[index(box, block.box)]
 
     def create_local_plan(self) -> SavePlan:
@@ -136,9 +127,8 @@ class _Loader(dcp.DefaultLoadPlanner):
         assert self.metadata is not None
         stored: Any = self.metadata.state_dict_metadata
         chunks = {key: [_chunk(block.box) for block in blocks] for key, (_, blocks) in self._entries.items()}
-        return LoadPlan(
-            [item for key in chunks for item in create_read_items_for_chunk_list(key, stored[key], chunks[key])]
-        )
+        items = (create_read_items_for_chunk_list(key, stored[key], chunks[key]) for key in chunks)
+        return LoadPlan([*chain.from_iterable(items)])
 
     def resolve_tensor(self, read_item: ReadItem) -> Tensor:
         assert read_item.dest_index.index is not None

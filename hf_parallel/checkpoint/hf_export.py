@@ -1,7 +1,7 @@
 """Saving sharded weights as an ordinary Hugging Face folder. No rank holds more than one whole tensor at a time."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from hf_parallel.weights.sharded import ShardedWeights
 FILE_BYTES = 50 * 10**9  # as in Transformers
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 StateDict = dict[str, Tensor]
+Stream = Iterator[tuple[str, Tensor]]
 
 
 class _Gathered(StateDict):
@@ -43,9 +44,8 @@ def export(
     world, adapters = weights.mesh.world, adapter_names(weights, with_embeddings=True)
     writers = [rank for rank, it_writes in enumerate(world.all_gather_object(writes)) if it_writes]
     skeleton = _without_ties(weights)
-    tensors = _whole_tensors(
-        weights, weights.tensors(), adapters or {weights.names[name] for name in skeleton}, writers
-    )
+    names = adapters or {weights.names[name] for name in skeleton}
+    tensors = _whole_tensors(weights, weights.tensors(), names, writers)
     with world.failing_together():
         try:
             if writes:
@@ -113,10 +113,8 @@ def adapter_names(weights: ShardedWeights, *, with_embeddings: bool) -> set[str]
     ends = [embedding_of(model, "input"), embedding_of(model, "output")] if with_embeddings else []
     prefixes = tuple(f"{name}." for name, module in model.named_modules() if any(module is end for end in ends))
     trained = {name for name, parameter in weights.parameters().items() if parameter.requires_grad}
-    named = {
-        first for name, first in weights.names.items() if adapters & {*name.split(".")} or name.startswith(prefixes)
-    }
-    return named.union(*weights.mesh.pp.all_gather_object(trained))
+    named = (name for name in weights.names if adapters & {*name.split(".")} or name.startswith(prefixes))
+    return {weights.names[name] for name in named}.union(*weights.mesh.pp.all_gather_object(trained))
 
 
 def _without_ties(weights: ShardedWeights) -> StateDict:
@@ -132,19 +130,17 @@ def _without_ties(weights: ShardedWeights) -> StateDict:
     }
 
 
-def _write_weights(
-    weights: ShardedWeights, folder: Path, skeleton: StateDict, tensors: Iterator[tuple[str, Tensor]], file_bytes: int
-) -> None:
+def _write_weights(weights: ShardedWeights, folder: Path, skeleton: StateDict, tensors: Stream, limit: int) -> None:
     convert = _original_format(weights.model, skeleton)
 
-    def converted() -> Iterator[tuple[str, Tensor]]:
+    def converted() -> Stream:
         for first, tensor in tensors:
             for name in skeleton:
                 if weights.names[name] == first:
                     yield from convert({name: tensor}).items()
             del tensor
 
-    safetensors_files.write(folder, convert(skeleton), converted(), file_bytes)
+    safetensors_files.write(folder, convert(skeleton), converted(), file_bytes=limit)
 
 
 def _original_format(model: Any, skeleton: StateDict) -> Callable[[StateDict], StateDict]:
@@ -153,16 +149,14 @@ def _original_format(model: Any, skeleton: StateDict) -> Callable[[StateDict], S
     def convert(tensors: StateDict) -> StateDict:
         return revert_weight_conversion(model, dict(tensors))
 
-    def shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
-        return {name: tensor.shape for name, tensor in tensors.items()}
-
     if not isinstance(model, PreTrainedModel):
         return dict
     try:
         singly = {key: value for name in skeleton for key, value in convert({name: skeleton[name]}).items()}
     except (RuntimeError, ValueError, KeyError):
         return dict
-    return convert if shapes(singly) == shapes(convert(skeleton)) else dict
+    one_by_one, at_once = ({name: t.shape for name, t in each.items()} for each in (singly, convert(skeleton)))
+    return convert if one_by_one == at_once else dict
 
 
 def _replace_files(staged: Path, folder: Path) -> None:
@@ -174,16 +168,10 @@ def _replace_files(staged: Path, folder: Path) -> None:
                 path.unlink()
 
 
-def _whole_tensors(
-    weights: ShardedWeights, held: StateDict, names: Collection[str], writers: Sequence[int]
-) -> Iterator[tuple[str, Tensor]]:
+def _whole_tensors(weights: ShardedWeights, held: StateDict, names: set[str], writers: list[int]) -> Stream:
     """Send the blocks of each tensor to the writers, which yield it on the CPU. All ranks must exhaust this."""
     mesh, world = weights.mesh, weights.mesh.world
-    mine = {
-        name: [block for block in weights.blocks(name, tensor) if block.primary]
-        for name, tensor in held.items()
-        if name in names
-    }
+    mine = {name: [block for block in weights.blocks(name, held[name]) if block.primary] for name in names & {*held}}
     everyone = world.all_gather_object({name: [block.box for block in blocks] for name, blocks in mine.items()})
     for name, spec in weights.specs.items():
         if name not in names:

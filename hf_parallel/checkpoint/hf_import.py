@@ -71,11 +71,9 @@ def _whole_model(weights: ShardedWeights, folder: Path) -> dict[str, Tensor]:
     if not isinstance(model, PreTrainedModel):
         return _lazy_tensors(folder / SAFE_WEIGHTS_NAME)
     try:
-        kind = PreTrainedConfig.get_config_dict(folder)[0].get("model_type")
-        if kind != model.config.model_type:
-            raise ValueError(
-                f"{folder / CONFIG_NAME} is of a {kind!r} model, not of a {model.config.model_type!r} one."
-            )
+        theirs, ours = PreTrainedConfig.get_config_dict(folder)[0].get("model_type"), model.config.model_type
+        if theirs != ours:
+            raise ValueError(f"{folder / CONFIG_NAME} is of a {theirs!r} model, not of a {ours!r} one.")
         with seeded(0, weights.mesh.device):  # What the file lacks is drawn, which must not disturb the run.
             loaded, report = from_pretrained(
                 type(model),

@@ -42,24 +42,18 @@ def save_state(weights: ShardedWeights, optimizer: Optimizer, folder: Path) -> N
         {**{key: value for key, value in group.items() if key not in _MEMBERS}, "params": members}
         for group, members in zip(optimizer.param_groups, group_members(weights, optimizer), strict=True)
     ]
-    with world.failing_together():
-        if world.rank == 0:
-            write_plain(
-                {"type": type(optimizer).__name__, "groups": groups, "state": state}, folder / _STATE / _OPTIMIZER
-            )
+    contents = {"type": type(optimizer).__name__, "groups": groups, "state": state}
+    world.on_first_rank(write_plain, contents, folder / _STATE / _OPTIMIZER)
 
 
 def write_manifest(weights: ShardedWeights, folder: Path, **facts: object) -> None:
     """One rank calls this, when all else is written."""
     sizes = {str(path.relative_to(folder)): path.stat().st_size for path in sorted(folder.rglob("*")) if path.is_file()}
     # The Trainer rewrites its JSON files, and so may a person.
-    files = {
-        name: size for name, size in sizes.items() if name.startswith(_STATE) or name.endswith((".safetensors", ".pt"))
-    }
-    facts = {"format_version": FORMAT_VERSION, "architecture": _architecture(weights), **facts}
-    (folder / MANIFEST).write_text(
-        json.dumps({**facts, "layout": weights.mesh.dims.degrees, "files": files}, indent=2) + "\n"
-    )
+    files = {name: sizes[name] for name in sizes if name.startswith(_STATE) or name.endswith((".safetensors", ".pt"))}
+    manifest = {"format_version": FORMAT_VERSION, "architecture": _architecture(weights), **facts}
+    manifest |= {"layout": weights.mesh.dims.degrees, "files": files}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
 class Checkpoint:
@@ -68,10 +62,8 @@ class Checkpoint:
     def __init__(self, folder: Path, weights: ShardedWeights) -> None:
         self._folder, self._weights = folder, weights
         self.facts = _read_manifest(folder)
-        if self.facts["architecture"] != _architecture(weights):
-            raise ValueError(
-                f"{folder / MANIFEST} is a checkpoint of {self.facts['architecture']}, not of {_architecture(weights)}."
-            )
+        if (theirs := self.facts["architecture"]) != _architecture(weights):
+            raise ValueError(f"{folder / MANIFEST} is a checkpoint of {theirs}, not of {_architecture(weights)}.")
         self._reader = dcp.Reader(folder / _STATE) if f"{_STATE}/.metadata" in self.facts["files"] else None
 
     @property
@@ -81,12 +73,8 @@ class Checkpoint:
 
     def load_weights(self) -> None:
         assert self._reader is not None
-        weights = self._weights
-        stored = {
-            key.removeprefix("model/"): shape
-            for key, (shape, _) in self._reader.tensors.items()
-            if key.startswith("model/")
-        }
+        weights, shapes = self._weights, {key: shape for key, (shape, _) in self._reader.tensors.items()}
+        stored = {key.removeprefix("model/"): shapes[key] for key in shapes if key.startswith("model/")}
         check_shapes(stored, weights, _saved_names(weights), self._folder / _STATE / ".metadata")
         held = {f"model/{name}": (name, tensor) for name, tensor in weights.tensors().items() if name in stored}
         self._reader.load(_entries(weights, held))
@@ -95,10 +83,8 @@ class Checkpoint:
         assert self._reader is not None
         weights, path = self._weights, self._folder / _STATE / _OPTIMIZER
         members, saved, parameters = group_members(weights, optimizer), read_plain(path), weights.parameters()
-        if saved["type"] != type(optimizer).__name__:
-            raise ValueError(
-                f"{path} holds the state of {saved['type']}, but this run uses {type(optimizer).__name__}."
-            )
+        if saved["type"] != (ours := type(optimizer).__name__):
+            raise ValueError(f"{path} holds the state of {saved['type']}, but this run uses {ours}.")
         if [group["params"] for group in saved["groups"]] != members:
             raise ValueError(f"{path} trains other parameters, or groups them otherwise, than this run's optimizer.")
         states, tensors = saved["state"], {}

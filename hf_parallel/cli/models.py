@@ -1,4 +1,4 @@
-"""The MODEL argument that both commands take."""
+"""The MODEL argument of the commands, and reading its config."""
 
 import argparse
 import sys
@@ -13,16 +13,15 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def read_config(arguments: argparse.Namespace) -> Any:
     from transformers import AutoConfig
 
+    name = arguments.model
     try:
-        config = AutoConfig.from_pretrained(arguments.model, trust_remote_code=arguments.trust_remote_code)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=arguments.trust_remote_code)
     except Exception as error:  # The Hub and the config classes raise many kinds.
         if "trust_remote_code" in str(error):
-            raise ValueError(
-                f"{arguments.model} comes with its own code. To run it, add --trust-remote-code."
-            ) from None
+            raise ValueError(f"{name} comes with its own code. To run it, add --trust-remote-code.") from None
         cause = str(error).strip().partition("\n")[0]
-        raise ValueError(f"Cannot read the config of the model {arguments.model!r}: {cause}") from None
-    has_own_code = any(name.startswith("AutoModel") for name in getattr(config, "auto_map", {}))
+        raise ValueError(f"Cannot read the config of the model {name!r}: {cause}") from None
+    has_own_code = any(kind.startswith("AutoModel") for kind in getattr(config, "auto_map", {}))
     if has_own_code and not arguments.trust_remote_code:
         _note(f"This is about Transformers' {config.model_type}. For the model's own code, add --trust-remote-code.")
     if getattr(config, "quantization_config", None):

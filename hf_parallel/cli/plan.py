@@ -13,8 +13,6 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -40,9 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--devices", type=_count, required=True, metavar="N", help="how many there are in all")
     add("--devices-per-node", type=_count, metavar="N", help=f"tensor groups stay within a node (default: {_NODE})")
     add("--device-kind", type=str.lower, choices=KINDS, default="h100", help="gives the figures below (default: h100)")
-    add(
-        "--memory", type=_bytes, metavar="SIZE", help="of one device, like 80GB; as on a data sheet, a GB is 2^30 bytes"
-    )
+    add("--memory", type=_bytes, metavar="SIZE", help="of one device, like 80GB; as on data sheets, a GB is 2^30 bytes")
     add("--tflops", type=_rate, metavar="RATE", help="sustained by its matrix products, in the chosen precision")
     add("--link", type=_rate, metavar="GB/S", help="what a device can send within its node")
     add("--network", type=_rate, metavar="GB/S", help="what a device can send to other nodes")
@@ -56,10 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="bf16 and fp16 are the Trainer's mixed precision, with fp32 weights; pure-bf16 is a model loaded in bf16 "
         "(default: bf16, but fp32 on cpu)",
     )
-    add(
-        "--lora", type=_count, nargs="?", const=16, metavar="RANK", help="train only adapters on all linear layers (16)"
-    )
-    add("--checkpointing", action="store_true", help="recompute each block's activations in the backward pass")
+    add("--lora", type=_count, nargs="?", const=16, metavar="RANK", help="train only LoRA on all linear layers (16)")
+    add("--checkpointing", action="store_true", help="activation checkpointing: recompute each block")
 
     add = parser.add_argument_group("the output").add_argument
     add("--top", type=_count, default=10, metavar="N", help="how many layouts the table shows (default: 10)")
@@ -73,8 +67,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("--timeline needs matplotlib: pip install 'hf-parallel[plot]'")
     if arguments.timeline and arguments.timeline.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--timeline takes a .png, .svg or .pdf file, not {str(arguments.timeline)!r}.")
-    with _making_what_lasts():
+    gc.disable()  # It would walk all of torch and the model again and again.
+    try:
         planner = _planner(arguments, read_config(arguments))
+    finally:
+        gc.freeze()
+        gc.enable()
 
     from hf_parallel.estimator import report
     from hf_parallel.estimator.formatting import shortage
@@ -95,17 +93,6 @@ def run(arguments: argparse.Namespace) -> int:
 
         draw_timeline(planner, ranking.fitting[0], arguments.timeline)
     return 0
-
-
-@contextmanager
-def _making_what_lasts() -> Iterator[None]:
-    """The garbage collector would walk all of torch and the model again and again."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _planner(arguments: argparse.Namespace, config: Any) -> Any:

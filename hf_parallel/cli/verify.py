@@ -29,20 +29,11 @@ _MOST_RANKS = 64  # that it starts on one machine
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument(
-        "--parallel_config",
-        "--parallel-config",
-        metavar="SPEC",
-        default=os.environ.get("HF_PARALLEL_CONFIG"),
-        required=not os.environ.get("HF_PARALLEL_CONFIG"),
-        help="a layout file, or a list such as tp=2,pp=2 (default: $HF_PARALLEL_CONFIG)",
-    )
-    parser.add_argument(
-        "--real-weights", action="store_true", help="use the model itself, in fp32, and not a tiny model"
-    )
-    parser.add_argument(
-        "--timeout", type=_seconds, default="600", metavar="SECONDS", help="how long a rank waits (default: 600)"
-    )
+    add, default = parser.add_argument, os.environ.get("HF_PARALLEL_CONFIG")
+    usage = "a layout file, or a list such as tp=2,pp=2 (default: $HF_PARALLEL_CONFIG)"
+    add("--parallel_config", "--parallel-config", metavar="SPEC", default=default, required=not default, help=usage)
+    add("--real-weights", action="store_true", help="use the model itself, in fp32, and not a tiny model")
+    add("--timeout", type=_seconds, default="600", metavar="SECONDS", help="how long a rank waits (default: 600)")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -115,19 +106,12 @@ def _empty_with_head(arguments: argparse.Namespace) -> Any:
 
 def _table(result: "Verdict") -> list[str]:
     row = "{:8}{:>11}{:>13}{:>12}{:>11}{:>13}  {}".format
-    lines = [
-        row(
-            *(each.batch, f"{each.loss:.6f}", f"{each.expected_loss:.6f}", f"{each.loss_error:.1e}"),
-            *(
-                len(each.gradient_errors),
-                f"{max(each.gradient_errors.values()):.1e}",
-                "ok" if each.agrees else "DIFFERS",
-            ),
-        )
-        for each in result.comparisons
-    ]
-    header = row("batch", "loss", "one process", "loss error", "gradients", "worst error", "").rstrip()
-    return [header, *lines, ""] if lines else []
+    lines = [row("batch", "loss", "one process", "loss error", "gradients", "worst error", "").rstrip()]
+    for each in result.comparisons:
+        losses = f"{each.loss:.6f}", f"{each.expected_loss:.6f}", f"{each.loss_error:.1e}"
+        gradients = len(each.gradient_errors), f"{max(each.gradient_errors.values()):.1e}"
+        lines.append(row(each.batch, *losses, *gradients, "ok" if each.agrees else "DIFFERS"))
+    return [*lines, ""] if result.comparisons else []
 
 
 def _load(kind: Any, name: str, config: Any) -> Any:

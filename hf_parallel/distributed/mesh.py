@@ -3,7 +3,7 @@
 import logging
 import os
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -84,6 +84,11 @@ class Axis:
         for first in (failure, *failures):
             if first is not None:
                 raise first
+
+    def on_first_rank(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Only the first rank calls `function` and gets its result. The others wait, and share its failure."""
+        with self.failing_together():
+            return function(*args) if self.rank == 0 else None
 
     @contextmanager
     def following_the_first(self, occasion: str) -> Iterator[None]:

@@ -1,1 +1,1 @@
-"""Ranking layouts on paper: with no weights, no process group and no GPU."""
+"""Estimating each layout's memory and step time on paper: with no weights, no process group and no GPU."""

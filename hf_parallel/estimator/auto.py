@@ -1,4 +1,4 @@
-"""Choosing the layout of a run that is about to start."""
+"""`auto`: choosing the layout of a run that is about to start."""
 
 import logging
 from dataclasses import replace
@@ -50,8 +50,6 @@ def choose_layout(
     if not ranking.fitting:
         raise ValueError(shortage(ranking))
     best = ranking.fitting[0]
-    logger.info(
-        "Chose %s: a global batch of %d, and an estimated %s on the fullest rank",
-        *(spec_of(best.config), best.global_batch, size_of(best.fullest.peak)),
-    )
+    facts = spec_of(best.config), best.global_batch, size_of(best.fullest.peak)
+    logger.info("Chose %s: a global batch of %d, and an estimated %s on the fullest rank", *facts)
     return best.config

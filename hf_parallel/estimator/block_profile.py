@@ -1,4 +1,4 @@
-"""What one row costs the fullest tensor-parallel rank in each block, measured on the model's own `forward`.
+"""Each block's FLOPs, activations and tensor-parallel traffic for one row, counted in the model's own `forward`.
 
 A hollow copy of the model gets the real styles, and runs on three short rows. Each count is at most quadratic in the
 length, so the three give it at any length.
@@ -134,9 +134,8 @@ class _Walk:
         self._windows = [(config, vars(config).get("sliding_window")) for config in _configs(copy)]
         self.reads_text = bool(stacks) and "input_ids" in example_inputs(copy, 1, 1, 1)
         for module in names:
-            vars(module).update(
-                {name: False for name in vars(module) if name.endswith(("_checkpointing", "layerdrop"))}
-            )
+            switches = [name for name in vars(module) if name.endswith(("_checkpointing", "layerdrop"))]
+            vars(module).update(dict.fromkeys(switches, False))
         for block in structure.blocks:
             styles = (type(rules[names[layer]].style) for layer in block.modules() if names[layer] in rules)
             around_forward(block, partial(self._run_block, names[block], hash((kind_of(block), *styles))))

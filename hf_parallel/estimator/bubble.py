@@ -1,4 +1,4 @@
-"""What a pipeline's schedule means for its ranks: how long they wait, and what they hold at once."""
+"""A schedule's pipeline bubble, and the micro-batches that each rank has in flight."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from hf_parallel.pipeline_parallel.partition import Cost
 from hf_parallel.pipeline_parallel.schedules import SCHEDULES, Action
 from hf_parallel.pipeline_parallel.simulator import passes
 
+Moments = list[dict[int, "Held"]]  # those at which a rank may be fullest, by stage
 _STEADY = 4  # micro-batches for each pipeline rank, beyond which every schedule only repeats itself
 
 
@@ -23,7 +24,7 @@ class Held(NamedTuple):
 @dataclass(frozen=True)
 class Bubble:
     stretch: float  # the schedule's time over the busiest rank's work
-    moments: list[list[dict[int, Held]]]  # for each rank, those at which it may be fullest, by stage
+    moments: list[Moments]  # of each rank
 
 
 def bubble(schedule: str, costs: Sequence[Cost], count: int, *, recomputes: bool) -> Bubble:
@@ -35,9 +36,7 @@ def bubble(schedule: str, costs: Sequence[Cost], count: int, *, recomputes: bool
 
 
 @lru_cache(maxsize=256)
-def _simulated(
-    schedule: str, costs: tuple[Cost, ...], count: int, recomputes: bool
-) -> tuple[float, list[list[dict[int, Held]]]]:
+def _simulated(schedule: str, costs: tuple[Cost, ...], count: int, recomputes: bool) -> tuple[float, list[Moments]]:
     orders = SCHEDULES[schedule].orders(len(costs) // SCHEDULES[schedule].stages_per_rank, count)
     work, end = [0.0] * len(orders), 0.0
     for rank, _, start, stop in passes(orders, costs, recomputes=recomputes):
@@ -45,7 +44,7 @@ def _simulated(
     return end / max(work) - 1 if end else 0, [_fullest_moments(order, not recomputes) for order in orders]
 
 
-def _fullest_moments(order: Sequence[Action], splits: bool) -> list[dict[int, Held]]:
+def _fullest_moments(order: Sequence[Action], splits: bool) -> Moments:
     state = dict.fromkeys(sorted({stage for stage, _, _ in order}), Held())
     seen = set()
     for stage, kind, _ in order:

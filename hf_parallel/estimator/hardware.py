@@ -56,10 +56,6 @@ class Cluster:
     size: int
     per_node: int
 
-    def __post_init__(self) -> None:
-        if self.size < 1 or self.per_node < 1:
-            raise ValueError(f"Cannot plan for {self.size} devices with {self.per_node} on each node.")
-
     @property
     def usable(self) -> float:
         return USABLE * self.device.memory

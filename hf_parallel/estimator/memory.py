@@ -1,4 +1,4 @@
-"""The most that each pipeline rank holds in a step of AdamW."""
+"""The peak memory of each pipeline rank in a step of AdamW: weights, gradients, optimizer state and activations."""
 
 from functools import cache
 from typing import NamedTuple
@@ -42,7 +42,7 @@ class _Load(NamedTuple):
 def memory_of(setting: Setting, rank: int) -> Memory:
     share, moments = setting.shares[rank], setting.bubble.moments[rank]
     stored = share.sharded(setting.shards) if setting.shards > 1 else share.whole
-    # In a pipeline FSDP keeps weights gathered and gradients whole, and reduces once.
+    # In a pipeline FSDP keeps weights and gradients unsharded, and reduce-scatters once.
     is_gathered = setting.shards > 1 and setting.config.pp_size > 1
     gradients = setting.widening * share.whole.trained if is_gathered else stored.trained
     loads = {stage: _load(setting, stage, share) for stage in moments[0]}
@@ -71,7 +71,7 @@ def _gathered(setting: Setting, share: Share) -> float:
 
 
 def _in_transit(setting: Setting, share: Share) -> float:
-    """The largest gradient or copy of a weight, or the blocks that FSDP is gathering and reducing."""
+    """The largest gradient or copy of a weight, or the blocks that FSDP is all-gathering and reduce-scattering."""
     if setting.shards == 1 or setting.config.pp_size > 1:
         return share.largest
     blocks = _GATHERED_BLOCKS * share.block.all + _UNREDUCED_BLOCKS * setting.widening * share.block.trained

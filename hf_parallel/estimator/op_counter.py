@@ -1,4 +1,4 @@
-"""Running a copy of a model that has no weights, and counting what it computes, keeps and sends."""
+"""A FLOP, activation and traffic counter, and the copy of a model without weights that it runs on."""
 
 import copy
 from collections import Counter, OrderedDict
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_parallel.ops.lazy_logits import LazyLogits
-from hf_parallel.utils.pytree import map_tensors, tensors_in
+from hf_parallel.utils.pytree import map_tensors, on_meta, tensors_in
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_grouped_mm"}
 _FUSED_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
@@ -30,16 +30,13 @@ def hollow_copy(model: nn.Module) -> Any:
     memo: dict[int, Any] = {id(buffer): buffer.detach().to("cpu", copy=True) for buffer in model.buffers()}
     memo |= {id(p): nn.Parameter(hollow(p.shape, p.dtype), p.requires_grad) for p in model.parameters()}
     for module in model.modules():
-        memo |= {id(value): OrderedDict() for name, value in vars(module).items() if _holds_hooks(name, value)}
+        hooks = (value for name, value in vars(module).items() if "_hooks" in name and isinstance(value, OrderedDict))
+        memo |= {id(value): OrderedDict() for value in hooks}
         memo |= {id(vars(module)["forward"]): None} if "forward" in vars(module) else {}
     copied = copy.deepcopy(model, memo)
     for module in copied.modules():
         vars(module).pop("forward", None)
     return copied
-
-
-def _holds_hooks(name: str, value: object) -> bool:
-    return "_hooks" in name and isinstance(value, OrderedDict)
 
 
 class OpCounter(TorchDispatchMode):
@@ -74,7 +71,8 @@ class OpCounter(TorchDispatchMode):
         fixed = [tensor for tensor in given if storage_of(tensor) in self._fixed]
         self.counts["operations"] += 1
         if len(fixed) == len(given) and any(tensor.ndim and not any(tensor.stride()) for tensor in fixed):
-            return map_tensors(self._like, func(*map_tensors(_on_meta, args), **_without_device(kwargs)))
+            options = {name: value for name, value in kwargs.items() if name != "device"}
+            return map_tensors(self._like, func(*on_meta(args), **on_meta(options)))
 
         result: Any
         if name in _PRODUCTS:
@@ -175,11 +173,3 @@ class _AlwaysFused(TorchFunctionMode):
 
 def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-def _on_meta(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-
-
-def _without_device(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {name: map_tensors(_on_meta, value) for name, value in kwargs.items() if name != "device"}

@@ -1,15 +1,15 @@
-"""Estimating any layout of one model. What the Trainer would refuse, the same code refuses here."""
+"""Estimating one layout of a model, with a cache. What the Trainer would refuse, the same code refuses here."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.config.step_shape import StepShape
 from hf_parallel.distributed.head_sharding import Heads
 from hf_parallel.distributed.head_sharding import Share as HeadShare
-from hf_parallel.estimator.block_profile import BlockProfile, Job, profile
+from hf_parallel.estimator.block_profile import BlockProfile, Job, profile, total
 from hf_parallel.estimator.bubble import bubble
 from hf_parallel.estimator.hardware import Cluster
 from hf_parallel.estimator.memory import Memory, memory_of
@@ -79,20 +79,17 @@ class Planner:
         config.sizes(self.cluster.size)
         splits_in_collator = self._check(config)
         step = StepShape.of(config, self._inner, batching.accumulation, batching.per_device)
-        count = step.microbatches
         if config.pp_size > 1 and config.pp_schedule == "auto":
             assignment = self._assigner().assign(config, replace(step, recomputes=self.job.recomputes))
             config = replace(config, pp_schedule=assignment.schedule)
         schedule = config.pp_schedule if config.pp_size > 1 else "1f1b"
-        rhythm = self._once(
-            ("pace", *_pipeline_of(config), count),
-            lambda: bubble(schedule, self.costs(config), count, recomputes=self.job.recomputes),
-        )
+        count = step.microbatches
+        simulate = partial(bubble, schedule, count=count, recomputes=self.job.recomputes)
         setting = Setting(
             *(config, self.cluster, self.job, batching, step.chunks),
             stages=self._stages(config),
             shares=self.shares(config),
-            bubble=rhythm,
+            bubble=self._once(("bubble", *_pipeline_of(config), count), lambda: simulate(self.costs(config))),
             head=self._head(config),
             heads=self.heads(config.tp_size) if config.cp_size > 1 else None,
             splits_in_collator=splits_in_collator,
@@ -112,15 +109,12 @@ class Planner:
             )
             return self._owners.shares(found, found.rank if tp_rank is None else tp_rank, holders)
 
-        return self._once(("shares", config.tp_size, _plan_of(config), *_pipeline_of(config), tp_rank), find)
+        return self._once(("shares", config.tp_size, repr(config.plan), *_pipeline_of(config), tp_rank), find)
 
     def costs(self, config: ParallelConfig) -> list[Cost]:
-        """The flops of each stage for one row, before any other axis splits them."""
+        """The flops of each stage for one row, before any other axis divides them."""
         alone = replace(config, tp_size=1, plan=None)
-        costs = [
-            Cost(*(mine + theirs for mine, theirs in zip(stage.blocks[:3], stage.ends[:3], strict=True)))
-            for stage in self._stages(alone)
-        ]
+        costs = [Cost(*total([stage.blocks, stage.ends])[:3]) for stage in self._stages(alone)]
         if head := self._head(alone):
             costs[-1] += Cost(forward=head.flops(self.job.seq_len))
         return costs
@@ -144,12 +138,12 @@ class Planner:
             )
 
         others = config.uses_fsdp, (config.num_microbatches or 1) > 1
-        return self._once(("check", config.tp_size, _plan_of(config), axes, others), check)
+        return self._once(("check", config.tp_size, repr(config.plan), axes, others), check)
 
     def _rules(self, config: ParallelConfig) -> dict[str, Rule]:
         if config.tp_size == 1:
             return {}
-        key = "rules", config.tp_size, _plan_of(config)
+        key = "rules", config.tp_size, repr(config.plan)
         return self._once(key, lambda: resolve(self._inner, config.plan or {}, config.tp_size))
 
     def _profile(self, config: ParallelConfig) -> BlockProfile:
@@ -158,7 +152,7 @@ class Planner:
         return self._once(key, lambda: profile(self.model, self._rules(config), tp_size, splits, self.job, on_cpu))
 
     def _assigner(self) -> StageAssigner:
-        return self._once(("cutter",), lambda: StageAssigner(self._structure))
+        return self._once(("assigner",), lambda: StageAssigner(self._structure))
 
     def _assignment(self, config: ParallelConfig) -> StageAssignment | None:
         if config.pp_size == 1:
@@ -170,8 +164,7 @@ class Planner:
         return self._once(key, lambda: stages_of(self._profile(config), self._assignment(config)))
 
     def _head(self, config: ParallelConfig) -> HeadSize | None:
-        found = self._profile(config)
-        if found.head is None:
+        if (found := self._profile(config)).head is None:
             return None
         spec = found.specs[found.head]
         rows, features = spec.shard_shape(tp=found.rank)
@@ -199,12 +192,8 @@ def _heads_of(model: Any) -> Heads | None:
     return Heads(queries, min(keys or queries, queries), size or width // queries) if queries else None
 
 
-def _plan_of(config: ParallelConfig) -> str:
-    return repr(config.plan)
-
-
 def _tensor_of(config: ParallelConfig) -> tuple[object, ...]:
-    return config.tp_size, config.splits_tokens, _plan_of(config)
+    return config.tp_size, config.splits_tokens, repr(config.plan)
 
 
 def _pipeline_of(config: ParallelConfig) -> tuple[object, ...]:

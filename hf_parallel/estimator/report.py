@@ -1,4 +1,4 @@
-"""A ranking, as tables for people and as data for programs."""
+"""A ranking of layouts, as tables for people and as JSON for programs."""
 
 import json
 import re
@@ -16,8 +16,6 @@ from hf_parallel.estimator.planner import Estimate, Planner
 from hf_parallel.estimator.search import Ranking
 
 _UNITS = {"MiB": 2**20, "GiB": 2**30}
-_CAVEAT = "All figures are estimates."
-_GPU_CAVEAT = "All figures are estimates, from the data sheet: none was measured on a GPU."
 
 
 def as_data(planner: Planner, ranking: Ranking) -> dict[str, Any]:
@@ -68,7 +66,8 @@ def _flags_of(estimate: Estimate) -> str:
 
 
 def _caveat(planner: Planner) -> str:
-    return _CAVEAT if planner.cluster.device.is_cpu else _GPU_CAVEAT
+    source = "" if planner.cluster.device.is_cpu else ", from the data sheet: none was measured on a GPU"
+    return f"All figures are estimates{source}."
 
 
 def _entry(estimate: Estimate) -> dict[str, Any]:
@@ -112,16 +111,11 @@ def _by_rank(best: Estimate) -> str:
     usage = f"To run the first:\n  --parallel_config {spec_of(best.config)} \\\n  {_flags_of(best)}"
     if best.config.pp_size == 1:
         return usage
-    rows = [
-        [
-            str(rank),
-            *_in(_unit_for(best), memory),
-            " + ".join(str(s.count) for s in best.setting.stages if s.rank == rank),
-        ]
-        for rank, memory in enumerate(best.memory)
-    ]
-    table = _table([["pipeline rank", *Memory._fields, "blocks"], *rows])
-    return f"Each rank of the first:\n{table}\n\n{usage}"
+    rows = [["pipeline rank", *Memory._fields, "blocks"]]
+    for rank, memory in enumerate(best.memory):
+        blocks = " + ".join(str(stage.count) for stage in best.setting.stages if stage.rank == rank)
+        rows.append([str(rank), *_in(_unit_for(best), memory), blocks])
+    return f"Each rank of the first:\n{_table(rows)}\n\n{usage}"
 
 
 def _unit_for(best: Estimate) -> str:

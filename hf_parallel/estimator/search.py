@@ -1,4 +1,4 @@
-"""Trying every way to share the devices out among the axes, and ranking those that fit."""
+"""The search over layouts: every factorisation of the devices into axes, ranked by throughput."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -44,9 +44,9 @@ def meshes(devices: int) -> Iterator[ParallelConfig]:
     for tp in _divisors(devices):
         for cp in _divisors(devices // tp):
             for pp in _divisors(devices // (tp * cp)):
+                model_parallel = ParallelConfig(tp_size=tp, cp_size=cp, pp_size=pp)
                 for shard in _divisors(data := devices // (tp * cp * pp)):
-                    sizes = {"tp_size": tp, "cp_size": cp, "pp_size": pp}
-                    yield ParallelConfig(**sizes, dp_shard_size=shard, dp_replicate_size=data // shard)  # type: ignore[arg-type]
+                    yield replace(model_parallel, dp_shard_size=shard, dp_replicate_size=data // shard)
 
 
 def _best_on(mesh: ParallelConfig, planner: Planner, batch: int | Batching) -> Estimate:
@@ -55,15 +55,11 @@ def _best_on(mesh: ParallelConfig, planner: Planner, batch: int | Batching) -> E
         raise ValueError(f"Tensor-parallel groups must stay within a node of {cluster.per_node} devices.")
     if mesh.cp_size > 1 and 2 * mesh.cp_size > length:
         raise ValueError(f"Sequences of {length} tokens are too short to give each context rank two chunks.")
-    batchings = [] if isinstance(batch, Batching) else _batchings(mesh, cluster.size, batch)
+    batchings = [batch] if isinstance(batch, Batching) else _batchings(mesh, cluster.size, batch)
     estimates, refusals = [], []
     for variant in _variants(mesh, planner):
         try:
-            estimates.append(
-                planner.estimate(variant, batch)
-                if isinstance(batch, Batching)
-                else _best_of(batchings, variant, planner)
-            )
+            estimates.append(_best_of(batchings, variant, planner))
         except ValueError as refusal:
             refusals.append(refusal)
     if not estimates:

@@ -49,7 +49,7 @@ class Setting:
     heads: HeadShare | None  # of attention, on this tensor-parallel rank
     splits_in_collator: bool
     itemsize: int  # in which products are computed
-    widening: int  # 2 if gradients have 16 bits, as ranks sum them in 32
+    widening: int  # 2 if gradients have 16 bits, as they are all-reduced in 32
 
     @cached_property
     def count(self) -> int:
@@ -62,7 +62,7 @@ class Setting:
 
     @cached_property
     def shards(self) -> int:
-        """The ranks over which FSDP spreads a weight."""
+        """The ranks over which FSDP shards a weight."""
         return self.dims.size("fsdp")
 
     @cached_property

@@ -1,4 +1,4 @@
-"""How long a step takes, and what each rank sends in it."""
+"""The time of a step, and each rank's traffic along each axis."""
 
 from typing import NamedTuple
 
@@ -87,10 +87,8 @@ def _halved(setting: Setting, rate: float) -> float:
 def _computing(setting: Setting, number: int) -> float:
     stage, device, config = setting.stages[number], setting.cluster.device, setting.config
     flops = touched = operations = 0.0
-    for part, fraction, forwards in (
-        (stage.blocks, setting.in_blocks, 1 + setting.job.recomputes),
-        (stage.ends, setting.in_ends, 1),
-    ):
+    blocks, ends = (stage.blocks, setting.in_blocks, 1 + setting.job.recomputes), (stage.ends, setting.in_ends, 1)
+    for part, fraction, forwards in (blocks, ends):
         rows = _rows(setting) * fraction
         flops += rows * (forwards * part.forward + part.to_inputs + part.to_weights)
         touched += (forwards + _BACKWARD) * (rows * part.touched + part.casts + part.recasts)
@@ -149,26 +147,20 @@ def _data(setting: Setting, share: Share) -> tuple[_Transfer, _Transfer]:
     """What is sent beside the passes, and what after them."""
     config, cluster, shards = setting.config, setting.cluster, setting.shards
     replica = cluster.size // config.pp_size
-    copies = setting.dims.size("replicate")
-    gradients = setting.widening * share.whole.trained
-    trained = gradients / shards
+    copies, gradients = setting.dims.size("replicate"), setting.widening * share.whole.trained
+    all_reduced = 2 * gradients / shards * (copies - 1) / copies
     last = [
-        _transfer(
-            setting,
-            2 * trained * (copies - 1) / copies,
-            2 * (copies - 1),
-            cluster.rate(config.tp_size * shards, copies),
-        ),
+        _transfer(setting, all_reduced, 2 * (copies - 1), cluster.rate(config.tp_size * shards, copies)),
         _transfer(setting, share.tied / shards, 0, cluster.rate(replica, config.pp_size, collective=False)),
     ]
     during, rate, part = _Transfer(), _halved(setting, cluster.rate(config.tp_size, shards)), (shards - 1) / shards
     hops = (shards - 1) * sum(stage.count for stage in setting.stages) / config.pp_size
-    if config.pp_size > 1:  # Weights are gathered once, and gradients reduced once.
+    if config.pp_size > 1:  # One all-gather of the weights, and one reduce-scatter of the gradients.
         last.append(_transfer(setting, part * (share.whole.all + gradients), 2 * hops, rate))
-    else:  # For each micro-batch, blocks are gathered twice.
+    else:  # For each micro-batch, blocks are all-gathered twice.
         sent = part * (2 * share.whole.all - share.ends.all + gradients)
         during = _transfer(setting, setting.count * sent, setting.count * 3 * hops, rate)
-    if config.pp_size == config.cp_size == shards == 1:  # Replicas sum beside the last backward pass.
+    if config.pp_size == config.cp_size == shards == 1:  # Replicas all-reduce beside the last backward pass.
         backward = _computing(setting, 0) * _BACKWARD / (1 + _BACKWARD)
         last[0] = _Transfer(last[0].sent, _together(setting, backward, last[0].seconds) - backward)
     return during, _Transfer(*map(sum, zip(*last, strict=True)))

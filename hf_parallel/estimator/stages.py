@@ -1,7 +1,7 @@
-"""A profile, gathered by pipeline stage, and the weights that each rank holds."""
+"""A block profile, added up by pipeline stage, and the bytes of weights that each rank holds."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -77,9 +77,7 @@ class Owners:
                 shapes[rank][name] = spec.shard_shape(tp=tp_rank)
         return [self._share(profile, mine, holders) for mine in shapes]
 
-    def _share(
-        self, profile: BlockProfile, shapes: dict[str, torch.Size], holders: Mapping[str, tuple[int, ...]]
-    ) -> Share:
+    def _share(self, profile: BlockProfile, shapes: dict[str, torch.Size], holders: Mapping[str, Sized]) -> Share:
         sizes = {name: math.prod(shape) * profile.specs[name].dtype.itemsize for name, shape in shapes.items()}
         trained = {name: size for name, size in sizes.items() if name in self.trained}
         by_block: dict[nn.Module | None, Bytes] = {}

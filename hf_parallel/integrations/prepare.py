@@ -1,4 +1,4 @@
-"""Preparing a user's model, once, for whichever Trainer or loop comes to train it."""
+"""The entry to parallelizing a user's model, once, for whichever Trainer or loop comes to train it."""
 
 from datetime import timedelta
 from typing import Any

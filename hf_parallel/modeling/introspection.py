@@ -1,5 +1,6 @@
 """Small questions about a module: its adapters, its embeddings, and whether a user has changed it."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -16,6 +17,13 @@ def parameter_slots(module: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Para
 def without_adapters(model: Any) -> Any:
     """The Transformers model inside a PEFT wrapper."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def accepts_loss_kwargs(model: Any) -> bool:
+    """Whether the Trainer would give it `num_items_in_batch`."""
+    inner = without_adapters(model)
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(type(inner).forward).parameters.values())
+    return getattr(inner, "accepts_loss_kwargs", takes_any)
 
 
 def embedding_of(model: Any, which: Literal["input", "output"]) -> nn.Module | None:

@@ -1,4 +1,4 @@
-"""Choosing a schedule and its stages for a model. Nothing is changed here."""
+"""The choice of a model's pipeline schedule and stages, and of the rank of each. Nothing is changed here."""
 
 from dataclasses import dataclass
 from functools import cache, partial
@@ -17,7 +17,8 @@ from hf_parallel.pipeline_parallel.tracer import Dataflow, trace
 # A later one must be clearly faster than an earlier one, which sends or holds less. GPipe never is.
 CANDIDATES = ("1f1b", "zbv", "interleaved", "dualpipev")
 _CLEARLY_FASTER = 0.98
-_TIED_ACROSS_RANKS = 1.05  # for summing the gradient of a second copy of the embedding
+_INSTEAD = "Use dp_shard_size or tp_size."
+_TIED_ACROSS_RANKS = 1.05  # for all-reducing the gradient of a second copy of the embedding
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,11 @@ class StageAssignment:
     def stage_of(self, place: int) -> int:
         return next((stage for stage, places in enumerate(self.stages) if place in places), len(self.stages) - 1)
 
+    def rank_of(self, place: int) -> int:
+        return self.ranks[self.stage_of(place)]
+
     def holders(self, name: str) -> tuple[int, ...]:
-        return tuple(sorted({self.ranks[self.stage_of(place)] for place in self.users[name]}))
+        return tuple(sorted({self.rank_of(place) for place in self.users[name]}))
 
 
 class StageAssigner:
@@ -44,10 +48,8 @@ class StageAssigner:
         try:
             self._flow = trace(structure)
         except Exception as error:  # The model's own code may raise anything.
-            raise ValueError(
-                f"pp_size cannot find out what passes between the blocks of {type(model).__name__}: {error}. "
-                "Use dp_shard_size or tp_size."
-            ) from error
+            blocks = f"the blocks of {type(model).__name__}"
+            raise ValueError(f"pp_size cannot find out what passes between {blocks}: {error}. {_INSTEAD}") from error
         self._users = _users(model, self._flow)
         self._matrices = [name for name, parameter in model.named_parameters() if parameter.ndim > 1]
         users = {parameter: self._users[name] for name, parameter in model.named_parameters()}
@@ -88,27 +90,20 @@ class StageAssigner:
         costs, stages = self._costs(per_rank), self._partition(per_rank, count)
         if stages is None:
             reason = next(iter(flow.obstacles.values()))
-            raise ValueError(
-                f"{makes}, but the model cannot be partitioned into so many: {reason}. Use dp_shard_size or tp_size."
-            )
+            raise ValueError(f"{makes}, but the model cannot be partitioned into so many: {reason}. {_INSTEAD}")
 
         if sizes := config.pp_partition:
-            example = f"such as pp_partition={[len(stage) for stage in stages]}"
+            remedy = f"Use one such as pp_partition={[len(stage) for stage in stages]}."
             if len(sizes) != count:
-                raise ValueError(f"{makes}, but pp_partition has {len(sizes)}. Give one number for each, {example}.")
+                raise ValueError(f"{makes}, but pp_partition has {len(sizes)}. {remedy}")
             if sum(sizes) != blocks:
-                raise ValueError(
-                    f"pp_partition adds up to {sum(sizes)} blocks, but the model has {blocks}. Use one {example}."
-                )
+                raise ValueError(f"pp_partition adds up to {sum(sizes)} blocks, but the model has {blocks}. {remedy}")
             stages = [range(*edges) for edges in pairwise([0, *accumulate(sizes)])]
             if reason := next((flow.obstacles[s.start] for s in stages if s.start in flow.obstacles), ""):
-                raise ValueError(
-                    f"pp_partition starts a stage where something would be lost: {reason}. Use one {example}."
-                )
+                raise ValueError(f"pp_partition starts a stage where something would be lost: {reason}. {remedy}")
+        ranks = SCHEDULES[schedule].ranks(config.pp_size)
         stage_costs = [sum(costs[stage.start : stage.stop], Cost()) for stage in stages]
-        return StageAssignment(
-            flow, schedule, stages, SCHEDULES[schedule].ranks(config.pp_size), self._users, stage_costs
-        )
+        return StageAssignment(flow, schedule, stages, ranks, self._users, stage_costs)
 
 
 def _users(model: nn.Module, flow: Dataflow) -> dict[str, set[int]]:

@@ -1,4 +1,4 @@
-"""Running a model that is partitioned into stages on all its ranks in step, as `generate` needs.
+"""Running a pipelined model on all its ranks in lockstep, as `generate` needs.
 
 Each block is computed by the rank that holds it, which gives the result to the others. So all that lies between the
 blocks, and any loop around the model, sees on every rank what it would see in one process.
@@ -87,16 +87,11 @@ class Lockstep:
 
 
 def _cache_layers(arguments: Any) -> list[list[Any]]:
-    return [
-        part.layers
-        for cache in instances_in(Cache, arguments)
-        for part in (
-            (cache.self_attention_cache, cache.cross_attention_cache)
-            if isinstance(cache, EncoderDecoderCache)
-            else (cache,)
-        )
-        if hasattr(part, "layers")
-    ]
+    parts: list[Any] = []
+    for cache in instances_in(Cache, arguments):
+        is_pair = isinstance(cache, EncoderDecoderCache)
+        parts += [cache.self_attention_cache, cache.cross_attention_cache] if is_pair else [cache]
+    return [part.layers for part in parts if hasattr(part, "layers")]
 
 
 def _outline(layer: Any) -> _Outline:

@@ -1,4 +1,4 @@
-"""Splitting a batch into micro-batches, and joining them again."""
+"""Splitting a batch into micro-batches, and concatenating them again: `scatter` and `gather`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -41,9 +41,7 @@ class Batch:
     def call(self, function: Callable[..., Any]) -> "Batch":
         """The batch of what `function` returns, given the values as its arguments."""
         result, unchunked = Batch(function(*self)), [self._values[place] for place in self._unchunked]
-        result._unchunked = {
-            place for place, value in enumerate(result) if any(value is tensor for tensor in unchunked)
-        }
+        result._unchunked = {place for place, value in enumerate(result) if any(value is each for each in unchunked)}
         return result
 
     def __len__(self) -> int:
@@ -96,9 +94,7 @@ def scatter(*inputs: Any, chunks: int) -> list[Batch]:
 
     batches = []
     for rows in _row_slices(shapes[0][0], chunks):
-        part = [
-            value[rows] if isinstance(given, Tensor) else value for given, value in zip(inputs, values, strict=True)
-        ]
+        part = [value[rows] if isinstance(inputs[place], Tensor) else value for place, value in enumerate(values)]
         batches.append(Batch(part[0] if len(part) == 1 else part))
         batches[-1]._unchunked = set(unchunked)
     return batches

@@ -1,4 +1,4 @@
-"""Partitioning a list of blocks into stages, by their estimated work and memory."""
+"""Balancing stages: the estimated work and memory of each block, and the partition that evens them out."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from hf_parallel.pipeline_parallel.tracer import Dataflow
 
@@ -31,9 +31,7 @@ class Cost:
         return self.forward + self.to_inputs + self.to_weights
 
 
-def costs_of(
-    model: nn.Module, flow: Dataflow, users: Mapping[nn.Parameter, set[int]], stages_per_rank: int
-) -> list[Cost]:
+def costs_of(model: nn.Module, flow: Dataflow, users: Mapping[Tensor, set[int]], stages_per_rank: int) -> list[Cost]:
     """Of each block, with what must run beside it: an embedding or tower before it, the head after the last."""
     last = len(flow.blocks) - 1
     trained_from = min((min(places) for parameter, places in users.items() if parameter.requires_grad), default=0)
@@ -42,9 +40,8 @@ def costs_of(
     for parameter, products in _products(model).items():
         places = {min(place, last) for place in users[parameter]}
         # A frozen start of the model has no backward pass, and a frozen weight no gradient or optimizer state.
-        costs[max(places)] += Cost(
-            products, products * (max(places) >= trained_from), products * parameter.requires_grad
-        )
+        has_backward = max(places) >= trained_from
+        costs[max(places)] += Cost(products, products * has_backward, products * parameter.requires_grad)
         memory = parameter.numel() * (4 if parameter.requires_grad else 1)
         for place in places:  # The other stages of a rank can make room for an embedding or a head.
             costs[place] += Cost(memory=memory if parameter in inside else memory / stages_per_rank**2)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_parallel.utils.pytree import on_meta
+
 
 class Placeholders:
     """One NaN stands for all of them. It takes no memory, and shows in values and in the graph if it is used."""
@@ -26,8 +28,7 @@ class Placeholders:
     def drop(self, owner: nn.Module, name: str, shard_shape: torch.Size) -> None:
         """The layer can still run, as later stages need an embedding to, for its shape."""
         parameter = getattr(owner, name)
-        hollow = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-        self._dropped.append((owner, name, nn.Parameter(hollow, parameter.requires_grad)))
+        self._dropped.append((owner, name, nn.Parameter(on_meta(parameter), parameter.requires_grad)))
         delattr(owner, name)
         setattr(owner, name, self.tensor(shard_shape, parameter.dtype))
 

@@ -1,9 +1,8 @@
-"""Running micro-batches through the stages, on `torch.distributed.pipelining`."""
+"""The schedules GPipe, 1F1B, interleaved 1F1B, zero-bubble V and DualPipeV, on `torch.distributed.pipelining`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import product
 from types import SimpleNamespace
 from typing import Any
 
@@ -50,9 +49,8 @@ class Schedule:
             return [self._single_order(rank, pp_size, count) for rank in range(pp_size)]
         sizes = {"num_stages": pp_size * self.stages_per_rank, "group_size": pp_size, "group_rank": 0}
         sketches = [SimpleNamespace(**sizes, submod=None) for _ in range(self.stages_per_rank)]
-        on_paper = replace(
-            self, preferred=_without_transfers(self.preferred), fallback=_without_transfers(self.fallback)
-        )
+        preferred, fallback = map(_without_transfers, (self.preferred, self.fallback))
+        on_paper = replace(self, preferred=preferred, fallback=fallback)
         return [
             [
                 (part.stage_index, part.computation_type.value, part.microbatch_index)
@@ -87,12 +85,7 @@ class Pipeline:
     """Activations pass between stages as `dtype`."""
 
     def __init__(
-        self,
-        schedule: Schedule,
-        axis: Axis,
-        device: torch.device,
-        dtype: torch.dtype,
-        accumulator: GradAccumulator,
+        self, schedule: Schedule, axis: Axis, device: torch.device, dtype: torch.dtype, accumulator: GradAccumulator
     ) -> None:
         self.ranks = schedule.ranks(axis.size)
         self.axis, self.device, self.dtype, self.accumulator = axis, device, dtype, accumulator
@@ -101,9 +94,10 @@ class Pipeline:
 
     def train(self, forward: Forward, sizes: Sizes, *, split_backward: bool) -> None:
         """Run every micro-batch forward and backward. On the last stage `forward` returns a loss."""
-        key = len(sizes), split_backward
+        key, me = (len(sizes), split_backward), self.axis.rank
         if key not in self._built:
-            self._built[key] = self._build(*key)
+            mine = [_Stage(self, stage, split_backward) for stage, rank in enumerate(self.ranks) if rank == me]
+            self._built[key] = self._schedule.build(mine, len(sizes)), mine
         schedule, stages = self._built[key]
         for stage in stages:
             stage.submod.run, stage.sizes = forward, sizes  # type: ignore[assignment]
@@ -121,9 +115,11 @@ class Pipeline:
         last, me = len(self.ranks) - 1, self.axis.rank
         inbox: dict[tuple[int, int], Tensor] = {}
         results = []
-        for front in self._fronts(len(sizes)):
+        for tick in range(len(self.ranks) + len(sizes) - 1):
             transfers = []
-            for stage, number in front:
+            # At each tick, a stage runs the micro-batch that the stage before it has just run.
+            for stage in range(max(tick - len(sizes) + 1, 0), min(tick, last) + 1):
+                number = tick - stage
                 received = inbox.pop((stage, number), None)
                 output: Any = forward(stage, number, received) if self.ranks[stage] == me else None
                 if stage == last:
@@ -142,18 +138,6 @@ class Pipeline:
 
     def buffer(self, size: int) -> Tensor:
         return torch.empty(size, dtype=self.dtype, device=self.device)
-
-    def _fronts(self, count: int) -> Iterator[list[tuple[int, int]]]:
-        """The pairs of stage and micro-batch that can run at the same time."""
-        pairs = list(product(range(len(self.ranks)), range(count)))
-        for tick in range(len(self.ranks) + count - 1):
-            yield [pair for pair in pairs if sum(pair) == tick]
-
-    def _build(self, count: int, split_backward: bool) -> tuple[Any, list["_Stage"]]:
-        stages = [
-            _Stage(self, stage, split_backward) for stage, rank in enumerate(self.ranks) if rank == self.axis.rank
-        ]
-        return self._schedule.build(stages, count), stages
 
 
 class _StageModule(nn.Module):
@@ -180,16 +164,9 @@ class _Stage(torch_compat.PipelineStage):
 
     def __init__(self, pipeline: Pipeline, stage: int, split_backward: bool) -> None:
         # Declaring an example spares the extra forward pass that torch would run to find shapes.
-        example = pipeline.buffer(1).requires_grad_()
-        super().__init__(
-            _StageModule(pipeline, stage),
-            stage,
-            len(pipeline.ranks),
-            pipeline.device,
-            input_args=example,
-            output_args=example,
-            group=pipeline.axis.group,
-        )
+        examples: dict[str, Any] = dict.fromkeys(["input_args", "output_args"], pipeline.buffer(1).requires_grad_())
+        module = _StageModule(pipeline, stage)
+        super().__init__(module, stage, len(pipeline.ranks), pipeline.device, group=pipeline.axis.group, **examples)
         self._pipeline, self._split_backward = pipeline, split_backward
         self._postponed: dict[int, list[Work]] = {}
 

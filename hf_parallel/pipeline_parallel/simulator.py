@@ -1,4 +1,4 @@
-"""How long a schedule takes on paper: each rank works through its order, and waits for what it needs."""
+"""Simulating a schedule, to find its bubble: each rank works through its order, and waits for what it needs."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""A stage is the model's own `forward`, in which only the stage's blocks are computed.
+"""A pipeline stage: the model's own `forward`, in which only the stage's blocks are computed.
 
 Every block keeps its place in its list, so per-layer masks stay right. An earlier block returns the results that were
 received, and NaN for those that nothing here should need. The pass ends after the stage's last block.
@@ -72,9 +72,9 @@ class Stages:
 
     def holders(self) -> dict[Tensor, tuple[int, ...]]:
         """The pipeline ranks that need each parameter, and each buffer of a block."""
-        ranks = [self.assignment.ranks[self.assignment.stage_of(place)] for place in range(len(self._blocks))]
+        rank_of, blocks = self.assignment.rank_of, enumerate(self._blocks)
         return {
-            **{b: (rank,) for rank, block in zip(ranks, self._blocks, strict=True) for b in block.module.buffers()},
+            **{buffer: (rank_of(place),) for place, block in blocks for buffer in block.module.buffers()},
             **{parameter: self.assignment.holders(name) for name, parameter in self._model.named_parameters()},
         }
 
@@ -171,8 +171,7 @@ class Stages:
         return fault
 
     def _my_places(self) -> list[int]:
-        stages = zip(self.assignment.stages, self.assignment.ranks, strict=True)
-        return [place for places, rank in stages if rank == self._rank for place in places]
+        return [place for place in range(len(self._blocks)) if self.assignment.rank_of(place) == self._rank]
 
     def _call(self, place: int, /, *args: Any, **kwargs: Any) -> Any:
         running, block = self._pass, self._blocks[place]
@@ -213,18 +212,12 @@ class Stages:
 
     def _run_in_lockstep(self, place: int, args: Any, kwargs: Any) -> Any:
         if self._lockstep is None:
-            raise ValueError(
-                "A part of a model that is partitioned into stages cannot run alone. Call the whole model."
-            )
-        block = self._blocks[place]
-        before, after = (
-            self._blocks[at].stack if 0 <= at < len(self._blocks) else None for at in (place - 1, place + 1)
-        )
+            raise ValueError("A part of a model cannot run alone under pp_size. Call the whole model.")
+        block, stacks = self._blocks[place], [None, *(block.stack for block in self._blocks), None]
+        before, after = stacks[place], stacks[place + 2]
         if before is not block.stack:
             self._lockstep.note_caches((args, kwargs))
-        output = self._lockstep.run_block(
-            self.assignment.ranks[self.assignment.stage_of(place)], block.module, args, kwargs
-        )
+        output = self._lockstep.run_block(self.assignment.rank_of(place), block.module, args, kwargs)
         if after is not block.stack:
             self._lockstep.align_caches((args, kwargs))
         return output
@@ -249,9 +242,8 @@ class Stages:
         seed, hidden = draw(), tensors_in((args, kwargs))[0]
         is_first = self._pass is None or self._pass.places.start == 0
         if not is_first and block in self._tower_outputs:
-            return map_tensors(
-                lambda _: self._placeholders.tensor(hidden.shape, hidden.dtype), self._tower_outputs[block]
-            )
+            known = self._tower_outputs[block]
+            return map_tensors(lambda _: self._placeholders.tensor(hidden.shape, hidden.dtype), known)
         with seeded(seed, self._device), torch.set_grad_enabled(is_first and torch.is_grad_enabled()):
             output = forward(*args, **kwargs)
         hollow = map_tensors(lambda tensor: self._placeholders.tensor(tensor.shape, tensor.dtype), output)

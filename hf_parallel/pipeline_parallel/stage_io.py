@@ -1,4 +1,4 @@
-"""The results that cross from one stage to the next, packed into one flat tensor."""
+"""The activations that one stage sends to the next: their shapes, and packing them into one flat tensor."""
 
 import math
 from collections.abc import Callable, Mapping

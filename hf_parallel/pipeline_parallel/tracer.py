@@ -67,17 +67,10 @@ def trace(structure: ModelStructure) -> Dataflow:
     if twice := next((block for block in order if order.count(block) > 1), None):
         raise ValueError(f"{names[twice]} runs more than once")
 
-    blocks = [
-        Block(
-            names[one.block],
-            one.block,
-            stacks[one.block],
-            one.returns,
-            [_shape(*pair) for pair in zip(one.results, two.results, strict=True)],
-            _shape(one.takes, two.takes),
-        )
-        for one, two in zip(first.calls, second.calls, strict=True)
-    ]
+    blocks = []
+    for block, one, two in zip(order, first.calls, second.calls, strict=True):
+        results = [_shape(*pair) for pair in zip(one.results, two.results, strict=True)]
+        blocks.append(Block(names[block], block, stacks[block], one.returns, results, _shape(one.takes, two.takes)))
     obstacles = {}
     for (maker, number), user in first.last_user.items():
         if number == _INSIDE or blocks[maker].results[number] is None:

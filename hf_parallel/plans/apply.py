@@ -1,4 +1,4 @@
-"""Attaching resolved rules to a model, and describing them."""
+"""Applying a resolved plan to a model, as `parallelize_module` does, and describing it."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -54,7 +54,5 @@ def describe(rules: Mapping[str, Rule]) -> list[str]:
     groups: dict[str, dict[str, None]] = defaultdict(dict)
     for name, rule in rules.items():
         groups[f"{rule.style.label} ({rule.reason})" if rule.reason else rule.style.label][generic(name)] = None
-    return [
-        *(f"{label}: {', '.join(names)}" for label, names in groups.items()),
-        "NonParallel (no rule): all other layers",
-    ]
+    lines = [f"{label}: {', '.join(names)}" for label, names in groups.items()]
+    return [*lines, "NonParallel (no rule): all other layers"]

@@ -1,8 +1,23 @@
-"""The plan of each family. The embedding, the head and stacked experts are found without being named."""
+"""The tensor-parallel plan of each family. The embedding, the head and stacked experts need not be named."""
 
-from hf_parallel.plans.plan import Plan
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch.distributed.tensor.parallel import ParallelStyle
+
 from hf_parallel.tensor_parallel.attention import Attention
 from hf_parallel.tensor_parallel.column_row import FeedForward
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`styles` is laid over the config's `base_model_tp_plan`. A pattern matches the end of a module's name."""
+
+    styles: Mapping[str, str | ParallelStyle] = field(default_factory=dict)
+    decoder: bool = False  # one stack of causal blocks, which sequence parallelism is known to fit
+    takes_positions: bool = True  # from `position_ids`, or else counts them from zero
+    every_pattern_must_match: bool = False
+
 
 _QKV = ("q_proj", "k_proj", "v_proj")
 _GATED = FeedForward(["gate_proj", "up_proj"], "down_proj")
@@ -35,19 +50,15 @@ GPT2 = Plan(
 )
 
 GPT_BIGCODE = Plan(
-    {"attn": Attention(["c_attn"], "c_proj", packing="grouped", widths=["embed_dim"]), "mlp": _GPT2_MLP},
-    decoder=True,
+    {"attn": Attention(["c_attn"], "c_proj", packing="grouped", widths=["embed_dim"]), "mlp": _GPT2_MLP}, decoder=True
 )
 
 GPT_NEOX = Plan(
     {"attention": Attention(["query_key_value"], "dense", packing="grouped", head_size="head_size")}, decoder=True
 )
 
-OPT = Plan(
-    {"self_attn": Attention(_QKV, "out_proj"), "layers.*": _FC},
-    decoder=True,
-    takes_positions=False,  # It counts them along the attention mask.
-)
+# It counts positions along the attention mask.
+OPT = Plan({"self_attn": Attention(_QKV, "out_proj"), "layers.*": _FC}, decoder=True, takes_positions=False)
 
 FALCON = Plan(
     {
@@ -100,7 +111,7 @@ FAMILIES = {
     "vit": VIT,
 }
 
-# A layer that is only named colwise or rowwise gathers or splits, unless a trial shows that it can be paired.
+# A layer that is only named colwise or rowwise all-gathers or slices, unless a dry run shows that it can be paired.
 _LIKE_LLAMA = Plan(
     dict.fromkeys([*_QKV, "gate_proj", "up_proj"], "colwise") | dict.fromkeys(["o_proj", "down_proj"], "rowwise")
 )

@@ -1,6 +1,6 @@
-"""Finding out whether sibling layers, named colwise and rowwise one by one, can skip the communication between them.
+"""Pairing column- and row-parallel siblings as Megatron does, where no all-gather is needed between them.
 
-Layers that are not paired are still sharded, and right: they gather their outputs. So any doubt means no.
+Layers that are not paired are still sharded, and right: they all-gather their outputs. So any doubt means no.
 """
 
 from collections.abc import Mapping
@@ -16,6 +16,7 @@ from hf_parallel.utils.patching import evaluating
 from hf_parallel.utils.rng import seeded
 
 HEAD_NORM = "replicated_with_grad_allreduce"  # Transformers' name for a norm that sees a rank's heads
+_QKV = ("q_proj", "k_proj", "v_proj")
 
 
 def pair(owner: nn.Module, roles: Mapping[str, str]) -> ColumnRow | None:
@@ -27,20 +28,16 @@ def pair(owner: nn.Module, roles: Mapping[str, str]) -> ColumnRow | None:
     if any(linear_obstacle(owner.get_submodule(name)) for name in (*columns, *rows)):
         return None
     if _is_usual_attention(owner, columns, rows[0], norms):
-        return Attention(
-            ["q_proj", "k_proj", "v_proj"], rows[0], head_norms=norms, reads_config=hasattr(owner, "config")
-        )
+        return Attention(_QKV, rows[0], head_norms=norms, reads_config=hasattr(owner, "config"))
     return FeedForward(columns, rows[0]) if not norms and _treats_features_alone(owner, columns, rows[0]) else None
 
 
 def _is_usual_attention(owner: Any, columns: list[str], row: str, norms: list[str]) -> bool:
     """Only in Transformers' own models do these names tell what `forward` does."""
-    if sorted(columns) != ["k_proj", "q_proj", "v_proj"] or not type(owner).__module__.startswith(
-        "transformers.models."
-    ):
+    if {*columns} != {*_QKV} or not type(owner).__module__.startswith("transformers.models."):
         return False
     size = getattr(owner, "head_dim", None)
-    query, key, value = (Linear(getattr(owner, name)).outputs for name in ("q_proj", "k_proj", "v_proj"))
+    query, key, value = (Linear(getattr(owner, name)).outputs for name in _QKV)
     return (
         isinstance(size, int)
         and query == Linear(getattr(owner, row)).inputs

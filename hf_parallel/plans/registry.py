@@ -1,4 +1,4 @@
-"""From a model type to its plan."""
+"""`register_plan`, and looking up the plan of a model type."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,8 +7,7 @@ from typing import Any
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from hf_parallel.config.parallel_config import check_styles
-from hf_parallel.plans.families import FAMILIES, RELATIVES
-from hf_parallel.plans.plan import Plan
+from hf_parallel.plans.families import FAMILIES, RELATIVES, Plan
 
 _plans = FAMILIES | RELATIVES
 

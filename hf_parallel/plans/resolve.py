@@ -23,6 +23,7 @@ from hf_parallel.tensor_parallel.replicated import DataParallel, NonParallel
 from hf_parallel.tensor_parallel.style import Style
 from hf_parallel.tensor_parallel.vocab import EmbeddingFeatures, Vocabulary
 
+BLOCK_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # in a module's name
 _NAMED = dict(zip(STYLE_NAMES, (Colwise, Rowwise, DataParallel, NonParallel), strict=True))
 
 
@@ -55,7 +56,7 @@ def resolve(model: nn.Module, overrides: Mapping[str, str | ParallelStyle], tp_s
 
 
 def generic(name: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+    return BLOCK_NUMBER.sub("*", name)
 
 
 def is_within(name: str, parent: str) -> bool:
@@ -121,7 +122,7 @@ class _Resolver:
         self._pair({name: roles[type(style)] for name, style in chosen.items() if type(style) in roles})
 
     def settle_ties(self) -> None:
-        """The modules that share a weight are all split by vocabulary, or it stays whole."""
+        """The modules that share a weight are all sharded by vocabulary, or it stays whole."""
         names = {module: name for name, module in self.modules.items()}
         users = defaultdict(list)
         for owner, slot, parameter in parameter_slots(self.model):
@@ -138,7 +139,7 @@ class _Resolver:
                         self.rules[layer] = Rule(NonParallel(), f"its weight is tied to {generic(other)}")
 
     def settle_head_tables(self) -> None:
-        """A bias that one attention layer computes for each head is passed to the others, so all are split or none."""
+        """A bias that one attention layer computes for each head goes to the others, so all or none are sharded."""
         styles = {name: rule.style for name, rule in self.rules.items() if name in self._with_head_tables}
         split = {name: style for name, style in styles.items() if isinstance(style, ColumnRow)}
         if whole := self._with_head_tables - split.keys():
@@ -156,12 +157,8 @@ class _Resolver:
 
     def _matches(self, pattern: str, *, by_suffix: bool) -> list[str]:
         parts = pattern.split(".")
-        return [
-            name
-            for name in self.modules
-            if len(tail := name.split(".")[-len(parts) if by_suffix else 0 :]) == len(parts)
-            and all(map(fnmatchcase, tail, parts))
-        ]
+        tails = {name: name.split(".")[-len(parts) if by_suffix else 0 :] for name in self.modules}
+        return [name for name, tail in tails.items() if len(tail) == len(parts) and all(map(fnmatchcase, tail, parts))]
 
     def _style(self, name: str, given: str | ParallelStyle) -> Style:
         module = self.modules[name]

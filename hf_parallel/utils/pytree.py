@@ -30,6 +30,11 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def on_meta(tree: Any) -> Any:
+    """Only the shapes and dtypes of its tensors."""
+    return map_tensors(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), tree)
+
+
 def checksum(tree: Any) -> int:
     """Of the shapes and values of all tensors."""
     total = 0

@@ -1,4 +1,4 @@
-"""Random streams that differ where they must and replay when asked.
+"""Seeds and random streams, which differ between ranks where they must and replay when asked.
 
 Dropout, as a layer, a function or part of a kernel, reads the default generator. So we reseed that generator for a
 stretch of code and keep none of our own: activation checkpointing then replays every mask without knowing of us.

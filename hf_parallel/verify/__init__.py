@@ -1,1 +1,1 @@
-"""Comparing a layout with one process, on a tiny model of a model or on the model itself."""
+"""Checking a layout's loss and gradients against one process, on a tiny model or on the model itself."""

@@ -13,7 +13,7 @@ from hf_parallel.modeling.introspection import embedding_of, without_adapters
 from hf_parallel.verify.shrink_sizes import special_tokens
 
 Batch = dict[str, Tensor]
-# A prime, so that no number of ranks divides it, and several times a tiny model's window.
+# A prime, so that no number of ranks divides it, and several times a tiny model's sliding window.
 _LENGTH, _TARGET_LENGTH = 23, 11
 _PADDING = (0, 9, 4, 14, 1, 6)
 _DOCUMENTS = ((5, 7, 11), (14, 9), (23,), (4, 3, 10, 6))
@@ -38,10 +38,6 @@ def offers(model: Any, rows: int) -> Iterator[dict[str, Batch]]:
         forms = [_target_text]
     for form in forms:
         yield {name: {**batch, **form(inner, labelled)} for name, (batch, labelled) in inputs.items()}
-
-
-def on_device(batch: Batch, device: torch.device) -> Batch:
-    return {name: tensor.to(device) for name, tensor in batch.items()}
 
 
 def _padded(model: Any, rows: int) -> tuple[Batch, Tensor]:
@@ -72,10 +68,8 @@ def _tokens(model: Any, rows: int, length: int) -> Tensor:
 
 
 def _token_labels(model: Any, labelled: Tensor) -> Batch:
-    is_classifier = embedding_of(model, "output") is None
-    labels = (
-        torch.randint(model.config.num_labels, labelled.shape) if is_classifier else _tokens(model, *labelled.shape)
-    )
+    shape, is_classifier = labelled.shape, embedding_of(model, "output") is None
+    labels = torch.randint(model.config.num_labels, shape) if is_classifier else _tokens(model, *shape)
     return {"labels": labels.masked_fill(~labelled, IGNORED_LABEL)}
 
 

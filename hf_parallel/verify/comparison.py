@@ -1,4 +1,4 @@
-"""One step on the ranks, held against the same step in one process."""
+"""One parallel step, whose loss and gradient shards are compared with one process's."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate.utils import send_to_device
 from torch import Tensor
 
 from hf_parallel.config.parallel_config import ParallelConfig
@@ -20,11 +21,13 @@ from hf_parallel.engine.dataloader import DummyBatch
 from hf_parallel.engine.grad_norm import allow_torch_clipping
 from hf_parallel.engine.step import Engine
 from hf_parallel.parallelize.model import ParallelModel
-from hf_parallel.verify.batches import Batch, on_device
+from hf_parallel.verify.batches import Batch
 from hf_parallel.verify.ranks import on_groups_of_its_own
 from hf_parallel.verify.reference import BatchSplit, Reference, count_labels, error, loss_of, recording
 from hf_parallel.weights.sharded import ShardedWeights
 
+Named = Mapping[str, Tensor]
+Outputs = Mapping[str, list[Tensor]]  # of each module, for each of its calls
 _VALUES_AT_A_TIME = 2**24
 
 
@@ -73,7 +76,7 @@ def compare(
         engine = Engine(parallel, custom_loss=parallel.has_own_loss, full_precision=True)
         comparisons = []
         for name, batch in batches.items():
-            mine = _my_batches(parallel, on_device(batch, device), batch_split)
+            mine = _my_batches(parallel, send_to_device(batch, device), batch_split)
             model.zero_grad()
             with recording(model) as outputs:
                 loss = engine.train(mine, partial(loss_of, model, count_labels(batch, parallel.shifts_labels)), seed=0)
@@ -89,15 +92,14 @@ def _my_batches(parallel: ParallelModel, whole: Batch, batch_split: BatchSplit) 
 
 
 def _compare(
-    batch: str, parallel: ParallelModel, loss: float, outputs: Mapping[str, list[Tensor]], reference: Reference | None
+    batch: str, parallel: ParallelModel, loss: float, outputs: Outputs, reference: Reference | None
 ) -> Comparison:
     ranks = parallel.mesh.world
     summary = reference and (reference.loss, reference.scales(), reference.tolerance)
     expected_loss, scales, tolerance = ranks.broadcast_object(summary)
     errors = _gradient_errors(parallel, scales, reference.gradients if reference else {})
-    loss = max(
-        ranks.all_gather_object(loss), key=lambda each: math.inf if math.isnan(each) else abs(each - expected_loss)
-    )
+    losses = ranks.all_gather_object(loss)
+    loss = max(losses, key=lambda each: math.inf if math.isnan(each) else abs(each - expected_loss))
     comparison = Comparison(batch, loss, expected_loss, errors, tolerance)
     if comparison.agrees:
         return comparison
@@ -105,9 +107,7 @@ def _compare(
     return replace(comparison, first_wrong_output=_first_wrong_output(ranks, outputs, expected, tolerance))
 
 
-def _gradient_errors(
-    parallel: ParallelModel, scales: Mapping[str, float], gradients: Mapping[str, Tensor]
-) -> dict[str, float]:
+def _gradient_errors(parallel: ParallelModel, scales: Mapping[str, float], gradients: Named) -> dict[str, float]:
     """Every copy of every block is checked, and the blocks must cover each parameter."""
     weights, parameters, least = parallel.weights, parallel.weights.parameters(), min(scales.values())
     names = [*scales, *(name for name in weights.parameter_names if name not in scales)]
@@ -125,9 +125,7 @@ def _gradient_errors(
     return {name: size for name, size in worst.items() if name in scales or size}
 
 
-def _from_first_rank(
-    weights: ShardedWeights, names: list[str], gradients: Mapping[str, Tensor]
-) -> Iterator[tuple[str, Tensor]]:
+def _from_first_rank(weights: ShardedWeights, names: list[str], gradients: Named) -> Iterator[tuple[str, Tensor]]:
     """A few at a time, as real ones are large. One that one process does not have is zero."""
     mesh, shapes = weights.mesh, {name: weights.specs[name].shape for name in names}
     ends = dict(zip(names, accumulate(shape.numel() for shape in shapes.values()), strict=True))
@@ -142,10 +140,8 @@ def _from_first_rank(
         yield from parts.items()
 
 
-def _first_wrong_output(
-    ranks: Axis, outputs: Mapping[str, list[Tensor]], expected: Mapping[str, Tensor], tolerance: float
-) -> str | None:
-    """However rows and tokens were distributed, each token's vector must turn up on some rank, unless it is split."""
+def _first_wrong_output(ranks: Axis, outputs: Outputs, expected: Named, tolerance: float) -> str | None:
+    """However rows and tokens were split, each token's vector must turn up on some rank, unless it is sharded."""
     nearest = {}
     for name, vectors in expected.items():
         whole = [part.flatten(0, 1).cpu() for part in outputs.get(name, ()) if part.shape[-1] == vectors.shape[-1]]

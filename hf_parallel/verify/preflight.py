@@ -1,4 +1,4 @@
-"""Before training what no test covers: the same comparison, on a tiny model, on the ranks that are there."""
+"""The check before training an architecture that has no tested plan: a tiny model of it, on the launched ranks."""
 
 import logging
 from dataclasses import replace
@@ -34,9 +34,7 @@ def is_tested(model: Any, layout: ParallelConfig) -> bool:
     if family is None or not all(type(part).__module__.startswith("transformers.models.") for part in parts):
         return False
     # The named styles are right on any layer that they accept, but a declaration is taken at its word.
-    declares = plan_for(inner) is not family or any(
-        isinstance(style, ColumnRow) for style in (layout.plan or {}).values()
-    )
+    declares = plan_for(inner) is not family or any(isinstance(s, ColumnRow) for s in (layout.plan or {}).values())
     declares |= inner.config.base_model_tp_plan != type(inner.config).base_model_tp_plan
     return not (layout.tp_size > 1 and declares) and (layout.cp_size == 1 or family.decoder)
 
@@ -49,10 +47,7 @@ def check_if_untested(
         return
     inner, ranks = without_adapters(model), world()
     settings = settings_of(inner.config) if isinstance(inner, PreTrainedModel) else None
-    case = (
-        type(inner),
-        repr((settings, getattr(model, "peft_config", None), plan_for(inner), layout, step, ranks.size)),
-    )
+    case = type(inner), repr((settings, getattr(model, "peft_config", None), plan_for(inner), layout, step, ranks.size))
     if all(ranks.all_gather_object(case in _passed)):
         return
     layout = settled(model, layout if step.chunks > 1 else replace(layout, num_microbatches=1), ranks.size, step)

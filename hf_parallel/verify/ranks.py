@@ -6,6 +6,7 @@ import pickle
 import random
 import sys
 import tempfile
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -133,11 +134,8 @@ def _hang_up(group: ProcessGroup) -> None:
 
 
 def _is_refusal(error: Exception) -> bool:
-    trace = error.__traceback__
-    while trace is not None and trace.tb_next is not None:
-        trace = trace.tb_next
-    is_ours = trace is not None and trace.tb_frame.f_globals["__name__"].startswith("hf_parallel.")
-    return isinstance(error, ValueError) and is_ours
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return isinstance(error, ValueError) and bool(modules) and modules[-1].startswith("hf_parallel.")
 
 
 def _summary(error: Exception) -> tuple[bool, str, bool]:

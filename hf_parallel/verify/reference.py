@@ -1,6 +1,5 @@
-"""What one process computes, and how far another result lies from it."""
+"""The single-process reference: its loss, gradients and activations, and its own rounding error."""
 
-import inspect
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -10,19 +9,20 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.distributed.parallel_dims import ParallelDims
 from hf_parallel.engine.loss_weights import ItemCount, Reduction, rows_of
 from hf_parallel.modeling.causal_loss import shifts_labels
-from hf_parallel.modeling.introspection import without_adapters
+from hf_parallel.modeling.introspection import accepts_loss_kwargs, without_adapters
 from hf_parallel.modeling.router_logits import has_router_loss
 from hf_parallel.pipeline_parallel.microbatch import scatter_inputs
 from hf_parallel.plans.registry import plan_for
 from hf_parallel.utils.pytree import tensors_in
 from hf_parallel.utils.rng import seeded
-from hf_parallel.verify.batches import Batch, offers, on_device
+from hf_parallel.verify.batches import Batch, offers
 
 TOLERANCE = 1e-4
 MARGIN = 4  # between what rounding does to one process, and a difference that counts
@@ -32,7 +32,7 @@ _MOST_DATA_RANKS = 4  # Any others get dummy batches, so that one process can fo
 
 @dataclass(frozen=True)
 class BatchSplit:
-    """How a global batch is distributed to data ranks."""
+    """How a global batch is split over the data-parallel ranks."""
 
     ranks: int
     batches: int  # of each
@@ -75,9 +75,10 @@ class Reference:
         return max(abs(other.loss / self.loss - 1), *errors)
 
 
-def first_that_runs(
-    model: Any, batch_split: BatchSplit, device: torch.device
-) -> tuple[dict[str, Batch], dict[str, Reference]]:
+References = dict[str, Reference]  # by the name of a batch
+
+
+def first_that_runs(model: Any, batch_split: BatchSplit, device: torch.device) -> tuple[dict[str, Batch], References]:
     """Batches with targets that the model takes, and their references. Not every model takes packed ones."""
     causes = []
     with seeded(0, device):
@@ -85,7 +86,7 @@ def first_that_runs(
             references = {}
             for name, batch in offer.items():
                 try:
-                    references[name] = one_process(model, on_device(batch, device), batch_split)
+                    references[name] = one_process(model, send_to_device(batch, device), batch_split)
                 except Exception as cause:
                     causes.append(cause)
                     break
@@ -99,11 +100,8 @@ def one_process(model: Any, whole: Batch, batch_split: BatchSplit) -> Reference:
     shifts = shifts_labels(model, is_known_decoder=plan_for(without_adapters(model)).decoder)
     microbatches, total = [whole], count_labels(whole, shifts)
     if batch_split.one_process_too or has_router_loss(model):
-        microbatches = [
-            p
-            for batch in batch_split.split(whole)
-            for p in scatter_inputs(batch, rows_of(batch), batch_split.microbatches)
-        ]
+        batches, chunks = batch_split.split(whole), batch_split.microbatches
+        microbatches = [part for each in batches for part in scatter_inputs(each, rows_of(each), chunks)]
     order: dict[str, Tensor] = {}
     summed = 0.0
     model.zero_grad()
@@ -114,11 +112,8 @@ def one_process(model: Any, whole: Batch, batch_split: BatchSplit) -> Reference:
                 stack.enter_context(parameter.register_post_accumulate_grad_hook(partial(order.__setitem__, name)))
         for microbatch in microbatches:
             loss = loss_of(model, total, dict(microbatch), 1.0)
-            loss = (
-                loss.as_subclass(Tensor)
-                if isinstance(loss, ItemCount)
-                else loss * count_labels(microbatch, shifts) / total
-            )
+            is_weighted = isinstance(loss, ItemCount)
+            loss = loss.as_subclass(Tensor) if is_weighted else loss * count_labels(microbatch, shifts) / total
             loss.backward()
             summed += loss.item()
     gradients = {name: p.grad for name, p in order.items() if p.grad is not None and p.numel()}
@@ -127,22 +122,18 @@ def one_process(model: Any, whole: Batch, batch_split: BatchSplit) -> Reference:
     return Reference(summed, gradients, _of_real_tokens(outputs, whole))
 
 
-def rounding_error(
-    model: Any, batches: Mapping[str, Batch], references: Mapping[str, Reference], batch_split: BatchSplit
-) -> float:
+def rounding_error(model: Any, batches: Mapping[str, Batch], references: References, batch_split: BatchSplit) -> float:
     """How far one process lies from itself with another seed, once the last digit of `model`'s weights is changed."""
     with seeded(1, model.device):
         for parameter in model.parameters():
             parameter.data = parameter.data * (1 + _ROUNDING * torch.randn_like(parameter))
-        others = (one_process(model, on_device(batch, model.device), batch_split) for batch in batches.values())
+        others = (one_process(model, send_to_device(batch, model.device), batch_split) for batch in batches.values())
         return max(references[name].distance(other) for name, other in zip(batches, others, strict=True))
 
 
 def loss_of(model: Any, count: int, inputs: dict[str, Any], share: float) -> Tensor:
     """As the Trainer calls a model."""
-    inner = without_adapters(model)
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(inner.forward).parameters.values())
-    if getattr(inner, "accepts_loss_kwargs", takes_any) and "labels" in inputs:
+    if accepts_loss_kwargs(model) and "labels" in inputs:
         items = torch.tensor(count * share, device=inputs["labels"].device)
         inputs = {**inputs, "num_items_in_batch": items.as_subclass(ItemCount)}
     output = model(**inputs)

@@ -1,4 +1,4 @@
-"""Leaving a config only a few of its blocks: one of each kind that it describes, and those that a plan names."""
+"""A tiny model's depth: one block of each kind that its config describes, and those that a plan names."""
 
 import re
 from collections.abc import Collection

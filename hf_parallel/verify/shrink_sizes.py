@@ -1,7 +1,7 @@
-"""Making the sizes in a config small, by what their names say they are.
+"""A tiny model's widths, heads and vocabulary: each size in a config shrinks by what its name says it is.
 
 All head counts shrink by one factor, all head sizes by another, and widths by both. So ratios stay as they are, and so
-do equations between sizes that only the model knows. What is split over ranks keeps its remainder.
+do equations between sizes that only the model knows. What is sharded over ranks keeps its remainder.
 """
 
 import math
@@ -40,7 +40,7 @@ _LEAST_VOCABULARY, _SMALL = 80, 64
 
 
 def shrink(settings: Settings, ranks: int, least_head_size: int) -> Settings:
-    """`ranks` is the number of ranks that heads and features will be split over."""
+    """`ranks` is the number of ranks that heads and features will be sharded over."""
     tokens = special_tokens(settings)
     large = sorted(token for token in tokens if token >= _LEAST_VOCABULARY)
     free = [token for token in range(_LEAST_VOCABULARY) if token not in tokens]
@@ -59,9 +59,7 @@ def is_sub_config(value: Any) -> bool:
 class _Scale:
     def __init__(self, settings: Settings, ranks: int, least_head_size: int, tokens: Mapping[int, int]) -> None:
         self._ranks, self._least_head_size, self._tokens = ranks, least_head_size, tokens
-        numbers = [
-            (_kind(name), value) for name, value in _numbers(settings) if value > 1 or name == "num_key_value_heads"
-        ]
+        numbers = [(_kind(name), n) for name, n in _numbers(settings) if n > 1 or name == "num_key_value_heads"]
         groups = math.gcd(*(value for kind, value in numbers if kind == "heads")) or 1
         self._hidden = hidden = _first(settings, _HIDDEN)
         self._queries = _first(settings, _QUERY_HEADS)

@@ -3,7 +3,6 @@
 import copy
 import math
 import pickle
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,10 +14,17 @@ from transformers import PreTrainedModel
 
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.modeling.introspection import without_adapters
-from hf_parallel.plans.resolve import generic
+from hf_parallel.plans.resolve import BLOCK_NUMBER, generic
 from hf_parallel.utils.rng import mix, seeded
 from hf_parallel.verify.batches import Batch
-from hf_parallel.verify.reference import MARGIN, TOLERANCE, BatchSplit, Reference, first_that_runs, rounding_error
+from hf_parallel.verify.reference import (
+    MARGIN,
+    TOLERANCE,
+    BatchSplit,
+    References,
+    first_that_runs,
+    rounding_error,
+)
 from hf_parallel.verify.shrink_depth import blocks_to_keep, depth_of, thin
 from hf_parallel.verify.shrink_sizes import Settings, shrink
 
@@ -26,7 +32,6 @@ _CPU = torch.device("cpu")
 _MOST_VALUES = 40_000_000  # in parameters and buffers
 _GAINS = (1.0, 0.5, 0.25, 0.1)
 _BEYOND_ROUNDING = 0.05
-_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 class NoTinyModel(ValueError):
@@ -80,17 +85,17 @@ class TinyModel:
 
     def layout(self, layout: ParallelConfig) -> ParallelConfig:
         """`layout`, for the tiny model's blocks."""
-        numbers = {str(block): str(number) for number, block in enumerate(self.blocks)}
-        plan = {
-            _NUMBER.sub(lambda found: numbers.get(found[0], found[0]), pattern, count=1): style
-            for pattern, style in (layout.plan or {}).items()
-        }
+        numbers = {block: number for number, block in enumerate(self.blocks)}
+        plan = {_renumbered(pattern, numbers): style for pattern, style in (layout.plan or {}).items()}
         is_whole = len(self.blocks) == depth_of(self.settings) == sum(layout.pp_partition or ())
         return replace(layout, plan=plan or None, pp_partition=layout.pp_partition if is_whole else None)
 
     def original_name(self, name: str) -> str:
-        numbers = {str(number): str(block) for number, block in enumerate(self.blocks)}
-        return _NUMBER.sub(lambda found: numbers.get(found[0], found[0]), name, count=1)
+        return _renumbered(name, dict(enumerate(self.blocks)))
+
+
+def _renumbered(name: str, numbers: Mapping[int, int]) -> str:
+    return BLOCK_NUMBER.sub(lambda found: str(numbers.get(int(found[0]), found[0])), name, count=1)
 
 
 def find_tiny_model(
@@ -99,7 +104,7 @@ def find_tiny_model(
     batch_split: BatchSplit,
     device: torch.device,
     check: Callable[[TinyModel], None] = lambda tiny: None,
-) -> tuple[TinyModel, dict[str, Reference]]:
+) -> tuple[TinyModel, References]:
     """The smallest tiny model that has every kind of layer, passes `check` and runs; and its result on each batch."""
     causes: list[Exception] = []
     try:
@@ -145,7 +150,7 @@ def _drafts(original: Original, layout: ParallelConfig) -> Iterator[TinyModel]:
     if settings.get("pad_token_id") is None and "SequenceClassification" in original.kind.__name__:
         settings["pad_token_id"] = 0  # Without one it takes only single rows.
     ranks = layout.tp_size * (layout.cp_size if layout.cp_method == "ulysses" else 1)
-    named = [int(found[0]) for pattern in layout.plan or () if (found := _NUMBER.search(pattern))]
+    named = [int(found[0]) for pattern in layout.plan or () if (found := BLOCK_NUMBER.search(pattern))]
     least, tried = max(4, 2 * layout.pp_size), []
     if not original.kind.__module__.startswith("transformers.models."):  # Its blocks may act on their numbers.
         least = max(least, depth_of(settings))
@@ -171,7 +176,7 @@ def _kinds_of_layer(model: nn.Module) -> set[tuple[str, str]]:
 
 def _tuned(
     original: Original, draft: TinyModel, batch_split: BatchSplit, device: torch.device
-) -> tuple[TinyModel, dict[str, Reference]]:
+) -> tuple[TinyModel, References]:
     """A tiny model whose result hangs on neither chance nor rounding, so that a difference is the layout's."""
     if original.adapter is not None:
         with suppress(Exception):  # It may name layers by number, or need data or files.

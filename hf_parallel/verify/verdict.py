@@ -14,7 +14,14 @@ from hf_parallel.parallelize.decide import decide
 from hf_parallel.utils.rng import seeded
 from hf_parallel.verify.comparison import Comparison, compare
 from hf_parallel.verify.ranks import Stopped, as_a_trial, world
-from hf_parallel.verify.reference import MARGIN, TOLERANCE, BatchSplit, Reference, first_that_runs, rounding_error
+from hf_parallel.verify.reference import (
+    MARGIN,
+    TOLERANCE,
+    BatchSplit,
+    References,
+    first_that_runs,
+    rounding_error,
+)
 from hf_parallel.verify.tiny_model import NoTinyModel, Original, TinyModel, describe, find_tiny_model, without_cache
 from hf_parallel.weights.lazy_tensor import realise
 
@@ -57,26 +64,12 @@ def verify_tiny_model(
     with as_a_trial(device):
         check = partial(_check_fit, original, layout)
         batch_split = batch_split or BatchSplit.of(layout, world().size)
-        tiny, references = on_first_rank(partial(find_tiny_model, original, layout, batch_split, device, check))
-        return judge_tiny_model(original, tiny, references, layout, batch_split, device, timeout)
-
-
-def judge_tiny_model(
-    original: Original,
-    tiny: TinyModel,
-    references: dict[str, Reference],
-    layout: ParallelConfig,
-    batch_split: BatchSplit,
-    device: torch.device,
-    timeout: timedelta,
-) -> Verdict:
-    model = tiny.build(original, torch.device("cpu"))
-    try:
-        return Verdict(
-            compare(model, tiny.layout(layout), batch_split, tiny.batches, references, device, timeout), tiny
-        )
-    except Stopped as stopped:
-        return Verdict([], tiny, stopped)
+        tiny, references = _prepared_once(partial(find_tiny_model, original, layout, batch_split, device, check))
+        model, layout = tiny.build(original, torch.device("cpu")), tiny.layout(layout)
+        try:
+            return Verdict(compare(model, layout, batch_split, tiny.batches, references, device, timeout), tiny)
+        except Stopped as stopped:
+            return Verdict([], tiny, stopped)
 
 
 def verify_weights(
@@ -99,27 +92,23 @@ def verify_weights(
         except Exception as cause:  # The model's own code may raise anything.
             raise ValueError(f"The model does not run in one process: {describe(cause)}") from None
         if noise > _MOST_NOISE:
-            raise ValueError(
-                f"In one process, rounding or chance moves the gradients by {noise:.0e}. Use a tiny model."
-            )
+            raise ValueError(f"In one process, rounding or chance moves gradients by {noise:.0e}. Use a tiny model.")
         # Real weights cannot be tamed as a tiny model's are, and one process may know fewer digits than we ask for.
         tolerance = max(TOLERANCE, MARGIN * noise)
         return batches, {name: replace(reference, tolerance=tolerance) for name, reference in references.items()}
 
     with as_a_trial(device):
-        batches, references = on_first_rank(alone)
+        batches, references = _prepared_once(alone)
         try:
             return Verdict(compare(loaded(), layout, batch_split, batches, references, device, timeout))
         except Stopped as stopped:
             return Verdict([], stopped=stopped)
 
 
-def on_first_rank(function: Callable[[], tuple[Any, dict[str, Reference]]]) -> tuple[Any, dict[str, Reference]]:
-    """All ranks get the first of its results. The references stay where they are."""
-    ranks = world()
-    with ranks.failing_together():
-        shared, references = function() if ranks.rank == 0 else (None, {})
-    return ranks.broadcast_object(shared), references
+def _prepared_once(function: Callable[[], tuple[Any, References]]) -> tuple[Any, References]:
+    """The first rank calls `function`, and broadcasts its first result. The references stay where they are."""
+    shared, references = world().on_first_rank(function) or (None, {})
+    return world().broadcast_object(shared), references
 
 
 def _check_fit(original: Original, layout: ParallelConfig, tiny: TinyModel) -> None:

@@ -15,7 +15,7 @@ from transformers import modeling_utils
 
 from hf_parallel.distributed.shard_spec import Box, index, overlap, slabs, whole
 from hf_parallel.utils.patching import temporarily
-from hf_parallel.utils.pytree import map_tensors
+from hf_parallel.utils.pytree import map_tensors, on_meta
 from hf_parallel.utils.torch_function import changes_in_place, function_name
 from hf_parallel.weights.lazy_tensor import LazyTensor, read, realise
 from hf_parallel.weights.safetensors_files import SafetensorsFile
@@ -23,7 +23,7 @@ from hf_parallel.weights.safetensors_files import SafetensorsFile
 
 def from_pretrained(auto_class: Any, name: str | Path, **kwargs: Any) -> Any:
     if kwargs.get("device_map") is not None:
-        raise ValueError("Remove device_map: the Trainer puts each rank's share on its device.")
+        raise ValueError("Remove device_map: the Trainer puts each rank's shards on its device.")
     with temporarily(modeling_utils, "safe_open", SafetensorsFile), temporarily(LazyTensor, "postpone", _postponed):
         loaded = auto_class.from_pretrained(name, **kwargs)
     for buffer in (loaded[0] if isinstance(loaded, tuple) else loaded).buffers():
@@ -40,17 +40,14 @@ def _postponed(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if is_changed or name == "data" or (isinstance(first, nn.Parameter) and name != "detach"):
         return None
     if isinstance(first, LazyTensor) and name == "to":
-        sample = func(torch.empty(0, dtype=first.dtype), *args[1:], **kwargs)
-        return (
-            LazyTensor.of(first.shape, sample.dtype, partial(_read_as, first.read, sample.dtype))
-            if sample.is_cpu
-            else None
-        )
+        before, sample = first.read, func(torch.empty(0, dtype=first.dtype), *args[1:], **kwargs)
+        converted = LazyTensor.of(first.shape, sample.dtype, lambda box: before(box).to(sample.dtype))
+        return converted if sample.is_cpu else None
     if isinstance(first, LazyTensor) and (name in ("detach", "contiguous", "clone") or args[1:] == (...,)):
         return LazyTensor.of(first.shape, first.dtype, first.read)
 
     try:
-        sketch = func(*map_tensors(_on_meta, args), **map_tensors(_on_meta, kwargs))
+        sketch = func(*on_meta(args), **on_meta(kwargs))
     except (RuntimeError, NotImplementedError):  # It needs values.
         return None
     if name in ("cat", "stack"):
@@ -67,14 +64,6 @@ def _postponed(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(sketch, tuple) and all(isinstance(part, Tensor) for part in sketch):
         return tuple(LazyTensor.of(part.shape, part.dtype, partial(compute, number=n)) for n, part in enumerate(sketch))
     return None
-
-
-def _on_meta(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-
-
-def _read_as(reader: Any, dtype: torch.dtype, box: Box) -> Tensor:
-    return reader(box).to(dtype)
 
 
 def _read_joined(parts: Sequence[Tensor], dim: int, stacked: bool, box: Box) -> Tensor:

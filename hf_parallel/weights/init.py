@@ -17,8 +17,13 @@ from hf_parallel.distributed.shard_spec import Box, ShardSpec, box_shape, local,
 from hf_parallel.weights.lazy_tensor import LazyTensor
 from hf_parallel.weights.tiled_rng import Sampler, fill_box
 
+__all__ = ["constant_", "normal_", "ones_", "trunc_normal_", "uniform_", "zeros_"]
+__all__ += ["kaiming_normal_", "kaiming_uniform_", "xavier_normal_", "xavier_uniform_"]
+__all__ += ["empty_like", "full_like", "ones_like", "rand_like", "randn_like", "zeros_like"]
+
 Generator = torch.Generator | None
 _SHARD_OF = "_hf_parallel_shard_of"
+_trunc_normal_ = nn.init.trunc_normal_  # Transformers swaps the one in `torch.nn.init` while it initialises.
 
 
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator = None) -> Tensor:
@@ -59,7 +64,8 @@ def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator = Non
 
 def constant_(tensor: Tensor, val: float) -> Tensor:
     if isinstance(tensor, LazyTensor):
-        tensor.read = partial(_constant_box, value=val, dtype=tensor.dtype)
+        dtype = tensor.dtype
+        tensor.read = lambda box: torch.full(box_shape(box), val, dtype=dtype, device="cpu")
     else:
         _stored_box(tensor)
         local(tensor).fill_(val)
@@ -107,9 +113,6 @@ def mark_as_shard(tensor: Tensor, spec: ShardSpec, mesh: Mesh) -> None:
     setattr(tensor, _SHARD_OF, (spec, mesh))
 
 
-_trunc_normal_ = nn.init.trunc_normal_  # Transformers swaps the one in `torch.nn.init` while it initialises.
-
-
 def _random_(tensor: Tensor, sample: Sampler, generator: Generator) -> Tensor:
     if not tensor.is_floating_point():
         raise TypeError(f"Random values need a floating-point tensor, not {tensor.dtype}.")
@@ -128,10 +131,6 @@ def _random_box(box: Box, shape: torch.Size, dtype: torch.dtype, seed: int, samp
     values = torch.empty(box_shape(box), dtype=dtype, device="cpu")
     fill_box(values, box, shape, seed, sample)
     return values
-
-
-def _constant_box(box: Box, value: float, dtype: torch.dtype) -> Tensor:
-    return torch.full(box_shape(box), value, dtype=dtype, device="cpu")
 
 
 def _global_shape(tensor: Tensor) -> torch.Size:

@@ -1,4 +1,4 @@
-"""Tensors whose values have not been read or drawn yet, and can be had box by box."""
+"""Lazy tensors, whose values have not been read or drawn yet, and can be had shard by shard."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -36,14 +36,12 @@ class LazyTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, function_name(func)
-        if name in METADATA or name in _BOOKKEEPING:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs)
         if name == "is_contiguous":
             return True
-        if cls.postpone and (result := cls.postpone(func, args, kwargs)) is not None:
-            return result
-        map_tensors(realise, (args, kwargs))
+        if name not in METADATA and name not in _BOOKKEEPING:
+            if cls.postpone and (result := cls.postpone(func, args, kwargs)) is not None:
+                return result
+            map_tensors(realise, (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 

@@ -1,7 +1,8 @@
-"""Swapping a model's whole parameters for this rank's shards, one tensor at a time."""
+"""Materialising this rank's shards in place of a model's whole parameters, one tensor at a time."""
 
 import zlib
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,12 +22,10 @@ def start_from_rank_zero(model: nn.Module, mesh: Mesh) -> None:
         return
     tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     everyone = mesh.world.all_gather_object({name: (tuple(t.shape), _checksum(t)) for name, t in tensors.items()})
-    for other in everyone:
-        for name in sorted({*other, *everyone[0]}):
-            if name not in other or name not in everyone[0] or other[name][0] != everyone[0][name][0]:
-                raise ValueError(
-                    f"The ranks built different models: they disagree about {name}. Build the same on each."
-                )
+    shapes = [{(name, shape) for name, (shape, _) in each.items()} for each in everyone]
+    if disputed := set.union(*shapes) - set.intersection(*shapes):
+        name, _ = min(disputed)
+        raise ValueError(f"The ranks built different models: they disagree about {name}. Build the same on each.")
     for name, tensor in tensors.items():
         if any(other[name] != everyone[0][name] for other in everyone):
             values = realise(tensor).detach().to(mesh.device).contiguous()
@@ -86,10 +85,8 @@ def repoint(optimizer: torch.optim.Optimizer, names: Mapping[nn.Parameter, str],
         optimizer.state[parameters[name]] = shard_state(states[name], name, parameters[name], weights)
 
 
-def shard_state(
-    state: Mapping[str, object], name: str, parameter: Tensor, weights: ShardedWeights
-) -> dict[str, object]:
-    """The optimizer state of a whole parameter, shard like the parameter."""
+def shard_state(state: Mapping[str, Any], name: str, parameter: Tensor, weights: ShardedWeights) -> dict[str, Any]:
+    """The optimizer state of a whole parameter, sharded like the parameter."""
     sharded = dict(state)
     for key, value in state.items():
         if isinstance(value, Tensor) and value.ndim and value.shape == weights.specs[name].shape:

@@ -1,4 +1,4 @@
-"""A model's weights as they lie on the mesh."""
+"""A sharded model's state dict: each tensor's name, its shard spec, and the blocks that this rank holds."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext

@@ -1,4 +1,4 @@
-"""Random values that depend on a seed and a position, and not on who asks for which box."""
+"""Random initialisation that depends on a seed and a position, and not on how a tensor is sharded."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,7 +1,7 @@
 """An `Accelerator` that sees only the data-parallel ranks, so that loaders, counts and gathers come out right."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
@@ -52,9 +52,7 @@ class DataParallelAccelerator(Accelerator):
     def process_index(self) -> int:
         return self.weights.mesh.dp.rank
 
-    def prepare_model(
-        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
-    ) -> Any:
+    def prepare_model(self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False) -> Any:
         """Mixed precision and compiling only: the model is on its device, and the step reduces its gradients."""
         if model is not self.parallel.module:  # such as a teacher, which every rank holds whole
             return super().prepare_model(model, device_placement, evaluation_mode=True)
@@ -112,21 +110,15 @@ class DataParallelAccelerator(Accelerator):
         return super().get_state_dict(model, unwrap)
 
     def gather(self, tensor: Any) -> Any:
-        return recursively_apply(self._joined, tensor, error_on_other_type=True)
+        return recursively_apply(self._all_gather_rows, tensor, error_on_other_type=True)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        real = slice(self.real_rows)
         if not use_gather_object:
-            try:
-                return self.gather(
-                    recursively_apply(
-                        lambda t: torch.atleast_1d(t)[: self.real_rows], input_data, error_on_other_type=True
-                    )
-                )
-            except TypeError:
-                pass
-        return [
-            entry for part in self.weights.mesh.dp.all_gather_object(input_data[: self.real_rows]) for entry in part
-        ]
+            with suppress(TypeError):  # It holds more than tensors.
+                tensors = recursively_apply(lambda t: torch.atleast_1d(t)[real], input_data, error_on_other_type=True)
+                return self.gather(tensors)
+        return [entry for part in self.weights.mesh.dp.all_gather_object(input_data[real]) for entry in part]
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         def reduced(value: Tensor) -> Tensor:
@@ -160,7 +152,7 @@ class DataParallelAccelerator(Accelerator):
                 self.scaler.unscale_(optimizer.optimizer)
         return witness.grad
 
-    def _joined(self, tensor: Tensor) -> Tensor:
+    def _all_gather_rows(self, tensor: Tensor) -> Tensor:
         data, tensor = self.weights.mesh.dp, torch.atleast_1d(tensor.detach())
         lengths = data.all_gather_object(len(tensor))
         return all_gather(tensor, data, 0, lengths) if any(lengths) else tensor

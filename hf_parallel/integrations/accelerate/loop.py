@@ -1,6 +1,5 @@
 """A hand-written Accelerate loop: `plugin.prepare` returns a `Loop`, which runs the passes of each step."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import islice
@@ -22,7 +21,7 @@ from hf_parallel.engine.loss_weights import Reduction, watched_count
 from hf_parallel.engine.step import Engine
 from hf_parallel.integrations.accelerate.loop_accelerator import LoopAccelerator
 from hf_parallel.integrations.prepare import prepare_model
-from hf_parallel.modeling.introspection import without_adapters
+from hf_parallel.modeling.introspection import accepts_loss_kwargs
 from hf_parallel.utils.host_copy import to_host
 from hf_parallel.utils.rng import draw, mix
 
@@ -44,9 +43,7 @@ class Loop:
         self._accelerator: LoopAccelerator = accelerator
         accelerator.prepare_model(model)
 
-        parameters = inspect.signature(type(without_adapters(model)).forward).parameters.values()
-        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
-        self._takes_count = getattr(without_adapters(model), "accepts_loss_kwargs", takes_any)
+        self._takes_count = accepts_loss_kwargs(model)
         self._window: list[Any] = []  # the last that `windows` gave
         self._engines: dict[object, Engine] = {}
         self._seeds = _Seeds(parallel.mesh.world.broadcast_object(draw()))
@@ -68,7 +65,9 @@ class Loop:
         `loss_function` takes a batch, calls the model once, and returns a mean or a sum. By default it is the model's.
         """
         if isinstance(batches, Mapping) or not batches:
-            raise ValueError("backward takes a list of batches: one window, such as `loop.windows(loader)` gives.")
+            raise ValueError(
+                "backward takes a list of batches: those of one step, such as `loop.windows(loader)` gives."
+            )
         model, accelerator = self._model, self._accelerator
         batches = self._agreed(batches, self._window)
         count = self._count(batches)
@@ -116,13 +115,10 @@ class Loop:
 
     def _engine(self, loss_function: LossFunction | None) -> Engine:
         """Each loss has its own, which learns how it reduces. A lambda that is made anew for each step is one loss."""
-        key = getattr(loss_function, "__code__", None) or getattr(loss_function, "func", loss_function)
+        model, key = self._model, getattr(loss_function, "__code__", getattr(loss_function, "func", loss_function))
         if key not in self._engines:
-            self._engines[key] = Engine(
-                self._model,
-                custom_loss=loss_function is not None or self._model.has_own_loss,
-                full_precision=self._accelerator.is_full_precision,
-            )
+            custom = loss_function is not None or model.has_own_loss
+            self._engines[key] = Engine(model, custom_loss=custom, full_precision=self._accelerator.is_full_precision)
         return self._engines[key]
 
 
@@ -144,23 +140,15 @@ class _Seeds:
 
 
 def _check(accelerator: Accelerator) -> None:
-    refused = {
-        "sees one process, though several were launched": (
-            accelerator.state.num_processes != launch.world_size(),
-            "Make the plugin before it.",
-        ),
-        "is set up for FSDP, DeepSpeed, Megatron or a parallelism_config": (
-            accelerator.parallelism_config is not None
-            or accelerator.distributed_type
-            in (DistributedType.FSDP, DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM),
-            "Remove that, and give its sizes to the plugin, as in ParallelPlugin(tp_size=2, dp_shard_size=2).",
-        ),
-        "has split_batches": (accelerator.split_batches, "Remove it, and give the batch size of one replica."),
-        "has prepared something already": (
-            accelerator._models or accelerator._optimizers or accelerator._dataloaders,
-            "Call plugin.prepare first, and once for each Accelerator.",
-        ),
-    }
-    for fault, (is_so, remedy) in refused.items():
-        if is_so:
-            raise ValueError(f"This Accelerator {fault}. {remedy}")
+    backends = (DistributedType.FSDP, DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM)
+    if accelerator.state.num_processes != launch.world_size():
+        raise ValueError("This Accelerator sees one process, though several were launched. Make the plugin before it.")
+    if accelerator.parallelism_config is not None or accelerator.distributed_type in backends:
+        raise ValueError(
+            "This Accelerator is set up for FSDP, DeepSpeed, Megatron or a parallelism_config. "
+            "Remove that, and give its sizes to the plugin, as in ParallelPlugin(tp_size=2, dp_shard_size=2)."
+        )
+    if accelerator.split_batches:
+        raise ValueError("This Accelerator has split_batches. Remove it, and give the batch size of one replica.")
+    if accelerator._models or accelerator._optimizers or accelerator._dataloaders:
+        raise ValueError("This Accelerator has prepared something already. Call plugin.prepare first, and only once.")

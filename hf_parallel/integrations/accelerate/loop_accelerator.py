@@ -1,4 +1,4 @@
-"""The `Accelerator` of a hand-written loop, whose other calls the Trainer never makes."""
+"""The `Accelerator` of a hand-written loop: its loaders, schedulers, `save_state` and `load_state`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,9 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from hf_parallel.checkpoint import atomic, hf_import, sharded_state
+from hf_parallel.checkpoint.rng_state import RANDOM_STATE_NAME, load_random_state, random_state
 from hf_parallel.engine.dataloader import samples_if_short
-from hf_parallel.integrations.accelerate import save_state
 from hf_parallel.integrations.accelerate.accelerator import DataParallelAccelerator
+
+_OBJECTS_NAME = "loop_state.pt"
 
 
 class LoopAccelerator(DataParallelAccelerator):
@@ -28,7 +31,9 @@ class LoopAccelerator(DataParallelAccelerator):
         raise ValueError("Under a parallel plugin, `loop.backward(batches)` runs the forward and backward passes.")
 
     def accumulate(self, *models: Any) -> Any:
-        raise ValueError("Under a parallel plugin, give all batches of a window to `loop.backward` at once.")
+        raise ValueError(
+            "Under a parallel plugin, give the batches of all accumulation steps to `loop.backward` at once."
+        )
 
     def save_model(self, model: Any, save_directory: str | Path, **options: Any) -> None:
         """Like `save_pretrained`, which every rank would run on its own where weights are whole."""
@@ -39,11 +44,49 @@ class LoopAccelerator(DataParallelAccelerator):
                 model.save_pretrained(save_directory, **options)
 
     def save_state(self, output_dir: str | Path) -> Path:
-        save_state.save_state(self, Path(output_dir))
-        return Path(output_dir)
+        """In the Trainer's checkpoint format. The folder appears whole or not at all."""
+        folder, optimizer, mesh = Path(output_dir), self._only_optimizer(), self.weights.mesh
+        with mesh.all_ranks_call("save_state"):
+            mesh.world.on_first_rank(_check_replaceable, folder)
+        states = {
+            RANDOM_STATE_NAME: mesh.dp.all_gather_object(random_state()),
+            _OBJECTS_NAME: [each.state_dict() for each in self._stateful_objects()],
+        }
+        with atomic.saving(folder, mesh.world) as staged:
+            sharded_state.save_state(self.weights, optimizer, staged)
+            for name, state in states.items():
+                mesh.world.on_first_rank(sharded_state.write_plain, state, staged / name)
+            mesh.world.on_first_rank(sharded_state.write_manifest, self.weights, staged)
+        return folder
 
     def load_state(self, input_dir: str | Path) -> None:
-        save_state.load_state(self, Path(input_dir))
+        folder, optimizer, mesh = Path(input_dir), self._only_optimizer(), self.weights.mesh
+        with mesh.all_ranks_call("load_state"):
+            mesh.world.on_first_rank(atomic.recover, folder.parent)
+        with mesh.world.failing_together():
+            saved = sharded_state.Checkpoint(folder, self.weights)
+            if len(states := sharded_state.read_plain(folder / _OBJECTS_NAME)) != len(self._stateful_objects()):
+                raise ValueError(f"{folder} was saved with other schedulers, scalers or registered objects than these.")
+        with mesh.world.failing_together():
+            saved.load_optimizer(optimizer)
+            saved.load_weights()
+            hf_import.load_frozen_weights(self.weights, folder)
+        for each, state in zip(self._stateful_objects(), states, strict=True):
+            each.load_state_dict(state)
+        load_random_state(folder, self.process_index)
+
+    def _only_optimizer(self) -> Any:
+        if len(self._optimizers) != 1:
+            raise ValueError(f"A state has one prepared optimizer, and this loop has {len(self._optimizers)}.")
+        return self._optimizers[0].optimizer
+
+    def _stateful_objects(self) -> list[Any]:
+        return [*self._schedulers, *filter(None, [self.scaler]), *self._custom_objects]
+
+
+def _check_replaceable(folder: Path) -> None:
+    if folder.exists() and not sharded_state.is_checkpoint(folder) and any(folder.iterdir()):
+        raise ValueError(f"{folder} holds other files, which saving would remove. Give a folder of its own.")
 
 
 class _WatchedLoader:

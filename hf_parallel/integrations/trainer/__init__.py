@@ -1,1 +1,1 @@
-"""The only code that touches the internals of the Trainer."""
+"""The overrides of `transformers.Trainer`'s methods, one file for each concern."""

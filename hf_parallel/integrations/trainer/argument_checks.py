@@ -1,7 +1,8 @@
-"""The training arguments that do not simply work with a plugin. A test holds every field to one of three kinds."""
+"""The `TrainingArguments` that a plugin refuses or ignores. A test holds every field to one of three kinds."""
 
 import logging
 import os
+from collections.abc import Iterator
 
 import transformers
 
@@ -15,56 +16,49 @@ _WHOLE_MATRIX_OPTIMIZERS = ("adafactor", "galore", "apollo", "muon", "stable_ada
 
 
 def check(args: transformers.TrainingArguments, config: ParallelConfig) -> None:
-    def is_set(variable: str) -> bool:
-        return os.environ.get(variable, "").lower() == "true"
+    for option, remedy in _refused(args, config):
+        raise ValueError(f"{option} cannot be used together with a parallel plugin. {remedy}")
 
-    data_ranks = ParallelDims.of(config, launch.world_size()).size("dp")
-    refused = {
-        "parallelism_config": (
-            args.parallelism_config is not None or is_set("ACCELERATE_USE_PARALLELISM_CONFIG"),
-            "Remove it, and give its sizes to the plugin, as in ParallelPlugin(tp_size=2, dp_shard_size=2).",
-        ),
-        "fsdp": (args.fsdp or is_set("ACCELERATE_USE_FSDP"), "Remove it, and write dp_shard_size=N in the plugin."),
-        "deepspeed": (args.deepspeed_plugin is not None, "Remove it; for ZeRO, write dp_shard_size=N in the plugin."),
-        "auto_find_batch_size": (
-            args.auto_find_batch_size,
-            "Ranks would choose different sizes. Set per_device_train_batch_size, or num_microbatches.",
-        ),
-        "use_liger_kernel": (
-            args.use_liger_kernel,
-            "Remove it: the plugin computes the head and loss in chunks itself.",
-        ),
-        "split_batches": (args.accelerator_config.split_batches, "Remove it, and give the batch size of one replica."),
-        "dataloader_in_order=False": (not args.dataloader_in_order, "Ranks would read different orders. Remove it."),
-        f"optim={args.optim.value!r}": (
-            args.optim.value.endswith(("lomo", "layerwise")),
-            "It updates weights during the backward pass, before gradients are reduced. Use another, such as AdamW.",
-        ),
-        "debug='underflow_overflow' under pp_size or dp_shard_size": (
-            "underflow_overflow" in args.debug and (config.pp_size > 1 or config.uses_fsdp),
-            "It would look at weights that lie on other ranks. Use tp_size, cp_size or dp_replicate_size.",
-        ),
-        "neftune_noise_alpha under cp_size": (
-            args.neftune_noise_alpha is not None and config.cp_size > 1,
-            "Its noise depends on the length of the sequence. Use tp_size or pp_size.",
-        ),
-        "use_cache under cp_size": (args.use_cache and config.cp_size > 1, "Remove it: a rank has only some keys."),
-        "bf16_full_eval or fp16_full_eval under pp_size or dp_shard_size": (
-            (args.bf16_full_eval or args.fp16_full_eval) and (config.pp_size > 1 or config.uses_fsdp),
-            "They convert weights that are sharded already. Use bf16 or fp16, or load the model with dtype=.",
-        ),
-        "batch_eval_metrics with inputs in include_for_metrics": (
-            args.batch_eval_metrics and "inputs" in args.include_for_metrics and data_ranks > 1,
-            "It would pair one data rank's inputs with the predictions of all. Remove one of the two.",
-        ),
-        f"optim={args.optim.value!r} under tp_size or dp_shard_size": (
-            config.shards_matrices and args.optim.value.startswith(_WHOLE_MATRIX_OPTIMIZERS),
-            "It looks at whole matrices. Use AdamW or SGD; or pp_size, cp_size and dp_replicate_size.",
-        ),
-    }
-    for option, (is_used, remedy) in refused.items():
-        if is_used:
-            raise ValueError(f"{option} cannot be used together with a parallel plugin. {remedy}")
+
+def _refused(args: transformers.TrainingArguments, config: ParallelConfig) -> Iterator[tuple[str, str]]:
+    """Each option that is in use and cannot be, with its remedy."""
+    optim, data_ranks = args.optim.value, ParallelDims.of(config, launch.world_size()).size("dp")
+    if args.parallelism_config is not None or _is_set("ACCELERATE_USE_PARALLELISM_CONFIG"):
+        yield "parallelism_config", "Give its sizes to the plugin, as in ParallelPlugin(tp_size=2, dp_shard_size=2)."
+    if args.fsdp or _is_set("ACCELERATE_USE_FSDP"):
+        yield "fsdp", "Remove it, and write dp_shard_size=N in the plugin."
+    if args.deepspeed_plugin is not None:
+        yield "deepspeed", "Remove it; for ZeRO, write dp_shard_size=N in the plugin."
+    if args.auto_find_batch_size:
+        yield "auto_find_batch_size", "Ranks would choose different sizes. Set the batch size, or num_microbatches."
+    if args.use_liger_kernel:
+        yield "use_liger_kernel", "Remove it: the plugin computes the head and loss in chunks itself."
+    if args.accelerator_config.split_batches:
+        yield "split_batches", "Remove it, and give the batch size of one replica."
+    if not args.dataloader_in_order:
+        yield "dataloader_in_order=False", "Ranks would read different orders. Remove it."
+    if optim.endswith(("lomo", "layerwise")):
+        yield f"optim={optim!r}", "It updates weights before gradients are all-reduced. Use another, such as AdamW."
+    if config.cp_size > 1 and args.neftune_noise_alpha is not None:
+        yield "neftune_noise_alpha under cp_size", "Its noise depends on the sequence length. Use tp_size or pp_size."
+    if config.cp_size > 1 and args.use_cache:
+        yield "use_cache under cp_size", "Remove it: a rank has only some keys."
+    if (config.pp_size > 1 or config.uses_fsdp) and "underflow_overflow" in args.debug:
+        option = "debug='underflow_overflow' under pp_size or dp_shard_size"
+        yield option, "It would look at weights that lie on other ranks. Use tp_size, cp_size or dp_replicate_size."
+    if (config.pp_size > 1 or config.uses_fsdp) and (args.bf16_full_eval or args.fp16_full_eval):
+        option = "bf16_full_eval or fp16_full_eval under pp_size or dp_shard_size"
+        yield option, "They convert weights that are sharded already. Use bf16 or fp16, or load the model with dtype=."
+    if data_ranks > 1 and args.batch_eval_metrics and "inputs" in args.include_for_metrics:
+        option = "batch_eval_metrics with inputs in include_for_metrics"
+        yield option, "It would pair one data rank's inputs with the predictions of all. Remove one of the two."
+    if config.shards_matrices and optim.startswith(_WHOLE_MATRIX_OPTIMIZERS):
+        option = f"optim={optim!r} under tp_size or dp_shard_size"
+        yield option, "It looks at whole matrices. Use AdamW or SGD; or pp_size, cp_size and dp_replicate_size."
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() == "true"
 
 
 def warn_of_unused(args: transformers.TrainingArguments) -> None:

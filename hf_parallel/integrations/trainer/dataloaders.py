@@ -1,11 +1,13 @@
 """The Trainer's data: loaders for a data-parallel rank, and counts that take a shared batch once."""
 
+import inspect
 from collections.abc import Iterator
 from copy import copy
+from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
+import transformers
 from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler
 
@@ -15,19 +17,10 @@ from hf_parallel.utils.patching import temporarily
 
 
 @override
-def _get_dataloader(
-    trainer: Any,
-    stock: Stock,
-    dataset: Any,
-    description: str,
-    batch_size: int,
-    sampler_fn: Any = None,
-    is_training: bool = False,
-    **kwargs: Any,
-) -> DataLoader[Any]:
-    arguments = dataset, description, batch_size, sampler_fn, is_training
-    if not is_training:
-        return stock(*arguments, **kwargs)
+def _get_dataloader(trainer: Any, stock: Stock, *args: Any, **kwargs: Any) -> DataLoader[Any]:
+    given = inspect.signature(transformers.Trainer._get_dataloader).bind(trainer, *args, **kwargs).arguments
+    if not given.get("is_training"):
+        return stock(*args, **kwargs)
     is_altered = is_overridden(trainer, "training_step") or trainer.label_smoother or has_custom_loss(trainer)
     stock_loss = trainer.model_accepts_loss_kwargs and not is_altered
     collator = trainer._parallel.splitting_collator(trainer.data_collator, stock_loss=stock_loss)
@@ -35,7 +28,7 @@ def _get_dataloader(
         temporarily(trainer, "data_collator", collator),
         temporarily(trainer.accelerator, "batches_per_step", trainer.args.gradient_accumulation_steps),
     ):
-        return stock(*arguments, **kwargs)
+        return stock(*args, **kwargs)
 
 
 @override
@@ -60,10 +53,8 @@ def set_initial_training_values(trainer: Any, stock: Stock, args: Any, dataloade
 
 
 @override
-def get_batch_samples(
-    trainer: Any, stock: Stock, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
-) -> Any:
-    batches = [batch for _, batch in zip(range(num_batches), epoch_iterator, strict=False)]
+def get_batch_samples(trainer: Any, stock: Stock, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
+    batches = list(islice(epoch_iterator, num_batches))
     notes, batches = trainer._parallel_notes, agree_on_batches(batches, trainer._parallel.mesh)
     # Copies, as a subclass may take entries out of a batch.
     notes.loaded, notes.place, notes.collected, notes.step_was_run = list(map(copy, batches)), 0, [], False
@@ -71,9 +62,7 @@ def get_batch_samples(
 
 
 @override
-def _get_num_items_in_batch(
-    trainer: Any, stock: Stock, batch_samples: list[Any], device: torch.device
-) -> Tensor | int | None:
+def _get_num_items_in_batch(trainer: Any, stock: Stock, batch_samples: list[Any], device: torch.device) -> Any:
     if predicting := trainer._parallel_notes.predicting:
         return predicting[0]
     with temporarily(trainer.args, "average_tokens_across_devices", True):
@@ -107,7 +96,7 @@ def check_loader(trainer: Any, loader: object) -> None:
 
 
 def _for_global_batch(trainer: Any, sampler: Any) -> Any:
-    """Every rank lists all batches, which are then distributed."""
+    """Every rank lists all batches, and its loader then takes its own."""
     args, ranks = trainer.args, trainer._parallel.mesh.dp.size
     if isinstance(sampler, LengthGroupedSampler):
         sampler.batch_size *= ranks

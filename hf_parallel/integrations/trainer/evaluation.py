@@ -20,9 +20,7 @@ from hf_parallel.utils.patching import temporarily
 
 
 @override
-def evaluation_loop(
-    trainer: Any, stock: Stock, dataloader: DataLoader[Any], *args: Any, **kwargs: Any
-) -> EvalLoopOutput:
+def evaluation_loop(trainer: Any, stock: Stock, dataloader: DataLoader, *args: Any, **kwargs: Any) -> EvalLoopOutput:
     check_loader(trainer, dataloader)
     notes, accelerator = trainer._parallel_notes, trainer.accelerator
     notes.evaluated_rows = 0
@@ -54,7 +52,8 @@ def _predict(
     prediction_loss_only: bool,
     ignore_keys: Any = None,
     **kwargs: Any,
-) -> tuple[Tensor | None, Any, Any]:
+) -> tuple[Any, ...]:
+    """`prediction_step`, in micro-batches: the loss, the logits and the labels."""
     notes, device = trainer._parallel_notes, trainer.args.device
     (batch,) = agree_on_batches([marked_like(inputs, trainer._prepare_inputs(inputs))], trainer._parallel.mesh)
     count = trainer._get_num_items_in_batch([batch], device)
@@ -67,10 +66,7 @@ def _predict(
     loss, outputs = engine_of(trainer).evaluate(batch, predict, in_lockstep=is_own_step and not prediction_loss_only)
     notes.evaluated_rows += rows_of(counted(batch))
     trainer.accelerator.real_rows = samples_if_short(batch, trainer.callback_handler.eval_dataloader)
-    logits, labels = (
-        None if parts[0] is None else reduce(nested_concat, parts) for parts in zip(*outputs, strict=True)
-    )
-    return loss, logits, labels
+    return loss, *(None if parts[0] is None else reduce(nested_concat, parts) for parts in zip(*outputs, strict=True))
 
 
 class _Loss(Tensor):

@@ -7,9 +7,10 @@ import argparse
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from functools import wraps
+from functools import cache, wraps
 from importlib import import_module
 from typing import Any
+from unittest import mock
 
 import transformers
 
@@ -20,7 +21,7 @@ from hf_parallel.integrations.trainer.plugin_selection import checked, defaults,
 from hf_parallel.plugin import ParallelPlugin
 
 _FIELD = "parallel_config"
-_undo: ExitStack | None = None
+_patches = ExitStack()
 
 
 def install(plugin: ParallelPlugin | None = None) -> None:
@@ -29,34 +30,29 @@ def install(plugin: ParallelPlugin | None = None) -> None:
     `HfArgumentParser` then takes `--parallel_config`, also in a file. A Trainer that gets no plugin from anywhere
     stays as it was. Calling this again only changes the default.
     """
-    global _undo
     defaults.installed = checked(plugin, "install")
     if plugin is None:
         from_variable()  # A mistake in it shows now, and CPU ranks are joined before the script looks at them.
-    if _undo is None:
-        _undo = ExitStack()
-        _patch_trainers()
-        _patch_parser(transformers.HfArgumentParser)
-        with suppress(ImportError):  # TRL has its own copy, and its scripts pass over unknown options in silence.
-            _patch_parser(import_module("trl.scripts._hf_argparser").HfArgumentParser)
+    _patch_once()
+
+
+@cache
+def _patch_once() -> None:
+    _patch_trainers()
+    _patch_parser(transformers.HfArgumentParser)
+    with suppress(ImportError):  # TRL has its own copy, and its scripts pass over unknown options in silence.
+        _patch_parser(import_module("trl.scripts._hf_argparser").HfArgumentParser)
 
 
 def uninstall() -> None:
     """For tests, which share processes."""
-    global _undo
-    if _undo is not None:
-        _undo.close()
-    _undo = None
+    _patches.close()
+    _patch_once.cache_clear()
     vars(defaults).update(vars(type(defaults)()))
 
 
 def _patch(owner: type, name: str, value: Any) -> None:
-    assert _undo is not None
-    if name in vars(owner):
-        _undo.callback(setattr, owner, name, vars(owner)[name])
-    else:
-        _undo.callback(delattr, owner, name)
-    setattr(owner, name, value)
+    _patches.enter_context(mock.patch.object(owner, name, value))
 
 
 def _patch_trainers() -> None:

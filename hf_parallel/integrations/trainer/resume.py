@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from hf_parallel.checkpoint import atomic, hf_import
@@ -18,16 +17,12 @@ from hf_parallel.weights.sharded import ShardedWeights
 @override
 def train(trainer: Any, stock: Stock, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
     if resume_from_checkpoint:
-        with trainer._parallel.mesh.world.failing_together():
-            if trainer._parallel.mesh.world.rank == 0:
-                atomic.recover(Path(trainer.args.output_dir))
+        trainer._parallel.mesh.world.on_first_rank(atomic.recover, Path(trainer.args.output_dir))
     return stock(resume_from_checkpoint, *args, **kwargs)
 
 
 @always_override
-def _load_from_checkpoint(
-    trainer: Any, stock: Stock, resume_from_checkpoint: str, model: nn.Module | None = None
-) -> None:
+def _load_from_checkpoint(trainer: Any, stock: Stock, resume_from_checkpoint: str, model: Any = None) -> None:
     folder = Path(resume_from_checkpoint)
     if _is_stock(trainer, folder):
         return stock(resume_from_checkpoint, model)

@@ -1,6 +1,5 @@
-"""`save_model`, and checkpoints that appear whole or not at all."""
+"""The Trainer's `save_model` and checkpoints, and their rotation."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -45,33 +44,21 @@ def _save(trainer: Any, stock: Stock, output_dir: str | None = None, state_dict:
 @override
 def _save_checkpoint(trainer: Any, stock: Stock, model: nn.Module, trial: Any) -> None:
     """The stock method writes into a staging folder, which then gets its name in one step."""
-    world, run = trainer._parallel.mesh.world, Path(trainer._get_output_dir(trial))
-    name, staging = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}", run / atomic.STAGING
-    best = trainer.state.best_model_checkpoint
-    with world.failing_together():
-        if world.rank == 0:
-            shutil.rmtree(staging, ignore_errors=True)
-    try:
-        with (
-            temporarily(trainer, "_get_output_dir", lambda trial: str(staging)),
-            temporarily(trainer.args, "push_to_hub", False),
-        ):
-            stock(model, trial)
-        trainer.state.best_model_checkpoint = (
-            str(run / name) if trainer.state.best_global_step == trainer.state.global_step else best
-        )
-        with world.failing_together():
-            if world.rank == 0:
-                trainer.state.save_to_json(str(staging / name / TRAINER_STATE_NAME))
-                batch = trainer.get_total_train_batch_size(trainer.args)
-                sharded_state.write_manifest(trainer._parallel.weights, staging / name, global_batch_size=batch)
-                atomic.move_folder(staging / name, run / name)
-                _remove_old_checkpoints(trainer, run, run / name)
-    finally:
-        if world.rank == 0:
-            shutil.rmtree(staging, ignore_errors=True)
+    weights, world, state = trainer._parallel.weights, trainer._parallel.mesh.world, trainer.state
+    folder = Path(trainer._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+    best, batch = state.best_model_checkpoint, trainer.get_total_train_batch_size(trainer.args)
+    with (
+        atomic.saving(folder, world) as staged,
+        temporarily(trainer, "_get_output_dir", lambda trial: str(staged.parent)),
+        temporarily(trainer.args, "push_to_hub", False),
+    ):
+        stock(model, trial)
+        state.best_model_checkpoint = str(folder) if state.best_global_step == state.global_step else best
+        world.on_first_rank(state.save_to_json, str(staged / TRAINER_STATE_NAME))
+        world.on_first_rank(lambda: sharded_state.write_manifest(weights, staged, global_batch_size=batch))
+    world.on_first_rank(_remove_old_checkpoints, trainer, folder.parent, folder)
     if trainer.args.push_to_hub:
-        trainer._push_from_checkpoint(str(run / name))
+        trainer._push_from_checkpoint(str(folder))
 
 
 @override
@@ -93,9 +80,7 @@ def _save_rng_state(trainer: Any, stock: Stock, output_dir: str) -> None:
 
 
 def _write(trainer: Any, folder: str, name: str, value: object) -> None:
-    with trainer._parallel.mesh.world.failing_together():
-        if trainer._parallel.mesh.world.rank == 0:
-            sharded_state.write_plain(value, Path(folder, name))
+    trainer._parallel.mesh.world.on_first_rank(sharded_state.write_plain, value, Path(folder, name))
 
 
 def _remove_old_checkpoints(trainer: Any, run: Path, newest: Path) -> None:

@@ -72,9 +72,8 @@ def _transform(trainer: Any, model: nn.Module) -> None:
     try:
         _prepare(trainer, model)
     except ValueError as refusal:
-        raise ValueError(
-            f"`auto` chose {spec_of(trainer.parallel_plugin)}; give a layout yourself. {refusal}"
-        ) from None
+        chosen = spec_of(trainer.parallel_plugin)
+        raise ValueError(f"`auto` chose {chosen}; give a layout yourself. {refusal}") from None
 
 
 def _prepare(trainer: Any, model: nn.Module) -> None:

@@ -7,14 +7,7 @@ import transformers
 from hf_parallel.integrations.overrides import OVERRIDES, method_of_subclass
 
 # Importing these fills `OVERRIDES`.
-from hf_parallel.integrations.trainer import (
-    dataloaders,  # noqa: F401
-    evaluation,  # noqa: F401
-    resume,  # noqa: F401
-    save,  # noqa: F401
-    setup,  # noqa: F401
-    training_step,  # noqa: F401
-)
+from hf_parallel.integrations.trainer import dataloaders, evaluation, resume, save, setup, training_step  # noqa: F401
 from hf_parallel.plugin import ParallelPlugin
 
 

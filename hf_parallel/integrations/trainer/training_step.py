@@ -1,4 +1,4 @@
-"""The Trainer's training step, run by a `Engine`."""
+"""The Trainer's `training_step` and gradient clipping, handed to the `Engine`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

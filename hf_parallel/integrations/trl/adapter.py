@@ -1,6 +1,6 @@
 """What a trainer needs beyond the stock one. TRL's are known by name, as TRL need not be installed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.plugin import ParallelPlugin
 from hf_parallel.utils.patching import temporarily
 
-Refusals = dict[str, tuple[object, str]]  # for each option: whether it is in use, and the remedy
+Refusals = Iterator[tuple[str, str]]  # each option that is in use and cannot be, with its remedy
 _RECORDS = ("_metrics", "_total_train_tokens")  # what `compute_loss` keeps for the log
 
 
@@ -24,18 +24,13 @@ class TrainerAdapter:
     reduction: ClassVar[Reduction | None] = None  # of its loss, if that is known
 
     def refusals(self, layout: ParallelConfig) -> Refusals:
-        return {
-            "activation_offloading": (
-                self.trainer.args.activation_offloading,
-                "It expects one pass at a time. Remove it.",
-            )
-        }
+        if self.trainer.args.activation_offloading:
+            yield "activation_offloading", "It expects one pass at a time. Remove it."
 
     def check(self, layout: ParallelConfig) -> None:
-        for option, (is_used, remedy) in self.refusals(layout).items() if self.classes else ():
-            if is_used:
-                name = self.classes[0].__name__
-                raise ValueError(f"Under a parallel plugin, {name} cannot be used with {option}. {remedy}")
+        for option, remedy in self.refusals(layout) if self.classes else ():
+            name = self.classes[0].__name__
+            raise ValueError(f"Under a parallel plugin, {name} cannot be used with {option}. {remedy}")
 
     def adapt(self, plugin: ParallelPlugin, model: Any) -> ParallelPlugin:
         """The head stays whole, since TRL multiplies by its weight itself."""

@@ -9,6 +9,7 @@ from hf_parallel.integrations.overrides import is_overridden
 from hf_parallel.integrations.trl.adapter import Refusals, TrainerAdapter
 from hf_parallel.plugin import ParallelPlugin
 
+_NO_PIPELINE = "Use tp_size, cp_size or dp_shard_size."
 # The others sort the pairs of a batch, or take a mean over its tokens.
 _DPO_MEANS_OVER_PAIRS = {
     *("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard"),
@@ -18,13 +19,10 @@ _DPO_MEANS_OVER_PAIRS = {
 
 class SFT(TrainerAdapter):
     def refusals(self, layout: ParallelConfig) -> Refusals:
+        yield from super().refusals(layout)
         has_function = self.trainer._parallel_notes.given.get("compute_loss_func") is not None
-        return super().refusals(layout) | {
-            "label smoothing or compute_loss_func under pp_size": (
-                layout.pp_size > 1 and (self.trainer.args.label_smoothing_factor or has_function),
-                "It then runs the model twice. Use tp_size, cp_size or dp_shard_size.",
-            ),
-        }
+        if layout.pp_size > 1 and (self.trainer.args.label_smoothing_factor or has_function):
+            yield "label smoothing or compute_loss_func under pp_size", f"It then runs the model twice. {_NO_PIPELINE}"
 
 
 class Reward(TrainerAdapter):
@@ -33,15 +31,12 @@ class Reward(TrainerAdapter):
     reduction = Reduction("rows")
 
     def refusals(self, layout: ParallelConfig) -> Refusals:
+        yield from super().refusals(layout)
         losses = (name for name in ("compute_loss", "_compute_loss") if hasattr(self.classes[0], name))
-        own_loss = any(is_overridden(self.trainer, name, but_for=self.classes[:1]) for name in losses)
-        return super().refusals(layout) | {
-            "a loss of a subclass's own": (own_loss, "It is not known to be a mean over pairs."),
-            "num_microbatches above 1": (
-                (layout.num_microbatches or 1) > 1,
-                "Splitting a batch would part its pairs. Use gradient_accumulation_steps.",
-            ),
-        }
+        if any(is_overridden(self.trainer, name, but_for=self.classes[:1]) for name in losses):
+            yield "a loss of a subclass's own", "It is not known to be a mean over pairs."
+        if (layout.num_microbatches or 1) > 1:
+            yield "num_microbatches above 1", "Splitting a batch would part its pairs. Use gradient_accumulation_steps."
 
     def adapt(self, plugin: ParallelPlugin, model: Any) -> ParallelPlugin:
         return replace(super().adapt(plugin, model), num_microbatches=1)
@@ -49,16 +44,15 @@ class Reward(TrainerAdapter):
 
 class DPO(Reward):
     def refusals(self, layout: ParallelConfig) -> Refusals:
-        args, others = self.trainer.args, sorted({*self.trainer.args.loss_type} - _DPO_MEANS_OVER_PAIRS)
-        return super().refusals(layout) | {
-            "precompute_ref_log_probs": (args.precompute_ref_log_probs, "Remove it."),
-            "sync_ref_model": (args.sync_ref_model, "It would copy a rank's shards. Remove it."),
-            f"loss_type {others}": (others, "It is not a mean over pairs. Use another, such as 'sigmoid'."),
-            "adapters under pp_size": (
-                layout.pp_size > 1 and hasattr(self.trainer.model, "peft_config"),
-                "The model runs twice, once as its own reference. Use tp_size, cp_size or dp_shard_size.",
-            ),
-        }
+        yield from super().refusals(layout)
+        if self.trainer.args.precompute_ref_log_probs:
+            yield "precompute_ref_log_probs", "Remove it."
+        if self.trainer.args.sync_ref_model:
+            yield "sync_ref_model", "It would copy a rank's shards. Remove it."
+        if others := sorted({*self.trainer.args.loss_type} - _DPO_MEANS_OVER_PAIRS):
+            yield f"loss_type {others}", "It is not a mean over pairs. Use another, such as 'sigmoid'."
+        if layout.pp_size > 1 and hasattr(self.trainer.model, "peft_config"):
+            yield "adapters under pp_size", f"The model runs twice, once as its own reference. {_NO_PIPELINE}"
 
 
 _ADAPTERS = {"SFTTrainer": SFT, "DPOTrainer": DPO, "RewardTrainer": Reward}

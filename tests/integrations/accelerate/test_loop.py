@@ -113,7 +113,7 @@ def _batch():
     ("misuse", "message"),
     [
         (lambda loop, accelerator, model: accelerator.backward(model(**_batch()).loss), "loop.backward"),
-        (lambda loop, accelerator, model: accelerator.accumulate(model), "all batches of a window"),
+        (lambda loop, accelerator, model: accelerator.accumulate(model), "all accumulation steps"),
         (lambda loop, accelerator, model: loop.backward(_batch()), "a list of batches"),
         (lambda loop, accelerator, model: next(loop.windows(DataLoader(TRAIN))), "accelerator.prepare"),
         (lambda loop, accelerator, model: accelerator.get_state_dict(model), "only shards"),
