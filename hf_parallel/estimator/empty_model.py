@@ -12,7 +12,14 @@ from hf_parallel.modeling.introspection import parameter_slots
 from hf_parallel.weights.lazy_tensor import LazyTensor
 
 # Some types have several heads. The first here is the one that they are pretrained with.
-_TASKS = ("Seq2SeqLM", "SpeechSeq2Seq", "MaskedLM", "CausalLM", "ImageTextToText", "ImageClassification")
+_TASKS = {
+    "AutoModelForSeq2SeqLM": transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    "AutoModelForSpeechSeq2Seq": transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
+    "AutoModelForMaskedLM": transformers.MODEL_FOR_MASKED_LM_MAPPING,
+    "AutoModelForCausalLM": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+    "AutoModelForImageTextToText": transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    "AutoModelForImageClassification": transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING,
+}
 
 
 def empty_model(config: Any, dtype: torch.dtype, *, lora_rank: int | None = None, trusted: bool = False) -> Any:
@@ -36,16 +43,14 @@ def empty_model(config: Any, dtype: torch.dtype, *, lora_rank: int | None = None
 
 
 def _class_of(config: Any, trusted: bool) -> Any:
-    names = [*(f"AutoModelFor{task}" for task in _TASKS), "AutoModel"]
     own_code = {name: path for name, path in getattr(config, "auto_map", {}).items() if name.startswith("AutoModel")}
     named = [name for name, path in own_code.items() if str(path).rpartition(".")[2] in (config.architectures or ())]
-    if trusted and (own := [*named, *(name for name in names if name in own_code)]):
+    if trusted and (own := [*named, *(name for name in (*_TASKS, "AutoModel") if name in own_code)]):
         return getattr(transformers, own[0])
     for name in config.architectures or ():
         if isinstance(config, getattr(getattr(transformers, name, None), "config_class", None) or ()):
             return getattr(transformers, name)
-    kinds = (getattr(transformers, name) for name in names)
-    return next((kind for kind in kinds if type(config) in kind._model_mapping), transformers.AutoModel)
+    return getattr(transformers, next((name for name in _TASKS if type(config) in _TASKS[name]), "AutoModel"))
 
 
 def _with_lora(model: Any, rank: int) -> Any:

@@ -119,5 +119,5 @@ def _neighbours(setting: Setting, number: int) -> int:
 @cache
 def _chunk(head: HeadSize, tokens: int, on_cpu: bool) -> int:
     nothing = torch.empty(0, device="cpu" if on_cpu else "meta")
-    first = next(Logits(nothing, nothing, None, head.dtype, Axis(), [range(head.rows)])._chunks(max(tokens, 1)))
+    first = next(Logits(nothing, nothing, None, head.dtype, Axis(), [range(head.rows)]).chunks(max(tokens, 1)))
     return min(first.stop, tokens)

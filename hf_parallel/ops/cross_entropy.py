@@ -68,7 +68,7 @@ class Logits:
         with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
             weight = self.weight.to(self.dtype)
             loss = hidden.new_zeros((), dtype=torch.float32)
-            for chunk in self._chunks(len(targets)):
+            for chunk in self.chunks(len(targets)):
                 inputs = hidden[chunk].to(self.dtype)
                 chunk_loss, grad_logits = self._chunk_loss(inputs, weight, targets[chunk], with_gradient)
                 loss += chunk_loss
@@ -106,7 +106,7 @@ class Logits:
         """Tokens are cheaper to pad than their logits. But shards must agree, and may lie on unlike processors."""
         return spare_tokens(tokens, self.weight) if self.axis.size == 1 else 0
 
-    def _chunks(self, tokens: int) -> Iterator[slice]:
+    def chunks(self, tokens: int) -> Iterator[slice]:
         # Every rank must split alike, so the widest shard decides.
         most = _CHUNK_LOGITS.get(self.hidden.device.type, _ACCELERATOR_CHUNK_LOGITS) // len(self.spans[0])
         size = max(_FEWEST_CHUNK_TOKENS, min(most, -(-tokens // 4)))

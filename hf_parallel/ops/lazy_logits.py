@@ -40,7 +40,7 @@ class LazyLogits(Tensor):
         kwargs = kwargs or {}
         name = function_name(func)
         if name in METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if args and isinstance(first := args[0], LazyLogits) and not first._looked_at:
             result = first._without_computing(name, func, args[1:], kwargs)

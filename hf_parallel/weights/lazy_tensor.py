@@ -42,7 +42,7 @@ class LazyTensor(Tensor):
             if cls.postpone and (result := cls.postpone(func, args, kwargs)) is not None:
                 return result
             map_tensors(realise, (args, kwargs))
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

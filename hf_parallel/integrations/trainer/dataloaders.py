@@ -43,7 +43,7 @@ def _get_eval_sampler(trainer: Any, stock: Stock, *args: Any, **kwargs: Any) -> 
 
 @override
 def get_total_train_batch_size(trainer: Any, stock: Stock, args: Any) -> int:
-    return trainer._train_batch_size * args.gradient_accumulation_steps * trainer._parallel.mesh.dp.size
+    return args.train_batch_size * args.gradient_accumulation_steps * trainer._parallel.mesh.dp.size
 
 
 @override

@@ -1,0 +1,249 @@
+"""Every internal of another library that the package relies on, and why no public name does the same.
+
+Each table maps a reason to dotted paths. A path with parentheses also fixes the names of its parameters.
+test_inventory.py fails when an entry moves or changes, when the package uses a private name that is not here, and
+when it no longer uses one that is. test_overrides.py fails when a library stops calling one of our overrides.
+"""
+
+# The releases from which the signatures were taken. Of an older one, only the names are checked.
+RELEASES = {"torch": "2.13", "transformers": "5.27", "accelerate": "1.16", "trl": "1.20"}
+
+PRIVATE_TRAINER_OVERRIDES = {
+    "Loaders serve a data-parallel rank, and TRL's trainers build theirs through these too.": [
+        "transformers.Trainer._get_dataloader(dataset, description, batch_size, sampler_fn, is_training, "
+        "dataloader_key)",
+        "transformers.Trainer._get_train_sampler(train_dataset)",
+        "transformers.Trainer._get_eval_sampler(eval_dataset)",
+    ],
+    "A batch that several ranks share is counted once, and a dummy batch not at all.": [
+        "transformers.Trainer._get_num_items_in_batch(batch_samples, device)",
+        "transformers.Trainer._track_num_input_tokens(inputs)",
+    ],
+    "The stock methods may bypass the Accelerator, and the norm must be that of all shards.": [
+        "transformers.Trainer._clip_grad_norm(model)",
+        "transformers.Trainer._get_grad_norm(model, grad_norm)",
+    ],
+    "Each shard is on its device already.": ["transformers.Trainer._move_model_to_device(model, device)"],
+    "All ranks write one atomic checkpoint. Callbacks run only before and after a save.": [
+        "transformers.Trainer._save(output_dir, state_dict)",
+        "transformers.Trainer._save_checkpoint(model, trial)",
+        "transformers.Trainer._save_optimizer_and_scheduler(output_dir)",
+        "transformers.Trainer._save_scaler(output_dir)",
+        "transformers.Trainer._save_rng_state(output_dir)",
+    ],
+    "Each rank reads its own shards, whatever layout wrote them.": [
+        "transformers.Trainer._load_from_checkpoint(resume_from_checkpoint, model)",
+        "transformers.Trainer._load_best_model()",
+        "transformers.Trainer._load_optimizer_and_scheduler(checkpoint)",
+        "transformers.Trainer._load_rng_state(checkpoint)",
+    ],
+}
+
+PRIVATE_NAMES = {
+    # The Trainer, Accelerate and TRL
+    "Our overrides do what the stock methods did with these, and a subclass may have its own.": [
+        "transformers.Trainer._prepare_inputs(inputs)",
+        "transformers.Trainer._get_output_dir(trial)",
+        "transformers.Trainer._push_from_checkpoint(checkpoint_folder)",
+    ],
+    "Arguments and a state that were made before the ranks were joined believe that their process is alone.": [
+        "transformers.TrainingArguments._setup_devices",
+        "accelerate.PartialState._reset_state()",
+    ],
+    "`n_gpu` cannot be set, and above 1 it adds nn.DataParallel.": ["transformers.TrainingArguments._n_gpu"],
+    "An Accelerator has no public list of what it has prepared.": [
+        "accelerate.Accelerator._models",
+        "accelerate.Accelerator._optimizers",
+        "accelerate.Accelerator._schedulers",
+        "accelerate.Accelerator._dataloaders",
+        "accelerate.Accelerator._custom_objects",
+    ],
+    "`install()` adds its flag to a parser that lacks it, and TRL has its own copy of the parser.": [
+        "argparse.ArgumentParser._option_string_actions",
+        "trl.scripts._hf_argparser.HfArgumentParser",
+    ],
+    "TRL's loss records metrics, which only the last stage has and a trial run must not add to.": [
+        "trl.SFTTrainer._metrics",
+        "trl.SFTTrainer._total_train_tokens",
+    ],
+    "A subclass that replaces it is refused.": ["trl.DPOTrainer._compute_loss"],
+    # Models
+    "A model's class, unlike an auto class, has no public way to be built in a dtype.": [
+        "transformers.PreTrainedModel._from_config(config, kwargs)",
+    ],
+    "It has no public getter, and its public setter would also reach a model's towers.": [
+        "transformers.PreTrainedConfig._attn_implementation",
+    ],
+    "Nothing public says whether a model has SDPA, a replaced loss, a plain gate or weights that are not saved.": [
+        "transformers.PreTrainedModel._supports_sdpa",
+        "transformers.PreTrainedModel._loss_function",
+        "transformers.PreTrainedModel._keys_to_ignore_on_save",
+        "transformers.integrations.moe._default_apply_gate",
+        "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate",
+    ],
+    "It keeps `initialize_weights` to the buffers of a model that has no weights.": [
+        "transformers.PreTrainedModel._is_hf_initialized",
+    ],
+    "A stage must add the router logits of earlier stages to those of the running pass.": [
+        "transformers.utils.output_capturing._active_collector",
+    ],
+    # torch
+    "Hooks can be added in public, but not listed, copied or set aside.": [
+        "torch.nn.Module._forward_hooks",
+        "torch.nn.Module._forward_pre_hooks",
+        "torch.Tensor._backward_hooks",
+        "torch.Tensor._post_accumulate_grad_hooks",
+    ],
+    "Blocks, parameters and buffers are swapped for a while, without the checks and hooks of registering them.": [
+        "torch.nn.Module._modules",
+        "torch.nn.Module._parameters",
+        "torch.nn.Module._buffers",
+    ],
+    "A tensor subclass that has no values, is no view, and may be a parameter.": [
+        "torch.Tensor._make_subclass",
+        "torch.Tensor._make_wrapper_subclass",
+        "torch.nn.Parameter._is_param",
+    ],
+    "Only these show that a tensor was changed in place, and which one a view belongs to.": [
+        "torch.Tensor._version",
+        "torch.Tensor._base",
+    ],
+    "The loss scales its gradient in place, unless the graph is retained.": [
+        "torch._C._autograd._get_current_graph_task_keep_graph",
+    ],
+    "One kernel for many tensors, and a check for which the host does not wait.": [
+        "torch._foreach_copy_",
+        "torch._foreach_mul_",
+        "torch._foreach_norm",
+        "torch._assert_async",
+    ],
+    "Transformers registers its outputs with this pytree, and the dispatch mode has no other home.": [
+        "torch.utils._pytree.tree_map_only",
+        "torch.utils._python_dispatch.TorchDispatchMode",
+    ],
+    "Ring attention needs the log-sum-exp, which `scaled_dot_product_attention` does not return.": [
+        "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, dropout_p, is_causal, "
+        "attn_mask, scale)",
+        "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(grad_out, query, key, value, out, "
+        "logsumexp, dropout_p, is_causal, attn_mask, scale)",
+        "torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, "
+        "return_debug_mask, scale)",
+        "torch.ops.aten._scaled_dot_product_flash_attention_backward(grad_out, query, key, value, out, logsumexp, "
+        "cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, philox_seed, philox_offset, scale)",
+        "torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, attn_bias, compute_log_sumexp, "
+        "dropout_p, is_causal, scale)",
+        "torch.ops.aten._scaled_dot_product_efficient_attention_backward(grad_out_, query, key, value, attn_bias, "
+        "out, logsumexp, philox_seed, philox_offset, dropout_p, grad_input_mask, is_causal, scale)",
+        "torch.ops.aten._flash_attention_forward(query, key, value, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, "
+        "is_causal, return_debug_mask, scale, window_size_left, window_size_right, seqused_k, alibi_slopes, "
+        "block_table, num_splits)",
+        "torch.ops.aten._flash_attention_backward(grad_out, query, key, value, out, logsumexp, cum_seq_q, cum_seq_k, "
+        "max_q, max_k, dropout_p, is_causal, rng_state, unused, scale, window_size_left, window_size_right)",
+    ],
+    "oneDNN's product of plain tensors has no public call.": [
+        "torch.ops.mkldnn._linear_pointwise(X, W, B, attr, scalars, algorithm)"
+    ],
+    "The estimator counts operations by name.": ["torch.ops.aten._grouped_mm", "torch.ops.aten._unsafe_view"],
+    "A check on a tiny model must destroy the groups that it made, and all that names them.": [
+        "torch.distributed.distributed_c10d._world.pg_map",
+        "torch.distributed.tensor.debug._clear_sharding_prop_cache()",
+    ],
+    "The simulator needs a schedule's order, and placing its transfers is most of the work of building one.": [
+        "torch.distributed.pipelining.ScheduleZBVZeroBubble._prepare_schedule_with_comms(actions, format)",
+    ],
+    "Received activations must require a gradient, in whatever buffer they arrive.": [
+        "torch.distributed.pipelining.PipelineStage._retrieve_recv_activations(fwd_chunk_id)",
+    ],
+    "A checkpoint's metadata is a pickle, in which only these and a few public classes are allowed.": [
+        "torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING",
+        "torch.distributed.checkpoint.filesystem._StorageInfo",
+        "torch.serialization._get_layout",
+    ],
+    "Scripts import `clip_grad_norm_` by name, so what it calls is wrapped, from the backward pass to the update.": [
+        "torch.nn.utils.clip_grad._clip_grads_with_norm_(parameters, max_norm, total_norm, foreach)",
+    ],
+}
+
+# Private names that the package needs only on some of the supported releases. Each is checked where it applies.
+PRIVATE_NAMES_OF_OTHER_RELEASES = {
+    ("torch", "==2.11.*"): {
+        "It holds each micro-batch to the size of the first.": [
+            "torch.distributed.pipelining.PipelineStage._validate_fwd_input",
+            "torch.distributed.pipelining.PipelineStage._validate_fwd_outputs",
+        ],
+        "It greets a neighbouring stage even on its own rank, which gloo cannot send to.": [
+            "torch.distributed.pipelining.PipelineStage._get_init_p2p_neighbors_ops",
+        ],
+        "The estimator's fake process group is called by these names.": [
+            "torch.distributed.ProcessGroup._allgather_base",
+            "torch.distributed.ProcessGroup._reduce_scatter_base",
+        ],
+    },
+    ("python", "==3.13.*"): {"A path in a checkpoint's metadata is pickled under this name.": ["pathlib._local"]},
+}
+
+# Attributes with public names that the package replaces, for a while or on one object.
+PATCHED = {
+    "The only way to make `from_pretrained` and `_init_weights` leave the values for later.": [
+        "transformers.modeling_utils.safe_open",
+        "transformers.initialization.TORCH_INIT_FUNCTIONS",
+    ],
+    "`install()` must reach subclasses and parsers that exist already. It also replaces each overridden method.": [
+        "transformers.Trainer.__init_subclass__",
+        "transformers.HfArgumentParser.parse_known_args(args, namespace)",
+        "transformers.HfArgumentParser.parse_dict(args, allow_extra_keys)",
+    ],
+    "A stock method runs with our collator, step or gather, or with arguments that load without this package.": [
+        "transformers.Trainer.data_collator",
+        "transformers.Trainer.prediction_step",
+        "transformers.Trainer.gather_function",
+        "transformers.Trainer.args",
+        "transformers.TrainingArguments.push_to_hub",
+    ],
+    "The engine weights the loss, which must not scale itself too.": [
+        "transformers.Trainer.current_gradient_accumulation_steps",
+        "transformers.TrainingArguments.average_tokens_across_devices",
+    ],
+    "Blocks are compiled one by one, a scheduler steps once, and the scaler must see the global norm.": [
+        "accelerate.utils.TorchDynamoPlugin.backend",
+        "accelerate.scheduler.AcceleratedScheduler.split_batches",
+        "accelerate.optimizer.AcceleratedOptimizer.param_groups",
+    ],
+    "A dry run keeps no cache, and has the router loss that TRL will ask for.": [
+        "transformers.MixtralConfig.use_cache",
+        "transformers.MixtralConfig.output_router_logits",
+    ],
+    "On one model, they run the collectives or refuse what would see only one rank's shards.": [
+        "torch.nn.Module.forward",
+        "torch.nn.Module.parameters",
+        "torch.nn.Module.named_parameters",
+        "transformers.PreTrainedModel.save_pretrained",
+        "transformers.GenerationMixin.generate",
+        "peft.LoraModel.merge_and_unload",
+        "peft.LoraModel.unload",
+    ],
+    "A check on a tiny model runs without TF32.": ["torch.backends.cuda.matmul.fp32_precision"],
+    "torch 2.11 cannot be told to keep a group's ranks in the given order.": ["builtins.sorted"],
+}
+
+TENSOR_SUBCLASSES_AND_MODES = {
+    "LazyTensor": "Transformers loads and initialises a model as usual, and each rank then reads only its shards.",
+    "LazyLogits": "A model's own `forward` calls its head, and the loss is still computed in chunks.",
+    "ItemCount": "It shows whether a loss divides by `num_items_in_batch`.",
+    "PartlyCounted": "It shows that only some terms of a loss do.",
+    "_Loss": "It tells the loss from the predictions, in the one function that gathers both.",
+    "FakeWeights": "A dry run of a model's own `forward`, with no weight read.",
+    "_Tracer": "A dry run that finds what crosses the boundaries of pipeline stages.",
+    "_CountWatcher": "A dry run that finds scales by position, which context parallelism would get wrong.",
+    "_TargetWatcher": "A dry run that finds whether a loss shifts its labels.",
+    "ClassWeightWatcher": "It finds class weights in a user's loss, which change what a mean divides by.",
+    "OpCounter": "The estimator counts FLOPs and activations in a model's own `forward`.",
+    "_AlwaysFused": "The estimator counts attention as a GPU would run it.",
+}
+
+# These look foreign to the scan. But for the last, they are attributes that we add to other libraries' objects.
+OUR_OWN = {
+    *("_parallel", "_parallel_notes", "_takes_layout", "_hf_parallel", "_hf_parallel_compiled"),
+    *("_hf_parallel_shard_of", "_derives_from", "_is_count", "_config"),
+    "_hooks",  # a part of a name
+}
