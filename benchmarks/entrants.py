@@ -1,24 +1,29 @@
 """One entrant's training run, as one of its ranks sees it."""
 
+import os
 import tempfile
 import time
 from itertools import pairwise
 from typing import Any
 
+import datasets
+import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
-from contests import Entrant, Settings
+from contests import Entrant, Settings, Work
 from ranks import resident_bytes
 from torch import Tensor
+from torch._dynamo.utils import counters
 from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 import hf_parallel
+from hf_parallel.utils.cpu_malloc import keep_freed_memory
 
-LEARNING_RATE, MAX_NORM, IGNORED = 5e-5, 1.0, -100
+LEARNING_RATE, MAX_NORM, IGNORED, LORA_RANK = 5e-5, 1.0, -100, 16
 Sample = dict[str, Tensor]
 
 
@@ -27,6 +32,7 @@ class Clock(transformers.TrainerCallback):
 
     def __init__(self) -> None:
         self.ends: list[float] = []
+        self.graphs: list[int] = []  # compiled so far
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         if torch.cuda.is_available():
@@ -34,6 +40,7 @@ class Clock(transformers.TrainerCallback):
         if dist.is_initialized():
             dist.barrier()
         self.ends.append(time.perf_counter())
+        self.graphs.append(counters["stats"]["unique_graphs"])
 
 
 class _InOrder(transformers.Trainer):
@@ -43,19 +50,31 @@ class _InOrder(transformers.Trainer):
         return sampler
 
 
-def train(entrant: Entrant, settings: Settings, model: str, onednn: bool = True) -> dict[str, Any]:
+def train(entrant: Entrant, settings: Settings, model: str) -> dict[str, Any]:
     transformers.logging.set_verbosity_error()
-    torch.backends.mkldnn.enabled = onednn or not entrant.is_ours  # type: ignore[assignment]
+    tune_cpu(settings.cpu_tuning)
     clock, data = Clock(), _samples(entrant, settings, AutoConfig.from_pretrained(model).vocab_size)
     run = _in_a_plain_loop if entrant.kind == "stock TP" else _in_the_trainer
     losses, norms = run(entrant, settings, model, data, clock)
+    if entrant.compiled and not clock.graphs[-1]:
+        raise RuntimeError("Nothing was compiled.")
     ends = clock.ends[settings.warm_up - 1 :]
     return {
         "seconds": [after - before for before, after in pairwise(ends)],
         "peak_bytes": torch.cuda.max_memory_allocated() if settings.on_gpus else resident_bytes("VmHWM"),
         "losses": losses,
         "first_norm": norms[0],
+        "late_graphs": clock.graphs[-1] - clock.graphs[settings.warm_up - 1],
     }
+
+
+def tune_cpu(tuning: str) -> None:
+    """Both switches are the ones that users have."""
+    torch.backends.mkldnn.enabled = tuning == "ours"  # type: ignore[assignment]
+    if tuning == "none":
+        os.environ.setdefault("GLIBC_TUNABLES", "")  # It tunes nothing, and we then leave glibc alone.
+    elif tuning == "shared":
+        keep_freed_memory()
 
 
 def collate(samples: list[Sample]) -> Sample:
@@ -63,12 +82,11 @@ def collate(samples: list[Sample]) -> Sample:
     return {name: pad_sequence([sample[name] for sample in samples], True, padding[name]) for name in samples[0]}
 
 
-def arguments(folder: str, **options: Any) -> transformers.TrainingArguments:
+def arguments(folder: str, kind: Any = transformers.TrainingArguments, **options: Any) -> Any:
     """Stock defaults, such as fused AdamW, in fp32 on a CPU and in bf16 mixed precision on a GPU."""
-    return transformers.TrainingArguments(
-        folder,
+    return kind(
+        output_dir=folder,
         use_cpu=not torch.cuda.is_available(),
-        bf16=torch.cuda.is_available(),
         learning_rate=LEARNING_RATE,
         lr_scheduler_type="constant",
         max_grad_norm=MAX_NORM,
@@ -76,7 +94,7 @@ def arguments(folder: str, **options: Any) -> transformers.TrainingArguments:
         logging_steps=1,
         save_strategy="no",
         disable_tqdm=True,
-        **{"train_sampling_strategy": "sequential", **options},
+        **{"bf16": torch.cuda.is_available(), "train_sampling_strategy": "sequential", **options},
     )
 
 
@@ -84,7 +102,7 @@ def _samples(entrant: Entrant, settings: Settings, vocabulary: int) -> list[Samp
     generator, samples = torch.Generator().manual_seed(0), []
     for length, prompt in (row for batch in entrant.work.batches(settings) for row in batch):
         tokens = torch.randint(vocabulary, (length,), generator=generator)
-        mask = {"attention_mask": torch.ones_like(tokens)} if entrant.work.is_chat else {}
+        mask = {"attention_mask": torch.ones_like(tokens)} if entrant.work.is_chat or entrant.kind == "TRL" else {}
         samples.append({"input_ids": tokens, "labels": tokens.where(torch.arange(length) >= prompt, IGNORED), **mask})
     if entrant.option == "group_by_length":
         # The stock sampler sorts 50 batches at a time, but only in a data set of 200. This is the order it gives there.
@@ -97,7 +115,7 @@ def _in_the_trainer(
     entrant: Entrant, settings: Settings, name: str, data: list[Sample], clock: Clock
 ) -> tuple[list[float], list[float]]:
     with tempfile.TemporaryDirectory() as folder:
-        build = _our_trainer if entrant.is_ours else _stock_trainer
+        build = {"ours": _our_trainer, "TRL": _trl_trainer}.get(entrant.kind, _stock_trainer)
         trainer = build(entrant, settings, name, folder, train_dataset=data, data_collator=collate, callbacks=[clock])
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
@@ -105,31 +123,83 @@ def _in_the_trainer(
     return [step["loss"] for step in steps], [step["grad_norm"] for step in steps]
 
 
+def _arguments_of(entrant: Entrant, settings: Settings, folder: str, data_ranks: int, **options: Any) -> Any:
+    rows = entrant.work.rows // data_ranks
+    args = arguments(
+        folder,
+        bf16=entrant.work.is_bf16(settings),
+        per_device_train_batch_size=entrant.at_a_time or rows,
+        gradient_accumulation_steps=rows // (entrant.at_a_time or rows),
+        activation_checkpointing=entrant.option == "checkpointing",
+        use_liger_kernel=entrant.option == "Liger",
+        torch_compile_backend=settings.compiler if entrant.compiled and entrant.option != "by block" else None,
+        **options,
+    )
+    args._n_gpu = min(args.n_gpu, 1)  # One process would else spread over all GPUs, with nn.DataParallel.
+    return args
+
+
 def _our_trainer(entrant: Entrant, settings: Settings, name: str, folder: str, **options: Any) -> Any:
-    plugin = hf_parallel.ParallelPlugin.from_spec(entrant.layout)
-    data_ranks = settings.ranks // (plugin.tp_size * plugin.cp_size * plugin.pp_size)
-    args = arguments(folder, per_device_train_batch_size=entrant.work.rows // data_ranks)
-    model = plugin.from_pretrained(AutoModelForCausalLM, name, dtype=torch.float32)
+    plugin = hf_parallel.ParallelPlugin.from_spec(entrant.layout or {})
+    data_ranks = entrant.processes(settings) // (plugin.tp_size * plugin.cp_size * plugin.pp_size)
+    args = _arguments_of(entrant, settings, folder, data_ranks)
+    if entrant.work.one_gpu:
+        model = _draw(entrant.work, settings)
+    else:
+        model = plugin.from_pretrained(AutoModelForCausalLM, name, dtype=torch.float32)
     return hf_parallel.Trainer(model, args, parallel_plugin=plugin, **options)
 
 
 def _stock_trainer(entrant: Entrant, settings: Settings, name: str, folder: str, **options: Any) -> Any:
-    data_ranks = 1 if entrant.kind == "one process" else settings.ranks
-    args = arguments(
+    args = _arguments_of(
+        entrant,
+        settings,
         folder,
-        per_device_train_batch_size=entrant.at_a_time,
-        gradient_accumulation_steps=entrant.work.rows // (data_ranks * entrant.at_a_time),
+        data_ranks := entrant.processes(settings),
         train_sampling_strategy="batch_rebalance" if entrant.option == "batch_rebalance" else "sequential",
         accelerator_config={"gradient_accumulation_kwargs": {"sync_each_batch": entrant.option == "sync_each_batch"}},
         ddp_find_unused_parameters=False,
     )
-    args._n_gpu = min(args.n_gpu, 1)  # One process would else spread over all GPUs, with nn.DataParallel.
-    # Accelerate ignores `fsdp=` on a CPU and runs DDP, so FSDP2 comes from Transformers' own loading.
-    model = _load(name, fsdp_size=data_ranks) if entrant.kind == "FSDP2" else _load(name)
+    if entrant.work.one_gpu:
+        model = _draw(entrant.work, settings)
+    else:  # Accelerate ignores `fsdp=` on a CPU and runs DDP, so FSDP2 comes from Transformers' own loading.
+        model = _load(name, fsdp_size=data_ranks) if entrant.kind == "FSDP2" else _load(name)
+    if entrant.option == "FlashAttention":
+        model.set_attn_implementation("flash_attention_2")
+    if entrant.option == "by block":  # Masks are then made outside the graphs, where a causal one can be left out.
+        for block in model.get_decoder().layers:
+            block.compile(backend=settings.compiler)
     trainer = _InOrder(model, args, **options)
     if entrant.kind == "DDP":
         trainer.accelerator.ddp_handler.gradient_as_bucket_view = True
     return trainer
+
+
+def _trl_trainer(entrant: Entrant, settings: Settings, name: str, folder: str, **options: Any) -> Any:
+    """`SFTTrainer`, whose fused head never holds all the logits."""
+    import trl  # Slow to import, and optional.
+
+    as_given = {"dataset_kwargs": {"skip_prepare_dataset": True}, "remove_unused_columns": False}
+    args = _arguments_of(entrant, settings, folder, 1, kind=trl.SFTConfig, **as_given)
+    # It insists on a `Dataset`, and on a tokenizer, which has nothing to do here.
+    options["train_dataset"] = datasets.Dataset.from_list(options["train_dataset"]).with_format("torch")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"</s>": 0}, "</s>"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>")
+    return trl.SFTTrainer(_draw(entrant.work, settings), args, processing_class=tokenizer, **options)
+
+
+def _draw(work: Work, settings: Settings) -> Any:
+    """The same random weights for every entrant. Those that LoRA freezes are in bf16, and trained ones in fp32."""
+    config = AutoConfig.from_pretrained(work.model)
+    torch.manual_seed(0)
+    with torch.device(settings.device):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if work.lora else torch.float32)
+    if not work.lora:
+        return model
+    import peft  # Slow to import, and optional.
+
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear")
+    return peft.get_peft_model(model, adapter)
 
 
 def _load(name: str, **degrees: int) -> Any:
@@ -145,6 +215,8 @@ def _in_a_plain_loop(
 ) -> tuple[list[float], list[float]]:
     """Transformers' tensor parallelism, with the Trainer's optimizer and clipping."""
     model, losses, norms = _load(name, tp_size=settings.ranks).train(), [], []
+    if entrant.compiled:
+        model.compile(backend=settings.compiler)
     # Fused AdamW and the norm take DTensors or plain tensors, but not both at once.
     groups = [[p for p in model.parameters() if isinstance(p, DTensor) == sharded] for sharded in (True, False)]
     groups = [group for group in groups if group]

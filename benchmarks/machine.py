@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from contests import Work
 from ranks import cores
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -51,16 +52,20 @@ def _best_rate(multiply: Callable[[Tensor, Tensor], Tensor]) -> float:
         for _ in range(_PRODUCTS):
             product = multiply(left, right)
         float(product[0, 0])  # Reading a value waits for a GPU.
-        dist.barrier()
+        if dist.is_initialized():
+            dist.barrier()
         ends.append(time.perf_counter())
-    return dist.get_world_size() * _PRODUCTS * 2 * side**3 / min(after - before for before, after in pairwise(ends))
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    return ranks * _PRODUCTS * 2 * side**3 / min(after - before for before, after in pairwise(ends))
 
 
-def prepare_model(name: str, divisor: int, folder: str) -> dict[str, Any]:
-    """Where to load a model whose heads `divisor` divides, and its FLOPs for a token, a label and a pair of tokens.
+def prepare_model(work: Work, ranks: int, folder: str) -> dict[str, Any]:
+    """Where to load the work's model, and its FLOPs for a token, a label and a pair of tokens.
 
-    If heads must be added, or `name` is only a config file, the model gets random weights and is saved to `folder`.
+    If heads must be added, or there is only a config file, the model gets random weights and is saved to `folder`.
+    On one GPU each entrant draws them itself.
     """
+    name, divisor = work.model, ranks if work.even_heads else 1
     config = AutoConfig.from_pretrained(name)
     heads = config.num_attention_heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads
@@ -68,15 +73,16 @@ def prepare_model(name: str, divisor: int, folder: str) -> dict[str, Any]:
     if missing := -key_heads % divisor:
         heads = heads // key_heads * (key_heads + missing)
         config.update({"num_attention_heads": heads, "num_key_value_heads": key_heads + missing, "head_dim": size})
-    is_new = missing > 0 or Path(name).is_file()
+    is_new = not work.one_gpu and (missing > 0 or Path(name).is_file())
     torch.manual_seed(0)
     with torch.device("cpu" if is_new else "meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     if is_new:
         model.save_pretrained(folder)
+    for_a_weight = 4 if work.lora else 6  # A frozen weight needs no gradient.
     return {
         "path": folder if is_new else name,
-        "token": 6 * model.base_model.num_parameters(exclude_embeddings=True),
-        "label": 6 * model.get_output_embeddings().weight.numel(),
+        "token": for_a_weight * model.base_model.num_parameters(exclude_embeddings=True),
+        "label": for_a_weight * model.get_output_embeddings().weight.numel(),
         "pair": 12 * config.num_hidden_layers * heads * size,
     }

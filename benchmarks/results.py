@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from contests import Contest, Entrant, Settings, Work
+from contests import CPU_TUNINGS, Contest, Entrant, Settings, Work
 
 Results = dict[str, dict[str, Any]]  # by the entrant's key
 _EARLIER = "†"
@@ -30,27 +30,29 @@ def summarise(entrant: Entrant, settings: Settings, ranks: list[Any], flops: dic
 
 
 def over_rounds(rounds: list[dict[str, Any]]) -> dict[str, Any]:
-    """The fastest round, with the highest peak of any."""
+    """The fastest round, with the highest peak of any, and the time, losses and norm of each."""
     fastest = min(rounds, key=lambda result: result["step_seconds"])
     peak = max(result["peak_bytes"] for result in rounds)
-    return {**fastest, "peak_bytes": peak, "round_seconds": [result["step_seconds"] for result in rounds]}
+    each = [{field: result[field] for field in ("step_seconds", "losses", "first_norm")} for result in rounds]
+    return {**fastest, "peak_bytes": peak, "rounds": each}
 
 
 def disagreements(contests: list[Contest], results: Results, settings: Settings) -> Iterator[str]:
-    """Entrants are held to the first that did the same work. One that regroups the data can be only in the warm-up."""
-    tolerance = 2e-2 if settings.on_gpus else 1e-4
+    """Every round is held to the first of the same work. One that regroups the data can be only in the warm-up."""
     firsts: dict[Work, Entrant] = {}
     for entrant in sorted(entrants_in(contests, results), key=lambda entrant: entrant.option == "group_by_length"):
-        first = firsts.setdefault(entrant.work, entrant)
-        mine, theirs = results[entrant.key], results[first.key]
+        first, tolerance = firsts.setdefault(entrant.work, entrant), 2e-2 if entrant.work.is_bf16(settings) else 1e-4
+        theirs = results[first.key]["rounds"][0]
         has_other_batches = entrant.option == "group_by_length" and first.option != "group_by_length"
         steps = settings.warm_up if has_other_batches else None
-        pairs = zip(mine["losses"][:steps], theirs["losses"][:steps], strict=True)
-        if not all(math.isclose(*pair, rel_tol=tolerance) for pair in pairs):
-            yield f"`{entrant.key}` has the losses {mine['losses']}, but `{first.key}` has {theirs['losses']}."
-        # Adam hides a constant factor from the losses. Stock norms are long fp32 sums, which lose a digit or two.
-        if not math.isclose(mine["first_norm"], theirs["first_norm"], rel_tol=max(tolerance, 1e-2)):
-            yield f"`{entrant.key}` has the norm {mine['first_norm']}, but `{first.key}` has {theirs['first_norm']}."
+        for number, mine in enumerate(results[entrant.key]["rounds"], 1):
+            who = f"In round {number}, `{entrant.key}`"
+            pairs = zip(mine["losses"][:steps], theirs["losses"][:steps], strict=True)
+            if not all(math.isclose(*pair, rel_tol=tolerance) for pair in pairs):
+                yield f"{who} has the losses {mine['losses']}, but `{first.key}` began with {theirs['losses']}."
+            # Adam hides a constant factor from the losses. Stock norms are long fp32 sums, which lose a digit or two.
+            if not math.isclose(mine["first_norm"], theirs["first_norm"], rel_tol=max(tolerance, 1e-2)):
+                yield f"{who} has the norm {mine['first_norm']}, but `{first.key}` began with {theirs['first_norm']}."
 
 
 def entrants_in(contests: list[Contest], results: Results | None = None) -> list[Entrant]:
@@ -68,20 +70,20 @@ def verdicts(contests: list[Contest], results: Results) -> Iterator[dict[str, An
         ours, peers = ([entrant for entrant in present if entrant.is_ours == side] for side in (True, False))
         if not ours or not peers:
             continue
-        leanest = min(peers, key=lambda entrant: results[entrant.key]["peak_bytes"])
+        rival = peers[0] if contest.one_gpu else min(peers, key=lambda entrant: results[entrant.key]["peak_bytes"])
         speed = results[ours[0].key]["tokens_per_second"] / results[peers[0].key]["tokens_per_second"]
-        memory = results[ours[0].key]["peak_bytes"] / results[leanest.key]["peak_bytes"]
+        memory = results[ours[0].key]["peak_bytes"] / results[rival.key]["peak_bytes"]
         yield {
             "contest": contest.name,
             "ours": _marked(ours[0], results),
             "absent": [entrant.name for entrant in contest.entrants if entrant not in present],
             "speed": _ratio(speed, contest.least_speed, _marked(peers[0], results), at_least=True),
-            "memory": _ratio(memory, contest.most_memory, _marked(leanest, results), at_least=False),
+            "memory": _ratio(memory, contest.most_memory, _marked(rival, results), at_least=False),
         }
 
 
 def markdown(contests: list[Contest], record: dict[str, Any]) -> str:
-    results = record["results"]
+    results, settings = record["results"], Settings(**record["settings"])
     ratios = [
         [verdict["contest"], verdict["ours"], *_cells(verdict["speed"], "≥"), *_cells(verdict["memory"], "≤")]
         for verdict in record["verdicts"]
@@ -100,13 +102,20 @@ def markdown(contests: list[Contest], record: dict[str, Any]) -> str:
         for result in [results[entrant.key]]
     ]
     earlier = sorted({f"{r['date']} at commit {r['commit']}" for r in results.values() if r.get("is_earlier")})
+    models = dict.fromkeys(Path(entrant.work.model).name for entrant in entrants_in(contests))
+    late = [f"`{key}`" for key, result in results.items() if result["late_graphs"]]
     parts = [
-        f"{record['settings']['model']} on {record['hardware']}, at commit {record['commit']}. "
-        f"The matmul limit of {record['settings']['ranks']} ranks is {record['matmul_limit'] / 1e9:,.0f} GFLOP/s.",
-        table(["contest", "entrant", "speed", "target", "fastest peer", "memory", "target", "leanest peer"], ratios),
+        f"{', '.join(models)} on {record['hardware']}, at commit {record['commit']}. "
+        f"The matmul limit of {settings.ranks} rank{'s' * (settings.ranks > 1)} is "
+        f"{record['matmul_limit'] / 1e9:,.0f} GFLOP/s.",
+        *([] if settings.on_gpus else [CPU_TUNINGS[settings.cpu_tuning]]),
+        table(["contest", "entrant", "speed", "target", "fastest peer", "memory", "target", "against"], ratios),
         table(["work", "entrant", "seconds", "tokens a second", "of the limit", "peak MiB", "first loss"], figures),
         *([f"{_EARLIER} Not from this run, but from {' and '.join(earlier)}."] if earlier else []),
         *(f"`{v['contest']}` is without: {'; '.join(v['absent'])}." for v in record["verdicts"] if v["absent"]),
+        *([f"These compiled again in their timed steps: {'; '.join(late)}."] if late else []),
+        *record["notes"],
+        *(contest.published for contest in contests if contest.published),
         *(record["faults"] or ["All losses agree." if ratios else "No contest has both sides."]),
     ]
     return "\n\n".join(parts) + "\n"
@@ -136,9 +145,7 @@ def plot(contests: list[Contest], results: Results, path: Path) -> None:
 
 
 def _marked(entrant: Entrant, results: Results) -> str:
-    result = results[entrant.key]
-    name = entrant.name + ", without oneDNN" * (entrant.is_ours and result.get("without_onednn", False))
-    return f"{name} {_EARLIER}" if result.get("is_earlier") else name
+    return f"{entrant.name} {_EARLIER}" if results[entrant.key].get("is_earlier") else entrant.name
 
 
 def _ratio(ratio: float, target: float | None, peer: str, *, at_least: bool) -> dict[str, Any]:
