@@ -1,10 +1,19 @@
-"""Joining the processes that a launcher started, on GPUs or on CPUs."""
+"""Joining the processes that a launcher started, on GPUs or on CPUs, and letting them exit cleanly."""
 
+import atexit
 import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import PartialState
+from accelerate import Accelerator, PartialState
+from transformers import TrainingArguments
 
 
 def world_size() -> int:
@@ -25,6 +34,7 @@ def prepare_environment() -> None:
         )
     if not torch.accelerator.is_available():
         os.environ["ACCELERATE_USE_CPU"] = "true"
+    _install_hooks()
 
 
 def start_process_group() -> None:
@@ -32,4 +42,52 @@ def start_process_group() -> None:
     prepare_environment()
     if world_size() > 1 and not dist.is_initialized():
         PartialState._reset_state()  # It may have settled on one process already.
-        PartialState(cpu=os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes"))
+        on_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
+        PartialState(cpu=on_cpu, timeout=timedelta(seconds=TrainingArguments.ddp_timeout))  # NCCL's own is shorter.
+
+
+def set_timeout(timeout: timedelta | None) -> None:
+    """Of the default group, and of its store, in which NCCL waits for the other ranks of its first collective."""
+    if timeout is not None and dist.group.WORLD is not None:
+        dist.group.WORLD.set_timeout(timeout)
+        dist.group.WORLD.get_group_store().set_timeout(timeout)
+
+
+@cache
+def _install_hooks() -> None:
+    """These three classes give their timeout only to a group that they start, and ours may be running by then."""
+
+    def of_arguments(args: TrainingArguments) -> timedelta | None:
+        return None if args.ddp_timeout == TrainingArguments.ddp_timeout else timedelta(seconds=args.ddp_timeout)
+
+    _set_timeout_after(TrainingArguments, "__post_init__", lambda args, _: of_arguments(args))
+    _set_timeout_after(Accelerator, "__init__", lambda made, _: made.init_handler and made.init_handler.timeout)
+    _set_timeout_after(PartialState, "__init__", lambda _, options: options.get("timeout"))
+    atexit.register(_wait_for_gloo_workers)
+
+
+def _set_timeout_after(owner: type, name: str, timeout_of: Callable[[Any, dict[str, Any]], timedelta | None]) -> None:
+    @wraps(stock := getattr(owner, name))
+    def method(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
+        set_timeout(timeout_of(self, kwargs))
+
+    setattr(owner, name, method)
+
+
+def _wait_for_gloo_workers() -> None:
+    """A gloo worker takes the GIL to release a collective's tensors, after the caller has gone on.
+
+    If the interpreter begins to finalize first, it ends that thread inside a C++ destructor, which aborts the process.
+    `destroy_process_group` leaves the workers running while anything refers to their group. A worker that waits for
+    another rank is asleep, so a rank that has failed does not hang here.
+    """
+    time.sleep(0.01)
+    while any(map(_is_running_worker, Path("/proc/self/task").glob("*/stat"))):
+        time.sleep(0.01)
+
+
+def _is_running_worker(status: Path) -> bool:
+    with suppress(OSError):  # The thread has ended.
+        return b"(pt_gloo_runloop) R" in status.read_bytes()
+    return False

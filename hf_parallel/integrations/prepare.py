@@ -4,12 +4,12 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.optim import Optimizer
 
 from hf_parallel.checkpoint.hf_export import save_pretrained_collectively
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.config.step_shape import StepShape
+from hf_parallel.distributed import launch
 from hf_parallel.parallelize.generate import allow_direct_calls
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.verify.preflight import check_if_untested
@@ -38,8 +38,7 @@ def prepare_model(
     optimizer: Optimizer | None = None,
 ) -> ParallelModel:
     check_unsharded_or_same(model, config)
-    if dist.group.WORLD is not None:
-        dist.group.WORLD.set_timeout(timeout)
+    launch.set_timeout(timeout)
     if (parallel := prepared(model)) is None:
         check_if_untested(model, config, device, timeout, step)
         parallel = ParallelModel(model, config, device, timeout, step, optimizer)

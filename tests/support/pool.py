@@ -1,10 +1,13 @@
 """Real ranks that stay alive between tests. Each case gets a fresh process group, of any size."""
 
+import ctypes
 import faulthandler
 import gc
 import multiprocessing
 import os
+import runpy
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -19,7 +22,7 @@ import torch.distributed as dist
 import torch.distributed.tensor.debug
 from accelerate.state import AcceleratorState, GradientState
 
-from tests.support.launching import free_port
+from tests.support.launching import ROOT
 
 TIME_LIMIT = 120
 
@@ -37,7 +40,7 @@ class Pool:
         # Ranks fork from a server that has done the slow imports, so starting one takes a moment.
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(["tests.support.preload"])
-        self._ranks, self._alone = [], []
+        self._ranks, self._alone, self._store = [], [], None
 
     def run(self, size, function, *args, time_limit=TIME_LIMIT, **kwargs):
         """Call `function` on `size` ranks, and return their results. A failure or a hang ends all ranks."""
@@ -66,13 +69,33 @@ class Pool:
 
     def start_alone(self, size, function, *args):
         """Start ranks outside the pool, for a case that ends them. Nothing but their own errors stops them."""
-        variables = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        listener = socket.create_server(("127.0.0.1", 0))  # As under torchrun, the launcher holds the store.
+        host, port = listener.getsockname()
+        self._store = dist.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
+        variables = {"WORLD_SIZE": str(size), "MASTER_ADDR": host, "MASTER_PORT": str(port)}
+        variables |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
         task = dill.dumps((function, args))
         processes = [self._context.Process(target=_run_once, args=(rank, variables, task)) for rank in range(size)]
         for process in processes:
             process.start()
         self._alone += processes
         return processes
+
+    def exit_codes(self, size, function, *args):
+        """Of ranks that were started alone."""
+        processes, deadline = self.start_alone(size, function, *args), time.monotonic() + TIME_LIMIT
+        for process in processes:
+            process.join(max(deadline - time.monotonic(), 0))
+        if None in (codes := [process.exitcode for process in processes]):
+            self.close()
+            raise RankFailure(f"Some ranks hang: the exit codes are {codes}.")
+        return codes
+
+    def launch(self, script, *flags, ranks=2):
+        """Like `launching.launch`, without the launcher and the seconds that each process takes to import torch."""
+        with tempfile.NamedTemporaryFile("r") as output:
+            codes = self.exit_codes(ranks, _run_script, output.name, [str(ROOT / script), *map(str, flags)])
+            return max(codes, key=abs), output.read()
 
     def close(self):
         for process in (*(process for process, _ in self._ranks), *self._alone):
@@ -111,7 +134,26 @@ def _run_once(rank, variables, task):
     os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     function, args = dill.loads(task)
-    function(*args)
+    code = 0
+    try:
+        function(*args)
+    except SystemExit as stop:
+        if not isinstance(code := stop.code or 0, int):
+            print(code, file=sys.stderr)
+            code = 1
+    except Exception:
+        traceback.print_exc()
+        code = 1
+    ctypes.pythonapi.Py_Exit(code)  # as a script ends: `multiprocessing` would skip the interpreter's finalization
+
+
+def _run_script(output, words):
+    for stream in (1, 2):
+        os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), stream)
+    os.chdir(ROOT)
+    sys.argv = words
+    sys.path.insert(0, str(Path(words[0]).parent))
+    runpy.run_path(words[0], run_name="__main__")
 
 
 def _serve(pipe, device):

@@ -10,6 +10,7 @@ from tests.support import models
 
 for name in (
     "hf_parallel.integrations.trainer.trainer",
+    "datasets",
     "peft",
     "pytest",
     "tests.support.parity",
