@@ -1,6 +1,5 @@
 import gc
 import os
-import zlib
 from collections import defaultdict
 
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TOKENIZERS_PARALLELISM="false")
@@ -12,6 +11,7 @@ if hasattr(os, "SCHED_BATCH"):
 import pytest
 import torch
 
+from tests.support import sampling
 from tests.support.pool import Pool
 
 
@@ -24,14 +24,15 @@ def pool():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a `sampled` test, a fixed quarter of the cases stays, and at least two. The sweep runs the others."""
-    cases = defaultdict(list)
+    tests = defaultdict(list)
     for item in items:
-        if item.get_closest_marker("sampled"):
-            cases[item.function].append(item)
-    for group in cases.values():
-        for item in sorted(group, key=lambda item: zlib.crc32(item.name.encode()))[max(2, len(group) // 4) :]:
-            item.add_marker(pytest.mark.sweep)
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("sweep"):
+            tests[item.function].append(item)
+    for cases in tests.values():
+        kept = sampling.select([case.callspec.params for case in cases], cases[0].get_closest_marker("sampled").args)
+        for index, case in enumerate(cases):
+            if index not in kept:
+                case.add_marker(pytest.mark.sweep)
 
 
 def pytest_runtest_setup(item):

@@ -77,20 +77,14 @@ OTHER_CASES = {
     "patches of an image": Case("vit"),
     "a family without a plan": Case("starcoder2", config={"sliding_window": 4}),
 }
-# Each kind of mask runs on one ring and one Ulysses group here, and on the other sizes in the sweep.
-SIZES = [
-    pytest.param(
-        name, f"cp={size},cp_method={method}", marks=() if (number + shift) % 3 == size - 2 else pytest.mark.sweep
-    )
-    for number, name in enumerate(MASKS)
-    for shift, method in enumerate(["ring", "ulysses"])
-    for size in (2, 3, 4)
-]
 
 
-@pytest.mark.parametrize(("name", "layout"), SIZES)
-def test_each_kind_of_mask_equals_one_process(pool, name, layout):
-    assert_parity(pool, MASKS[name], layout)
+@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("method", ["ring", "ulysses"])
+@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.sampled("name")
+def test_each_kind_of_mask_equals_one_process(pool, name, method, size):
+    assert_parity(pool, MASKS[name], f"cp={size},cp_method={method}")
 
 
 @pytest.mark.parametrize("name", OTHER_CASES)

@@ -83,7 +83,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2", "pp=2,dp_replicate=2", "cp=2,tp=2"])
 @pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.sampled
+@pytest.mark.sampled("name")
 def test_a_users_loss_function(pool, name, layout):
     def loss(outputs, labels, num_items_in_batch):
         return LOSSES[name](*_token_losses(outputs, labels), num_items_in_batch)
@@ -130,6 +130,7 @@ OTHER_MEANS = {
 
 @pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2"])
 @pytest.mark.parametrize("name", OTHER_MEANS)
+@pytest.mark.sampled("name")
 def test_means_over_other_things_than_labels(pool, name, layout):
     assert_parity(pool, OTHER_MEANS[name], layout)
 

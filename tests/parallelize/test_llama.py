@@ -17,6 +17,7 @@ both_ties = pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"
 
 @both_ties
 @pytest.mark.parametrize("layout", ["tp=1", *AXES, *PAIRS, "tp=2,cp=2,pp=2"])
+@pytest.mark.sampled("layout")
 def test_equals_one_process(pool, layout, tied):
     assert_parity(pool, LLAMA[tied], layout)
 

@@ -32,12 +32,14 @@ KINDS = {
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled("kind")
 def test_equals_one_process(pool, kind, schedule):
     assert largest_share(assert_parity(pool, KINDS[kind], f"pp=2,pp_schedule={schedule}"), KINDS[kind]) < 0.8
 
 
 @pytest.mark.parametrize("sizes", ["1+3", "3+1"])
 @pytest.mark.parametrize("kind", ["T5", "BART", "Whisper"])
+@pytest.mark.sampled("kind")
 def test_an_encoder_and_a_decoder_can_be_partitioned_anywhere(pool, kind, sizes):
     assert_parity(pool, KINDS[kind], f"pp=2,pp_partition={sizes}")
 
@@ -58,6 +60,7 @@ CHECKPOINTED = {"activation_checkpointing": True}
         (KINDS["vision and language"], "pp=2,tp=2"),
     ],
 )
+@pytest.mark.sampled
 def test_with_other_axes_and_schedules(pool, case, layout):
     assert_parity(pool, case, layout)
 

@@ -39,16 +39,10 @@ def _frozen_but(*trained):
 FROZEN_AND_CHECKPOINTED = Case(prepare=_frozen_but("layers.3", "lm_head"), args={"activation_checkpointing": True})
 
 
-@pytest.mark.parametrize(
-    ("schedule", "size", "tied"),
-    [
-        # Each schedule runs tied and untied here, on two of the sizes. The sweep has the rest.
-        pytest.param(schedule, size, tied, marks=() if (number + tied) % 3 == size - 2 else pytest.mark.sweep)
-        for number, schedule in enumerate(SCHEDULES)
-        for size in (2, 3, 4)
-        for tied in (True, False)
-    ],
-)
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.sampled("schedule")
 def test_changing_lengths_short_global_batches_and_microbatches_without_labels(pool, schedule, size, tied):
     assert_parity(pool, LONG_AND_RAGGED[tied], f"pp={size},pp_schedule={schedule}")
 
@@ -56,7 +50,7 @@ def test_changing_lengths_short_global_batches_and_microbatches_without_labels(p
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("others", ["dp_shard=2", "tp=2", "tp=2,sequence_parallel=true", "cp=2"])
 @pytest.mark.parametrize("case", [RAGGED, FROZEN_AND_CHECKPOINTED], ids=["plain", "frozen and checkpointed"])
-@pytest.mark.sampled
+@pytest.mark.sampled("schedule")
 def test_each_schedule_with_each_axis(pool, case, schedule, others):
     assert_parity(pool, case, f"pp=2,pp_schedule={schedule},{others}")
 

@@ -33,7 +33,7 @@ def tiny_llama(tmp_path_factory):
     return folder
 
 
-def run_recipe(folder, *flags, script="recipes/llama.py", **options):
+def run_recipe(folder, *flags, script="recipes/llama.py", launch=launch, **options):
     """Returns the logged losses, the held-out loss before and after, and all that was printed."""
     code, output = launch(script, "--output_dir", folder, *flags, **options)
     assert code == 0, output
@@ -44,9 +44,9 @@ def run_recipe(folder, *flags, script="recipes/llama.py", **options):
     return [entry["loss"] for entry in history if "loss" in entry], [*map(float, held_out.groups())], output
 
 
-def test_two_ranks_log_the_losses_of_one(tiny_llama, tmp_path):
+def test_two_ranks_log_the_losses_of_one(pool, tiny_llama, tmp_path):
     flags = ["--model_name_or_path", tiny_llama, "--learning_rate", 0.01]
-    expected, (before, after), _ = run_recipe(tmp_path / "one", *flags, ranks=1)
+    expected, (before, after), _ = run_recipe(tmp_path / "one", *flags, ranks=1, launch=pool.launch)
     options = ["--config_file", "configs/accelerate/one_node.yaml"]
     losses, held_out, output = run_recipe(
         tmp_path / "two", *flags, "--parallel_config", "configs/pp2.yaml", options=options
@@ -58,27 +58,27 @@ def test_two_ranks_log_the_losses_of_one(tiny_llama, tmp_path):
     assert set(re.findall(r"\| \d+/(\d+) \[", output)) == {"10"}, "There is one progress bar."
 
 
-def test_pretraining_from_a_config_on_a_file(tiny_llama, tmp_path):
+def test_pretraining_from_a_config_on_a_file(pool, tiny_llama, tmp_path):
     (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog " * 50)
     flags = ["--config_name", tiny_llama / "config.json", "--tokenizer_name", tiny_llama, "--learning_rate", 0.01]
     flags += ["--train_file", tmp_path / "text.txt", "--block_size", 31, "--parallel_config", "tp=2"]
-    _, (before, after), _ = run_recipe(tmp_path, *flags)
+    _, (before, after), _ = run_recipe(tmp_path, *flags, launch=pool.launch)
     assert after < before
 
 
-def test_the_long_context_recipe_packs_documents_and_splits_them(tiny_llama, tmp_path):
+def test_the_long_context_recipe_packs_documents_and_splits_them(pool, tiny_llama, tmp_path):
     assert pack([[5, 6, 7], [8, 9, 10, 11], [12]], 5) == {
         "input_ids": [[5, 6, 7, 8, 9], [10, 11, 12]],
         "position_ids": [[0, 1, 2, 0, 1], [0, 1, 0]],
     }
     flags = ["--model_name_or_path", tiny_llama, "--learning_rate", 0.01]
-    _, (before, after), output = run_recipe(tmp_path, *flags, script="recipes/long_context.py")
+    _, (before, after), output = run_recipe(tmp_path, *flags, script="recipes/long_context.py", launch=pool.launch)
     assert "Layout: cp=2" in output
     assert after < before
 
 
-def test_bad_input_ends_all_ranks_with_one_message(tiny_llama):
-    code, output = launch("recipes/llama.py", "--model_name_or_path", tiny_llama, "--parallel_config", "tp=3")
+def test_bad_input_ends_all_ranks_with_one_message(pool, tiny_llama):
+    code, output = pool.launch("recipes/llama.py", "--model_name_or_path", tiny_llama, "--parallel_config", "tp=3")
     assert code != 0
     assert output.count("needs a multiple of 3 ranks, but this run has 2") == 1
 

@@ -117,11 +117,11 @@ def _with_decoder_inputs(rows):
     return {**batch, "decoder_input_ids": batch["labels"].roll(1, 1).clamp(min=3)}
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "layout"),
     [(name, axis) for name in CASES for axis in AXES if not ("T5" in name and axis == "cp=2")],
 )
+@pytest.mark.sampled("name")
 def test_equals_one_process(pool, name, layout):
     assert_parity(pool, CASES[name], layout)
 

@@ -76,7 +76,7 @@ DATA = {
 
 @pytest.mark.parametrize("layout", ["dp_shard=2", "cp=2,dp_replicate=2"])
 @pytest.mark.parametrize("name", DATA)
-@pytest.mark.sampled
+@pytest.mark.sampled("name")
 def test_no_sample_is_used_twice_or_dropped(pool, name, layout):
     assert_parity(pool, DATA[name], layout)
 

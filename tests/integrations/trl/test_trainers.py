@@ -119,9 +119,9 @@ def test_sft_with_packing_and_completion_only_loss(pool, tmp_path, layout):
     _assert_same(pool, tmp_path, "packing", layout)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("layout", [*AXES, "tp=2,sequence_parallel=true"])
 @pytest.mark.parametrize("run", ["completion only", "padding free", "dft", "LoRA", "metrics"])
+@pytest.mark.sampled("run")
 def test_sft(pool, tmp_path, run, layout):
     _assert_same(pool, tmp_path, run, layout)
 
@@ -140,9 +140,14 @@ def test_its_router_loss_equals_one_process_with_the_same_microbatches(pool, tmp
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("layout", AXES)
-@pytest.mark.parametrize("run", ["reward", "DPO"])
-def test_trainers_of_pairs(pool, tmp_path, run, layout):
-    _assert_same(pool, tmp_path, run, layout)
+def test_a_reward_model(pool, tmp_path, layout):
+    _assert_same(pool, tmp_path, "reward", layout)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("layout", AXES)
+def test_dpo(pool, tmp_path, layout):
+    _assert_same(pool, tmp_path, "DPO", layout)
 
 
 @pytest.mark.sampled
