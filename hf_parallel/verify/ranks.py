@@ -89,12 +89,25 @@ def as_a_trial(device: torch.device) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         for context in (seeded(0, device), torch.enable_grad(), torch.autocast(device.type, enabled=False)):
             stack.enter_context(context)
+        stack.enter_context(exact_fp32())
+        yield
+
+
+@contextmanager
+def exact_fp32() -> Iterator[None]:
+    """No TF32 in matrix products, nor in cuDNN's convolutions and RNNs, where it is the default."""
+    with ExitStack() as stack:
         try:
             if (precision := torch.get_float32_matmul_precision()) != "highest":
                 stack.callback(torch.set_float32_matmul_precision, precision)
                 torch.set_float32_matmul_precision("highest")
         except RuntimeError:  # TF32 was turned on in the newer way, and torch does not let the two be mixed.
             stack.enter_context(temporarily(torch.backends.cuda.matmul, "fp32_precision", "ieee"))
+        with suppress(RuntimeError):  # likewise
+            stack.enter_context(temporarily(torch.backends.cudnn, "allow_tf32", False))
+        for operation in (torch.backends.cudnn.conv, torch.backends.cudnn.rnn):  # type: ignore[attr-defined]
+            if operation.fp32_precision == "tf32":
+                stack.enter_context(temporarily(operation, "fp32_precision", "ieee"))
         yield
 
 
