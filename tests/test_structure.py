@@ -12,6 +12,7 @@ PACKAGE = Path(hf_parallel.__file__).parent
 LAYERS = [
     {"__main__"},
     {"cli"},
+    {"check"},
     {"integrations.trainer", "init"},
     {"integrations.trl"},
     {"integrations.overrides", "plugin"},

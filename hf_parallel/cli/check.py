@@ -18,8 +18,7 @@ bad input.
 import argparse
 from contextlib import closing
 
-from hf_parallel.cli.plan import _count as count
-from hf_parallel.cli.plan import _new_file as new_file
+from hf_parallel.cli.flags import count, new_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

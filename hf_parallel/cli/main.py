@@ -8,6 +8,7 @@ from typing import NoReturn
 
 # Each is a module here, with `add_arguments(parser)` and `run(arguments) -> int`. Its docstring is its help.
 _COMMANDS = {
+    "check": "try this package on this machine, and measure its rates",
     "plan": "rank the layouts that fit a model on some devices",
     "verify": "check that a layout gives one process's loss and gradients",
 }
@@ -21,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = _Parser(prog="hf-parallel", description="Know beforehand that a layout is right, and that it fits.")
+    parser = _Parser(prog="hf-parallel", description="Know beforehand that a layout is right, fits and runs here.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         options = commands.add_parser(name, help=summary, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -18,6 +18,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from hf_parallel.check.report import measured_device
+from hf_parallel.cli.flags import count, new_file
 from hf_parallel.cli.models import add_model_arguments, read_config
 from hf_parallel.estimator.hardware import KINDS, Cluster
 
@@ -34,32 +36,35 @@ _NOTHING_FITS = 1
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    add = parser.add_argument_group("the devices").add_argument
-    add("--devices", type=_count, required=True, metavar="N", help="how many there are in all")
-    add("--devices-per-node", type=_count, metavar="N", help=f"tensor groups stay within a node (default: {_NODE})")
-    add("--device-kind", type=str.lower, choices=KINDS, default="h100", help="gives the figures below (default: h100)")
+    devices = parser.add_argument_group("the devices")
+    add = devices.add_argument
+    add("--devices", type=count, required=True, metavar="N", help="how many there are in all")
+    add("--devices-per-node", type=count, metavar="N", help=f"tensor groups stay within a node (default: {_NODE})")
+    either = devices.add_mutually_exclusive_group().add_argument
+    either("--device-kind", type=str.lower, choices=KINDS, help="gives the figures below (default: h100)")
+    either("--measured", type=Path, metavar="REPORT", help="take them from a report of `hf-parallel check`")
     add("--memory", type=_bytes, metavar="SIZE", help="of one device, like 80GB; as on data sheets, a GB is 2^30 bytes")
     add("--tflops", type=_rate, metavar="RATE", help="sustained by its matrix products, in the chosen precision")
     add("--link", type=_rate, metavar="GB/S", help="what a device can send within its node")
     add("--network", type=_rate, metavar="GB/S", help="what a device can send to other nodes")
 
     add = parser.add_argument_group("the training").add_argument
-    add("--seq-len", type=_count, required=True, metavar="L", help="tokens in a sequence")
-    add("--global-batch", type=_count, required=True, metavar="B", help="sequences in one optimizer step")
+    add("--seq-len", type=count, required=True, metavar="L", help="tokens in a sequence")
+    add("--global-batch", type=count, required=True, metavar="B", help="sequences in one optimizer step")
     add(
         "--precision",
         choices=_PRECISIONS,
         help="bf16 and fp16 are the Trainer's mixed precision, with fp32 weights; pure-bf16 is a model loaded in bf16 "
         "(default: bf16, but fp32 on cpu)",
     )
-    add("--lora", type=_count, nargs="?", const=16, metavar="RANK", help="train only LoRA on all linear layers (16)")
+    add("--lora", type=count, nargs="?", const=16, metavar="RANK", help="train only LoRA on all linear layers (16)")
     add("--checkpointing", action="store_true", help="activation checkpointing: recompute each block")
 
     add = parser.add_argument_group("the output").add_argument
-    add("--top", type=_count, default=10, metavar="N", help="how many layouts the table shows (default: 10)")
+    add("--top", type=count, default=10, metavar="N", help="how many layouts the table shows (default: 10)")
     add("--json", action="store_true", help="print every layout as JSON, in bytes and seconds")
-    add("--output", type=_new_file, metavar="FILE", help="write the best for --parallel_config, as YAML or .json")
-    add("--timeline", type=_new_file, metavar="FILE.png", help="draw the best one's pipeline schedule")
+    add("--output", type=new_file, metavar="FILE", help="write the best for --parallel_config, as YAML or .json")
+    add("--timeline", type=new_file, metavar="FILE.png", help="draw the best one's pipeline schedule")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -118,14 +123,9 @@ def _cluster(arguments: argparse.Namespace) -> Cluster:
         "link_rate": arguments.link and arguments.link * 1e9,
         "network_rate": arguments.network and arguments.network * 1e9,
     }
-    device = replace(KINDS[arguments.device_kind], **{name: value for name, value in given.items() if value})
+    kind = measured_device(arguments.measured) if arguments.measured else KINDS[arguments.device_kind or "h100"]
+    device = replace(kind, **{name: value for name, value in given.items() if value})
     return Cluster(device, arguments.devices, min(arguments.devices_per_node or _NODE, arguments.devices))
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
-    return int(text)
 
 
 def _rate(text: str) -> float:
@@ -139,10 +139,3 @@ def _bytes(text: str) -> float:
     if not match or not float(match[1]):
         raise argparse.ArgumentTypeError(f"expected a size with its unit, like 80GB or 512MB, not {text!r}")
     return float(match[1]) * 1024 ** (1 + "kmgt".index(match[2]))
-
-
-def _new_file(text: str) -> Path:
-    path = Path(text).expanduser()
-    if path.is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a file in a folder that exists")
-    return path

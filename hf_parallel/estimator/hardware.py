@@ -20,6 +20,7 @@ class Device:
     network_rate: float  # between nodes
     latency: float  # seconds for one hop of a collective
     launch: float = 1e-5  # seconds for Python to start an operation
+    measured: tuple[str, ...] = ()  # those of these fields that `hf-parallel check` gave
 
     @property
     def is_cpu(self) -> bool:

@@ -66,6 +66,8 @@ def _flags_of(estimate: Estimate) -> str:
 
 
 def _caveat(planner: Planner) -> str:
+    if measured := planner.cluster.device.measured:
+        return f"All figures are estimates, from a report in which these were measured: {', '.join(measured)}."
     source = "" if planner.cluster.device.is_cpu else ", from the data sheet: none was measured on a GPU"
     return f"All figures are estimates{source}."
 
