@@ -27,6 +27,7 @@ class ParallelPlugin(ParallelConfig):
         dp_replicate_size: The number of data-parallel replicas, as in DDP. By default they fill the remaining ranks.
         sequence_parallel: Whether to split activations along the sequence between tensor-parallel layers.
         cp_method: Either "ring", which passes keys and values from rank to rank, or "ulysses", which uses all-to-alls.
+        cp_shard_weights: Whether FSDP shards the weights over the context-parallel ranks when `dp_shard_size` is 1 too.
         pp_schedule: One of "auto", "gpipe", "1f1b", "interleaved", "zbv" or "dualpipev".
         pp_partition: The number of blocks in each stage. By default, stages are balanced by estimated work and memory.
         num_microbatches: How many micro-batches to split each batch into, at most. By default, enough for a pipeline.

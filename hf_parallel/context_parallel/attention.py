@@ -1,8 +1,9 @@
 """Attention over a split sequence, registered through `AttentionInterface` and `AttentionMaskInterface`."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,13 +12,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from hf_parallel.context_parallel import ulysses
+from hf_parallel.context_parallel import custom_ops, ulysses
 from hf_parallel.context_parallel.kernels import Kernel
 from hf_parallel.context_parallel.key_ranges import KeyRanges
-from hf_parallel.context_parallel.load_balance import Split
+from hf_parallel.context_parallel.load_balance import Split, shard_length
 from hf_parallel.context_parallel.ring import Ring
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.utils.padding import pad
+from hf_parallel.utils.precision import autocast_dtype
 from hf_parallel.utils.pytree import register_tensor_holder
 from hf_parallel.utils.rng import draw
 
@@ -32,19 +34,38 @@ class SplitMask:
     key_ranges: KeyRanges
     rows: Tensor  # those of the batch that the layer is given, as [rows, 1, 1, 1] on the CPU
     _rings: dict[tuple[int, ...], Ring] = field(default_factory=dict)
+    handle: Tensor = field(init=False)  # for custom operators
+
+    def __post_init__(self) -> None:
+        self.handle = custom_ops.handle_of(copy(self))  # The copy has none, so it does not keep itself alive.
 
     def attend(self, inputs: list[Tensor], options: Kernel, sinks: Tensor | None = None) -> Tensor:
         """`inputs` are this rank's queries, keys and values, as [rows, heads, tokens, size]."""
-        rows = self.rows.flatten()
-        split, key = self.split.of_rows(rows), tuple(rows.tolist())
-        if key not in self._rings:
-            by_heads = self.method == "ulysses"
-            everywhere = torch.arange(split.length, device="cpu")[None, None]
-            axis, places = (Axis(), everywhere) if by_heads else (self.axis, split.places)
-            self._rings[key] = Ring(axis, [self.key_ranges.between(rows, places[axis.rank], keys) for keys in places])
         if self.method == "ulysses":
-            return ulysses.attend(self.axis, split, self._rings[key], inputs, options, sinks)
-        return self._rings[key].attend(inputs, options, sinks)
+            return ulysses.attend(self.axis, self._reorder, self._attend_in_ring, inputs, options, sinks)
+        return self._attend_in_ring(inputs, options, sinks)
+
+    def my_split(self) -> Split:
+        return self.split.of_rows(self.rows.flatten())
+
+    def ring(self) -> Ring:
+        """Under Ulysses, a ring of one rank over the whole sequence."""
+        if (key := tuple(self.rows.flatten().tolist())) not in self._rings:
+            rows, everywhere = self.rows.flatten(), torch.arange(self.split.length, device="cpu")[None, None]
+            axis, places = (Axis(), everywhere) if self.method == "ulysses" else (self.axis, self.my_split().places)
+            self._rings[key] = Ring(axis, [self.key_ranges.between(rows, places[axis.rank], keys) for keys in places])
+        return self._rings[key]
+
+    def _attend_in_ring(self, inputs: Sequence[Tensor], options: Kernel, sinks: Tensor | None) -> Tensor:
+        if torch.compiler.is_compiling():
+            return custom_ops.attend(self.handle, inputs, options, sinks)
+        return self.ring().attend(inputs, options, sinks)
+
+    def _reorder(self, tensor: Tensor, *, in_order: bool) -> Tensor:
+        if torch.compiler.is_compiling():
+            length = self.split.length if in_order else self.axis.size * shard_length(self.split.length, self.axis.size)
+            return custom_ops.reorder(tensor, self.handle, length, in_order)
+        return self.my_split().in_order(tensor) if in_order else self.my_split().by_rank(tensor)
 
 
 # A layer that is data-parallel splits the tensors among its arguments by rows, and so must see `rows`.
@@ -71,12 +92,12 @@ def _attention(
     if not isinstance(attention_mask, SplitMask):
         whole = _eager_attention_of(module) if stock == "eager" else AttentionInterface()[stock]
         return whole(module, query, key, value, attention_mask, **kwargs)
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    dtype = autocast_dtype(query) or value.dtype
     # The kernels want one head size, and latent attention has narrower values than keys.
     inputs = [pad(tensor.to(dtype), 3, max(key.shape[3], value.shape[3])) for tensor in (query, key, value)]
     dropout, scale = kwargs.get("dropout", 0.0), kwargs.get("scaling") or query.shape[3] ** -0.5
-    options = Kernel(scale, dropout=dropout, softcap=kwargs.get("softcap"), seed=draw() if dropout else 0)
+    seed = draw() if dropout and not torch.compiler.is_compiling() else 0
+    options = Kernel(scale, dropout=dropout, softcap=kwargs.get("softcap"), seed=seed)
     output = attention_mask.attend(inputs, options, kwargs.get("s_aux"))
     return output[..., : value.shape[3]].transpose(1, 2).contiguous(), None
 

@@ -32,12 +32,12 @@ class Ring:
         with torch.autocast(inputs[0].device.type, enabled=False):
             return _RingAttention.apply(*inputs, sinks, self, options)
 
-    def circulate(self, key: Tensor, value: Tensor) -> Iterator[tuple[int, Tensor]]:
+    def circulate(self, key: Tensor, value: Tensor) -> Iterator[tuple[int, Sequence[Tensor]]]:
         """Yield each rank's keys and values in turn. The next are on their way while the caller computes."""
         pair = torch.stack([key, value])
         for step in range(self.axis.size):
             arriving, transfers = self.pass_on(pair) if step < self.axis.size - 1 else (pair, [])
-            yield (self.axis.rank - step) % self.axis.size, pair
+            yield (self.axis.rank - step) % self.axis.size, pair.unbind()
             wait(transfers)
             pair = arriving
 
@@ -66,60 +66,90 @@ class Ring:
             kernel = kind(options.scale, tile.causal, mask, options.dropout, options.softcap, seed, blind)
             yield kernel, (tile.rows, slice(None), tile.queries), (tile.rows, slice(None), tile.keys)
 
+    def forward(self, inputs: Sequence[Tensor], sinks: Tensor | None, options: Kernel) -> tuple[Tensor, Tensor]:
+        """The output and its log-sum-exp. Running sums stay in fp32, so that rounding does not grow with the ring."""
+        query, key, value = inputs
+        out = lse = None
+        for source, (keys, values) in self.circulate(key, value):
+            for kernel, at_queries, at_keys in self.kernels(source, query, options):
+                tile_out, tile_lse = kernel.forward(*_at(at_queries, query), *_at(at_keys, keys, values))
+                if kernel.mask is not None:  # Kernels disagree on what a query that sees nothing gets.
+                    sees = kernel.mask.any(-1)
+                    tile_out, tile_lse = tile_out.where(sees[..., None], 0), tile_lse.where(sees, -math.inf)
+                if out is None and sinks is None and _is_all(at_queries, query):
+                    out, lse = tile_out.float(), tile_lse
+                    continue
+                out, lse = _empty_sums(query, sinks) if out is None or lse is None else (out, lse)
+                my_out, my_lse = _at(at_queries, out, lse)
+                share = (tile_lse - my_lse).sigmoid_().nan_to_num_()[..., None]
+                out[at_queries], lse[at_queries] = my_out.lerp_(tile_out.float(), share), my_lse.logaddexp(tile_lse)
+        out, lse = _empty_sums(query, sinks) if out is None or lse is None else (out, lse)
+        return out.to(query.dtype), lse.nan_to_num(nan=math.nan, neginf=0.0)
+
+    def backward(self, grad: Tensor, saved: Sequence[Tensor], options: Kernel) -> tuple[Tensor, Tensor]:
+        """The gradients of the queries, and of keys and values stacked. `saved` are inputs and results of `forward`."""
+        query, key, value, out, lse = saved
+        grad_query = torch.zeros_like(query, dtype=torch.float32)
+        # The gradients of keys and values follow them around the ring, one step behind, and so end at home.
+        arriving: Tensor | None = None
+        transfers: list[Any] = []
+        for source, (keys, values) in self.circulate(key, value):
+            grad_pair = grad_query.new_zeros(2, *key.shape)
+            grad_keys, grad_values = grad_pair.unbind()
+            for kernel, at_queries, at_keys in self.kernels(source, query, options):
+                my_grad, my_query, *results = _at(at_queries, grad, query, out, lse)
+                to_query, to_keys, to_values = kernel.backward(my_grad, my_query, *_at(at_keys, keys, values), *results)
+                _add_at(at_queries, grad_query, to_query)
+                _add_at(at_keys, grad_keys, to_keys)
+                _add_at(at_keys, grad_values, to_values)
+            wait(transfers)
+            arriving, transfers = self.pass_on(grad_pair if arriving is None else grad_pair.add_(arriving))
+        wait(transfers)
+        assert arriving is not None
+        return grad_query.to(query.dtype), arriving.to(key.dtype)
+
+
+def sink_gradient(grad: Tensor, sinks: Tensor | None, out: Tensor, lse: Tensor) -> Tensor | None:
+    if sinks is None:
+        return None
+    return -((sinks[:, None] - lse).exp() * (grad.float() * out).sum(-1)).sum((0, 2)).to(sinks.dtype)
+
 
 class _RingAttention(torch.autograd.Function):
-    """Running sums stay in fp32, so that rounding does not grow with the size of the ring."""
-
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, ring: Ring, options: Kernel
     ) -> Tensor:
-        out = torch.zeros_like(query, dtype=torch.float32)
-        lse = out.new_full(query.shape[:-1], -math.inf)
-        if sinks is not None:
-            lse[:] = sinks[:, None]
-        for source, (keys, values) in ring.circulate(key, value):
-            for kernel, at_queries, at_keys in ring.kernels(source, query, options):
-                tile_out, tile_lse = kernel.forward(query[at_queries], keys[at_keys], values[at_keys])
-                if kernel.mask is not None:  # Kernels disagree on what a query that sees nothing gets.
-                    sees = kernel.mask.any(-1)
-                    tile_out, tile_lse = tile_out.where(sees[..., None], 0), tile_lse.where(sees, -math.inf)
-                lse[at_queries] = merged = lse[at_queries].logaddexp(tile_lse)
-                share = (tile_lse - merged).exp().nan_to_num()[..., None]
-                out[at_queries] = out[at_queries].lerp_(tile_out.float(), share)
-        out = out.to(query.dtype)
-        ctx.save_for_backward(query, key, value, sinks, out, lse.nan_to_num(nan=math.nan, neginf=0.0))
+        out, lse = ring.forward((query, key, value), sinks, options)
+        ctx.save_for_backward(sinks, query, key, value, out, lse)
         ctx.ring, ctx.options = ring, options
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order()
-        query, key, value, sinks, out, lse = ctx.saved_tensors
-        ring: Ring = ctx.ring
-        grad_query = torch.zeros_like(query, dtype=torch.float32)
-        # The gradients of keys and values follow them around the ring, one step behind, and so end at home.
-        arriving: Tensor | None = None
-        transfers: list[Any] = []
-        for source, (keys, values) in ring.circulate(key, value):
-            grad_pair = grad_query.new_zeros(2, *key.shape)
-            for kernel, at_queries, at_keys in ring.kernels(source, query, ctx.options):
-                tile_grads = kernel.backward(
-                    grad[at_queries],
-                    query[at_queries],
-                    keys[at_keys],
-                    values[at_keys],
-                    out[at_queries],
-                    lse[at_queries],
-                )
-                grad_query[at_queries] += tile_grads[0]
-                grad_pair[0][at_keys] += tile_grads[1]
-                grad_pair[1][at_keys] += tile_grads[2]
-            wait(transfers)
-            arriving, transfers = ring.pass_on(grad_pair if arriving is None else grad_pair.add_(arriving))
-        wait(transfers)
-        assert arriving is not None
-        grad_sinks = None
-        if sinks is not None:
-            grad_sinks = -((sinks[:, None] - lse).exp() * (grad.float() * out).sum(-1)).sum((0, 2)).to(sinks.dtype)
-        return grad_query.to(query.dtype), *arriving.to(key.dtype), grad_sinks, None, None
+        sinks, *saved = ctx.saved_tensors
+        grad_query, grad_pair = ctx.ring.backward(grad, saved, ctx.options)
+        return grad_query, *grad_pair.unbind(), sink_gradient(grad, sinks, *saved[-2:]), None, None
+
+
+def _empty_sums(query: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    out = torch.zeros_like(query, dtype=torch.float32)
+    lse = out.new_full(query.shape[:-1], -math.inf)
+    return out, lse if sinks is None else lse.copy_(sinks[:, None])
+
+
+def _is_all(place: Place, tensor: Tensor) -> bool:
+    rows, _, tokens = place
+    return isinstance(rows, slice) and rows == slice(0, tensor.shape[0]) and tokens == slice(0, tensor.shape[2])
+
+
+def _at(place: Place, *tensors: Tensor) -> Sequence[Tensor]:
+    return tensors if _is_all(place, tensors[0]) else [tensor[place] for tensor in tensors]
+
+
+def _add_at(place: Place, total: Tensor, term: Tensor) -> None:
+    if isinstance(place[0], slice):
+        _at(place, total)[0].add_(term)
+    else:
+        total[place] += term

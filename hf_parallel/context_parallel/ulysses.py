@@ -1,23 +1,26 @@
-"""Ulysses attention: ranks trade their tokens of all heads for all tokens of some heads, and trade back."""
+"""Ulysses attention: an all-to-all gives each rank all tokens of some heads, and another undoes it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from hf_parallel.context_parallel.kernels import Kernel
-from hf_parallel.context_parallel.load_balance import Split
-from hf_parallel.context_parallel.ring import Ring
 from hf_parallel.distributed.collectives import all_to_all
 from hf_parallel.distributed.head_sharding import Heads
 from hf_parallel.distributed.mesh import Axis
 
 
 def attend(
-    axis: Axis, split: Split, alone: Ring, inputs: Sequence[Tensor], options: Kernel, sinks: Tensor | None
+    axis: Axis,
+    reorder: Callable[..., Tensor],
+    attend_locally: Callable[..., Tensor],
+    inputs: Sequence[Tensor],
+    options: Kernel,
+    sinks: Tensor | None,
 ) -> Tensor:
-    """`inputs` are this rank's queries, keys and values. `alone` is a ring of one rank over the whole sequence."""
+    """`inputs` are this rank's queries, keys and values. `reorder` puts tokens in order, or back by rank."""
     query, key, value = (tensor.transpose(1, 2) for tensor in inputs)
     shares = Heads(query.shape[2], key.shape[2], query.shape[3]).shares(axis.size)
     heads = [[slice(span.start, span.stop) for span in (share.queries, share.keys)] for share in shares]
@@ -25,16 +28,16 @@ def attend(
     counts = [len(mine.queries), len(mine.keys), len(mine.keys)]
 
     parcels = [torch.cat([query[:, :, q], key[:, :, k], value[:, :, k]], 2) for q, k in heads]
-    whole = split.in_order(torch.cat(_traded(parcels, [sum(counts)] * axis.size, axis), 1))
+    whole = reorder(torch.cat(_exchanged(parcels, [sum(counts)] * axis.size, axis), 1), in_order=True)
     out, *keys_and_values = whole.transpose(1, 2).split(counts, 1)
-    if mine.queries:  # With more ranks than heads some have none, and only take part in the trades.
-        out = alone.attend([out, *keys_and_values], options, None if sinks is None else sinks[heads[axis.rank][0]])
+    if mine.queries:  # With more ranks than heads some have none, and only take part in the all-to-alls.
+        out = attend_locally([out, *keys_and_values], options, None if sinks is None else sinks[heads[axis.rank][0]])
 
-    parcels = list(split.by_rank(out.transpose(1, 2)).chunk(axis.size, 1))
-    return torch.cat(_traded(parcels, [len(share.queries) for share in shares], axis), 2).transpose(1, 2)
+    parcels = list(reorder(out.transpose(1, 2), in_order=False).chunk(axis.size, 1))
+    return torch.cat(_exchanged(parcels, [len(share.queries) for share in shares], axis), 2).transpose(1, 2)
 
 
-def _traded(parcels: list[Tensor], heads: list[int], axis: Axis) -> list[Tensor]:
+def _exchanged(parcels: list[Tensor], heads: list[int], axis: Axis) -> list[Tensor]:
     """Send each rank its parcel, [rows, tokens, heads, size]. Those that arrive have the given numbers of heads."""
     rows, tokens, _, size = parcels[0].shape
     shapes = [(rows, tokens, count, size) for count in heads]

@@ -1,9 +1,10 @@
-"""Sharded data parallelism, on FSDP2."""
+"""Sharded data parallelism (ZeRO-3), on FSDP2."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -16,58 +17,126 @@ from hf_parallel.distributed.mesh import Mesh
 from hf_parallel.modeling.introspection import parameter_slots
 from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.utils import torch_compat
-from hf_parallel.utils.patching import around_forward
+from hf_parallel.utils.patching import around_forward, replace_own_forward, temporarily
+from hf_parallel.utils.pytree import map_input, tensors_in
 
 
 class _Root(nn.Module):
-    """Owns all that lies outside the blocks. It runs a whole loss function, which may use the model in any way."""
+    """Owns all that no other unit does. It runs a whole loss function, which may use the model in any way."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.ends = model, nn.ModuleList()
 
     def forward(self, function: Callable[[], Any]) -> Any:
         return function()
 
 
-class FullySharded:
-    """Gradients are summed, not averaged: the losses are weighted already."""
+class _Holder(nn.Module):
+    """Makes a unit of the embedding or the head. Calling it gathers the weights, however they are then used."""
 
-    def __init__(self, model: nn.Module, structure: ModelStructure, mesh: Mesh) -> None:
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, hidden: Tensor | None = None) -> Tensor | None:
+        return None if hidden is None else hidden.clone()  # FSDP warns of views.
+
+
+class FullySharded:
+    """Gradients are summed, not averaged: the losses are weighted already.
+
+    Blocks are all-gathered in the dtype of `autocast`, and gradients are reduce-scattered in fp32.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        structure: ModelStructure,
+        mesh: Mesh,
+        autocast: torch.dtype | None = None,
+        *,
+        is_plain_decoder: bool = False,
+    ) -> None:
         assert mesh.fsdp.group is not None
         kind = "cpu" if mesh.device.type == "meta" else mesh.device.type  # FSDP shards meta weights for a real device.
         ranks = DeviceMesh.from_group(mesh.fsdp.group, kind, mesh_dim_names=("dp_shard",))
-        scalars = {parameter for parameter in model.parameters() if parameter.ndim == 0}
-        # Weights are gathered as they are stored, and autocast converts them as it would in one process.
         is_narrow = any(parameter.requires_grad and parameter.itemsize == 2 for parameter in model.parameters())
-        policy = MixedPrecisionPolicy(reduce_dtype=torch.float32 if is_narrow else None)
-        shard = partial(fully_shard, mesh=ranks, mp_policy=policy, ignored_params=scalars)
-        self._device = mesh.device
+
+        def shard(unit: nn.Module, dtype: torch.dtype | None = None, *, reshards: bool = False) -> Any:
+            policy = MixedPrecisionPolicy(dtype, torch.float32 if dtype or is_narrow else None, None, False)
+            others = {p for p in unit.parameters() if p.ndim == 0 or isinstance(p, DTensor)}
+            return fully_shard(
+                unit, mesh=ranks, mp_policy=policy, ignored_params=others, reshard_after_forward=reshards
+            )
+
+        self._device, self._running, self._frees_ends = mesh.device, False, False
         self._root: Any = _Root(model)
-        self._running = False
         # A rank whose batch has no image skips the tower, so a tower cannot be gathered block by block.
         inner, self._may_skip = structure.model, structure.has_tower
         self._watched: set[str] = set()
         self._used: set[str] = set()
         in_decoder = set(inner.get_decoder().modules()) if self._may_skip else None
-        for block in (block for block in _blocks(model) if in_decoder is None or block in in_decoder):
-            shard(block, reshard_after_forward=mesh.pp.size == 1)
+        blocks: list[Any] = [block for block in _blocks(model) if in_decoder is None or block in in_decoder]
+        for block in blocks:
+            dtype = autocast if block in structure.blocks and not _needs_fp32(block, structure) else None
+            shard(block, dtype, reshards=mesh.pp.size == 1)
+            # FSDP has made a subclass, and Transformers checkpoints only in the `forward` of a block's present class.
+            replace_own_forward(block, partial(_of_present_class, block))
+            if dtype:
+                around_forward(block, partial(_run_in, dtype))
+        if is_plain_decoder and mesh.pp.size == 1 and blocks and _has_untied_ends(structure):
+            self._root.ends.extend(shard(_Holder(end)) for end in (structure.embedding, structure.head))
+            around_forward(structure.embedding, self._run_embedding)
+            around_forward(structure.body(structure.stacks[0]), self._run_body)
         self._root_names = {name for name, value in self._root.named_parameters() if not isinstance(value, DTensor)}
-        shard(self._root, reshard_after_forward=False)
+        shard(self._root)
         for unit in self._units():
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
+        if mesh.pp.size == 1:  # A pipeline gathers once in a step. The backward pass prefetches by itself.
+            for stack in (stack for stack in structure.stacks if set(stack) <= set(blocks)):
+                for unit, following in pairwise([*stack, *self._root.ends[1:]]):
+                    unit.set_modules_to_forward_prefetch([following])
+        if self._root.ends:  # By default the first block would prefetch the embedding. The root is gathered anyway.
+            blocks[0].set_modules_to_backward_prefetch([self._root])
         if self._may_skip:
             torch_compat.reduce_unused_parameters(self._root, self._root_names)
             self._root.register_forward_pre_hook(self._watch_gathered_parameters)
         around_forward(inner, self._called_directly)
 
-    def run(self, function: Callable[[], Any]) -> Any:
-        self._running = True
-        try:
-            return self._root(function)
-        finally:
-            self._running = False
+    def run(self, function: Callable[[], Any], *, stock_loss: bool = False) -> Any:
+        """Any but the stock loss may read the embedding and the head at any time, so they stay gathered for it."""
+
+        def with_ends() -> Any:
+            for end in () if stock_loss else self._root.ends:
+                end()
+            return function()
+
+        with temporarily(self, "_running", True), temporarily(self, "_frees_ends", stock_loss):
+            return self._root(with_ends)
+
+    def _run_embedding(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Its backward pass needs no weights, and FSDP reduces its gradient when the whole pass ends."""
+        if not self._frees_ends:
+            return forward(*args, **kwargs)
+        self._root.ends[0]()
+        output = forward(*args, **kwargs)
+        self._root.ends[0].reshard()
+        return output
+
+    def _run_body(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The head is gathered from here on, and reduced as soon as the backward pass is back here."""
+        output = forward(*args, **kwargs)
+        if self._frees_ends and isinstance(output, tuple):
+            return self._root.ends[1](output[0]), *output[1:]
+        if self._frees_ends:
+            output["last_hidden_state"] = self._root.ends[1](output["last_hidden_state"])
+        return output
+
+    def root_parameters(self) -> set[Tensor]:
+        """Those that are reduce-scattered only when the backward pass ends."""
+        return set(map(self._root.get_parameter, self._root_names))
 
     def take_unused(self) -> set[Tensor]:
         """The parameters that this rank did not use since the last call. FSDP gave them zeros."""
@@ -109,6 +178,32 @@ class FullySharded:
             return self.run(lambda: forward(*args, **kwargs))
         finally:
             self.reshard()
+
+
+def _of_present_class(block: nn.Module, forward: Any) -> Any:
+    is_inherited = getattr(forward, "__func__", None) in (kind.forward for kind in type(block).__bases__[1:])  # type: ignore[attr-defined]
+    return type(block).forward.__get__(block) if is_inherited else forward
+
+
+def _run_in(dtype: torch.dtype, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Hidden states match the weights, while rotary tables keep their digits. Also if the caller has no autocast."""
+    args, kwargs = map_input(lambda hidden: hidden.to(dtype), args, kwargs)
+    with torch.autocast(tensors_in((args, kwargs))[0].device.type, dtype):
+        return forward(*args, **kwargs)
+
+
+def _needs_fp32(block: nn.Module, structure: ModelStructure) -> bool:
+    """Whether Transformers says of one of its weights that 16 bits are too few."""
+    lists = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+    marked = [name for listing in lists for name in getattr(structure.model, listing, None) or ()]
+    return any(f".{mark}." in f".{name}." for name, _ in block.named_parameters() for mark in marked)
+
+
+def _has_untied_ends(structure: ModelStructure) -> bool:
+    """Whether there are an embedding and a head, whose weights are theirs alone."""
+    ends = [end for end in (structure.embedding, structure.head) if end is not None]
+    uses = Counter(parameter for _, _, parameter in parameter_slots(structure.model))
+    return len(ends) == 2 and all(uses[parameter] == 1 for end in ends for parameter in end.parameters())
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:

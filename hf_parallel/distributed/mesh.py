@@ -5,7 +5,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Self
 
@@ -25,14 +25,12 @@ class Axis:
     """A group of ranks as one of them sees it. With no group it is this rank alone, and nothing is sent."""
 
     group: ProcessGroup | None = None
+    size: int = field(init=False, default=1)
+    rank: int = field(init=False, default=0)
 
-    @property
-    def size(self) -> int:
-        return 1 if self.group is None else self.group.size()
-
-    @property
-    def rank(self) -> int:
-        return 0 if self.group is None else self.group.rank()
+    def __post_init__(self) -> None:
+        if self.group is not None:
+            vars(self).update(size=self.group.size(), rank=self.group.rank())
 
     def all_reduce_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
@@ -43,7 +41,7 @@ class Axis:
         return tensor
 
     def widened(self, terms: Tensor) -> Tensor:
-        """16-bit terms in fp32, so that their sum is rounded once. That of two is anyway, at half the traffic."""
+        """16-bit gradients in fp32, so that their sum is rounded once. That of two is anyway, at half the traffic."""
         return terms.float() if self.size > 2 and terms.dtype in (torch.bfloat16, torch.float16) else terms
 
     def all_gather(self, tensor: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ class ParallelDims:
     dp_shard: int = 1
     cp: int = 1
     tp: int = 1
+    cp_shard_weights: bool = False
 
     @classmethod
     def of(cls, config: Any, world_size: int | None = None) -> Self:
@@ -29,7 +30,10 @@ class ParallelDims:
                 f"{needed} ranks, but this run has {world_size}. Change the sizes, or launch with "
                 f"`accelerate launch --multi_gpu --num_processes {needed}` (on CPU too: `--cpu` starts one process)."
             )
-        return cls(**given | {"dp_replicate": given["dp_replicate"] or world_size // needed})
+        return cls(
+            **given | {"dp_replicate": given["dp_replicate"] or world_size // needed},
+            cp_shard_weights=config.cp_shard_weights,
+        )
 
     @property
     def degrees(self) -> dict[str, int]:
@@ -37,7 +41,7 @@ class ParallelDims:
 
     def axes(self, group: str) -> tuple[str, ...]:
         """Those along which the ranks of a process group lie. Each axis is a group too."""
-        fsdp = ("dp_shard", "cp") if self.dp_shard > 1 else ()
+        fsdp = ("dp_shard", "cp") if self.dp_shard > 1 or self.cp_shard_weights else ()
         return {
             "world": AXES,
             "dp": ("dp_replicate", "dp_shard"),  # ranks that read different samples

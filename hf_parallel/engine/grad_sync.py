@@ -40,7 +40,10 @@ class GradSync:
         """Around the backward passes of a step, in which replicas all-reduce."""
         specs, model = self._weights.specs, self._model
         replicated = [p for name, p in parameters.items() if p.requires_grad and "replicate" in specs[name].partial]
-        return self._overlap.during(replicated[::-1], passes, fsdp_passes=1 if model.pipeline else passes)
+        last = model.fsdp.root_parameters() if model.fsdp else set()
+        return self._overlap.during(
+            sorted(reversed(replicated), key=last.__contains__), passes, fsdp_passes=1 if model.pipeline else passes
+        )
 
     def finish(self, parameters: Parameters) -> None:
         """All-reduce over the other groups. FSDP has done its part."""

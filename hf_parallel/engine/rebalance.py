@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,9 +26,14 @@ from hf_parallel.utils.host_copy import to_device, to_host
 from hf_parallel.utils.pytree import map_tensors
 
 _COLUMNS = ("input_ids", "labels", "attention_mask")
-# What one more micro-batch costs, in tokens: reading every weight again, and launching every kernel.
-_OVERHEAD = {"cpu": 48}
-_ACCELERATOR_OVERHEAD = 1024
+
+
+class Costs(NamedTuple):
+    overhead: int  # of one more micro-batch, in tokens: reading every weight again, and launching every kernel
+    multiple: int  # Lengths are multiples of this, as cuDNN plans each shape anew, and compiled kernels like few.
+
+
+COSTS = {"cpu": Costs(48, 1), "accelerator": Costs(1024, 128)}
 _ATTENTION_WIDTHS = 10  # In a row this many times as long as the model is wide, attention costs as much as the rest.
 _WORTH_IT = 0.98
 
@@ -52,7 +57,9 @@ def rebalance(model: ParallelModel, batches: Sequence[Inputs]) -> list[Inputs] |
     ):
         return None
     microbatches = len(batches) * config.chunks(len(batches), router_loss=False)
-    groups = _Rebalancer(mesh, model.module.config.hidden_size, microbatches).of(wholes)
+    costs = COSTS["cpu" if mesh.device.type == "cpu" else "accelerator"]
+    sizes = model.module.config.hidden_size, model.module.config.max_position_embeddings
+    groups = _Rebalancer(mesh, costs, *sizes, microbatches).of(wholes)
     if groups is None:
         return None
     split = model.splitting_collator(dict, stock_loss=any(WHOLE in batch for batch in batches))
@@ -63,12 +70,14 @@ def rebalance(model: ParallelModel, batches: Sequence[Inputs]) -> list[Inputs] |
 @dataclass(frozen=True)
 class _Rebalancer:
     mesh: Mesh
+    costs: Costs
     width: int  # of the model's hidden states
+    longest: int  # row that it takes
     microbatches: int  # that the step would have as it is
 
     def of(self, batches: Sequence[Inputs]) -> list[dict[str, Tensor]] | None:
         """On the host. No micro-batch has more tokens than the largest would have had, or else than one row."""
-        rows = [row for batch in batches for row in _rows(batch)]
+        rows = [row for batch in batches for row in map(self._rounded, _rows(batch))]
         mine = [len(row) for row in rows], [tuple(batch["input_ids"].shape) for batch in batches]
         lengths, all_shapes = zip(*self.mesh.dp.all_gather_object(mine), strict=True)
         if sum(map(len, lengths)) < self.mesh.dp.size:
@@ -87,6 +96,11 @@ class _Rebalancer:
             most = min(most, sum(map(len, rows)) // self.microbatches)
         groups = [rows[start:stop] for start, stop in pairwise(self._edges([len(row) for row in rows], most))]
         return [_collated(group) for group in self._in_running_order(groups)]
+
+    def _rounded(self, row: Tensor) -> Tensor:
+        """Lengthened by tokens that have no label, but not beyond the model's table of positions."""
+        spare = min(-len(row) % self.costs.multiple, self.longest - len(row))
+        return torch.cat([row, row.new_tensor([row[-1, 0], IGNORED_LABEL, 1]).expand(spare, -1)]) if spare > 0 else row
 
     def _work(self, length: int) -> float:
         return length * (1 + length / (_ATTENTION_WIDTHS * self.width))
@@ -115,7 +129,7 @@ class _Rebalancer:
 
     def _edges(self, lengths: list[int], most: int) -> list[int]:
         """Where to split rows of falling length, so that padding and overhead cost least."""
-        overhead: float = _OVERHEAD.get(self.mesh.device.type, _ACCELERATOR_OVERHEAD)
+        overhead: float = self.costs.overhead
         if self.mesh.fsdp.size > 1 and self.mesh.pp.size == 1:  # Each would gather and reduce all weights.
             overhead = math.fsum(map(self._work, lengths))
         best: list[tuple[float, int]] = [(0, 0)] + [(math.inf, 0)] * len(lengths)

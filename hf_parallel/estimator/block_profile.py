@@ -24,6 +24,7 @@ from hf_parallel.ops.recompute import Recomputation
 from hf_parallel.plans.apply import apply_rules, attach_head
 from hf_parallel.plans.resolve import Rule
 from hf_parallel.tensor_parallel.sequence import SequenceParallel
+from hf_parallel.tensor_parallel.style import Sharding
 from hf_parallel.utils.patching import around_forward, on_output
 from hf_parallel.utils.pytree import tensors_in
 from hf_parallel.utils.rng import seeded
@@ -146,7 +147,7 @@ class _Walk:
         for layer in filter(is_product, copy.modules()):
             around_forward(layer, partial(self._run_product, layer))
         sequence = SequenceParallel(axis) if splits_tokens else None
-        sharding = apply_rules(structure, rules, axis, sequence)
+        sharding = apply_rules(structure, rules, Sharding(axis), sequence)
         self.specs, self.head, self._recomputation = {}, None, Recomputation()
         self._recomputation.watch(structure.blocks)
         for name, parameter in copy.named_parameters():

@@ -14,6 +14,7 @@ from hf_parallel.parallelize.generate import allow_direct_calls
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.verify.preflight import check_if_untested
 
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _PREPARED = "_hf_parallel"  # the attribute under which a model remembers what it was turned into
 
 
@@ -36,12 +37,13 @@ def prepare_model(
     timeout: timedelta,
     step: StepShape,
     optimizer: Optimizer | None = None,
+    mixed_precision: str = "no",
 ) -> ParallelModel:
     check_unsharded_or_same(model, config)
     launch.set_timeout(timeout)
     if (parallel := prepared(model)) is None:
         check_if_untested(model, config, device, timeout, step)
-        parallel = ParallelModel(model, config, device, timeout, step, optimizer)
+        parallel = ParallelModel(model, config, device, timeout, step, optimizer, _AUTOCAST.get(mixed_precision))
         save_pretrained_collectively(parallel.weights)
         allow_direct_calls(parallel)
         setattr(model, _PREPARED, parallel)

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from hf_parallel.ops.onednn import add_outer_products, outer_products, prefers_onednn, times
 from hf_parallel.ops.recompute import Recomputation
 from hf_parallel.utils.patching import around_forward, temporarily
+from hf_parallel.utils.precision import autocast_dtype
 
 Work = Callable[[], None]
 
@@ -32,8 +33,9 @@ class GradAccumulator:
         self.postponed = Counter[Tensor]()  # the products that each weight's gradient still lacks
         self.on_added: Work = lambda: None  # called after each of those
         self.recomputation = Recomputation()
+        self.layers = {layer for layer in model.modules() if is_product(layer) and "forward" not in vars(layer)}
         for layer in model.modules():
-            if is_product(layer) and "forward" not in vars(layer):
+            if layer in self.layers:
                 around_forward(layer, partial(self._linear, layer))
             elif type(layer) is nn.Embedding and "forward" not in vars(layer):
                 around_forward(layer, partial(self._embedding, layer))
@@ -43,6 +45,7 @@ class GradAccumulator:
         """Around the passes of a step."""
         with temporarily(self, "_is_training", True), temporarily(self, "_is_ours", True):
             yield
+        self.recomputation.forget()  # what the last activation checkpoint has left
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
@@ -101,19 +104,18 @@ class GradAccumulator:
     def _linear(self, layer: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         if torch.compiler.is_compiling() or not _is_plain(args, kwargs):
             return forward(*args, **kwargs)
-        (inputs,), bias, device = args, layer.bias, layer.weight.device.type
-        is_mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        frozen_too = is_mixed or (type(layer.weight) is nn.Parameter and prefers_onednn(layer.weight))
-        if not self.takes(layer.weight, frozen_too=frozen_too):
+        (inputs,), weight, bias = args, layer.weight, layer.bias
+        dtype = autocast_dtype(inputs)
+        frozen_too = not weight.requires_grad and (dtype or (type(weight) is nn.Parameter and prefers_onednn(weight)))
+        if not self.takes(weight, frozen_too=bool(frozen_too)):
             return forward(inputs)
-        recipe, sources = self.recomputation.recipe_for(inputs) if layer.weight.requires_grad else (None, ())
-        if is_mixed:
-            dtype = torch.get_autocast_dtype(device)
+        recipe, sources = self.recomputation.recipe_for(inputs) if weight.requires_grad else (None, ())
+        if dtype:
             inputs, bias = inputs.to(dtype), None if bias is None else bias.to(dtype)
-        elif inputs.dtype != layer.weight.dtype:
+        elif inputs.dtype != weight.dtype:
             return forward(inputs)  # for its error
         rows = inputs.reshape(-1, inputs.shape[-1])
-        output = _Product.apply(rows, layer.weight, bias, type(layer) is Conv1D, self, recipe, sources)
+        output = _Product.apply(rows, weight, bias, type(layer) is Conv1D, self, recipe, sources)
         return output.view(*inputs.shape[:-1], output.shape[-1])
 
     def _embedding(self, layer: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
@@ -129,12 +131,6 @@ class GradAccumulator:
 def is_product(layer: nn.Module) -> bool:
     """Whether it is a layer whose matrix product an `GradAccumulator` takes over."""
     return type(layer) in (nn.Linear, Conv1D)
-
-
-def only_accumulates(layer: nn.Module) -> bool:
-    """Whether an `GradAccumulator` is all that stands around the layer's own `forward`."""
-    wrapper = getattr(getattr(layer.forward, "func", None), "func", None)
-    return isinstance(getattr(wrapper, "__self__", None), GradAccumulator)
 
 
 def _is_plain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -4,7 +4,7 @@ Torch gives fp32 products to MKL, which leaves AVX-512 unused on AMD's processor
 2 times (Zen 5) as fast. The choice goes by the processor and not by a timing, so that a run repeats to the bit.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -28,6 +28,13 @@ def times(tokens: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     for part, tile in zip(result.split(_MOST_TOKENS), _tiles(tokens), strict=True):
         part.copy_(_onednn(tile, matrix, bias)[: len(part)])
     return result
+
+
+def sum_of_products(tokens: Sequence[Tensor], matrices: Sequence[Tensor]) -> Tensor:
+    total = times(tokens[0], matrices[0])
+    for left, matrix in zip(tokens[1:], matrices[1:], strict=True):
+        total = total.add_(times(left, matrix)) if _suits_onednn(left, matrix) else total.addmm_(left, matrix)
+    return total
 
 
 def add_outer_products(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -57,12 +64,13 @@ def spare_tokens(count: int, matrix: Tensor) -> int:
 
 
 def prefers_onednn(matrix: Tensor) -> bool:
-    is_dense = matrix.is_contiguous() or matrix.T.is_contiguous()  # Else its operator is very slow.
-    return _is_onednn_faster(matrix) and matrix.numel() >= _SMALLEST_MATRIX and is_dense
+    suits = _is_onednn_faster(matrix) and matrix.numel() >= _SMALLEST_MATRIX
+    return suits and (matrix.is_contiguous() or matrix.T.is_contiguous())  # Else its operator is very slow.
 
 
 def _is_onednn_faster(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype == torch.float32 and bool(torch.backends.mkldnn.enabled) and _is_mkl_slow()
+    suits = tensor.is_cpu and tensor.dtype == torch.float32 and not torch.compiler.is_compiling()
+    return suits and _is_mkl_slow() and bool(torch.backends.mkldnn.enabled)
 
 
 @cache

@@ -32,7 +32,7 @@ class Recomputation:
 
     def __init__(self) -> None:
         self._norm: tuple[Tensor, int, Recipe, Tensor] | None = None  # the latest output, its version, and its input
-        self._factors: dict[Any, Tensor] = {}  # outputs in the running MLP, by their autograd edges
+        self._factors: dict[Any, Tensor] = {}  # the last two outputs in an MLP, by their autograd edges
 
     def watch(self, blocks: Iterable[nn.Module]) -> None:
         for block in blocks:
@@ -53,11 +53,14 @@ class Recomputation:
         factors = tuple(self._factors[edge] for edge in edges if edge in self._factors)
         return (Recipe(torch.mul), factors) if len(factors) == 2 else (None, (inputs,))
 
+    def forget(self) -> None:
+        self._norm, self._factors = None, {}
+
     def _run_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
             return forward(*args, **kwargs)
         finally:
-            self._norm, self._factors = None, {}
+            self.forget()
 
     def _run_norm(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
@@ -68,7 +71,7 @@ class Recomputation:
 
     def _run_factor(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if _is_recorded(output := forward(*args, **kwargs)):
-            self._factors[output.grad_fn, output.output_nr] = output
+            self._factors = dict([*self._factors.items(), ((output.grad_fn, output.output_nr), output)][-2:])
         return output
 
 

@@ -1,42 +1,91 @@
-"""`torch.compile` for each block. What we have attached to a block is left out, as it seeds, sends and keeps state."""
+"""`torch.compile` for each block: one graph with its linear layers and collectives, shared by all blocks of a kind.
 
-from functools import partial
+What we have attached around a block stays outside, as it seeds and keeps state.
+"""
+
+import re
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AttentionInterface
 
-from hf_parallel.ops.linear import only_accumulates
+from hf_parallel.modeling.introspection import has_users_hook
 from hf_parallel.parallelize.model import ParallelModel
-from hf_parallel.utils.patching import replace_own_forward
+from hf_parallel.utils.patching import replace_own_forward, temporarily
+from hf_parallel.utils.rng import default_generators
 
 _COMPILED = "_hf_parallel_compiled"
+_MOST_GRAPHS = 64
+_DREW = (
+    "A block drew random numbers, though it had no dropout when it was compiled, and under tp_size ranks would draw "
+    "the same. Set the dropout before training starts, or remove torch_compile."
+)
+_NOISE = re.compile("drop|jitter|noise")
 
 
 def compile_blocks(model: ParallelModel, **options: Any) -> None:
     """`options` are those of `torch.compile`."""
-    structure, blocks = model.structure, model.structure.blocks
-    with model.weights.all_modules():
-        if not blocks:
-            raise ValueError("torch_compile compiles each block, and this model has no list of blocks. Remove it.")
-        if options.get("fullgraph") and model.config.tp_size * model.config.cp_size > 1:
-            raise ValueError("Under tp_size or cp_size a block communicates between graphs. Remove fullgraph.")
-        if model.context:
-            name = structure.body(structure.stacks[0]).config._attn_implementation
-            AttentionInterface.register(name, torch.compiler.disable(AttentionInterface()[name]))
-    for block in blocks:
-        if not hasattr(block, _COMPILED):
-            for layer in list(block.modules())[1:]:
-                _leave_out_ours(layer)
-            replace_own_forward(block, partial(torch.compile, **options))
-            setattr(block, _COMPILED, True)
+    if not model.structure.blocks:
+        raise ValueError("torch_compile compiles each block, and this model has no list of blocks. Remove it.")
+    sharding, compiled = model.sharding, torch.compile(_call, **options)
+    # Kinds of block, training and evaluation, and static and dynamic shapes all count against one limit.
+    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, _MOST_GRAPHS)
+    for block in (block for block in model.structure.blocks if not hasattr(block, _COMPILED)):
+        layers = set(block.modules()) - {block}
+        # A graph draws its seeds when it starts, so it cannot switch between the common stream and this rank's.
+        draws = bool(layers & sharding.reseeding) and _may_draw(block)
+        left_out = layers & (sharding.uncompiled | sharding.reseeding if draws else sharding.uncompiled)
+        if left_out and options.get("fullgraph"):
+            raise ValueError("Under tp_size, dropout and DataParallel layers run between graphs. Remove fullgraph.")
+        for layer in layers:
+            if layer in left_out:
+                layer.forward = torch.compiler.disable(layer.forward)
+            elif isinstance(vars(layer).get("forward"), partial):
+                layer.forward = _as_function(layer.forward)
+        run = partial(_run, block, compiled)
+        if layers & sharding.reseeding and not draws:
+            run = partial(_refuse_draws, model, run)
+        replace_own_forward(block, partial(partial, run))
+        setattr(block, _COMPILED, True)
 
 
-def _leave_out_ours(layer: nn.Module) -> None:
-    if ("forward" in vars(layer) and not only_accumulates(layer)) or type(layer).__module__.startswith("hf_parallel."):
-        layer.forward = torch.compiler.disable(layer.forward)
-    for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
-        for key, hook in hooks.items():
-            if getattr(hook, "__module__", "").startswith("hf_parallel."):
-                hooks[key] = torch.compiler.disable(hook)
+def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+def _run(block: Any, compiled: Callable[..., Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The graph lies inside an activation checkpoint. Traced as a part of it, our layers could keep no state."""
+    if not (getattr(block, "gradient_checkpointing", False) and block.training and torch.is_grad_enabled()):
+        return compiled(forward, *args, **kwargs)
+    checkpoint = block._gradient_checkpointing_func
+
+    def around_graph(function: Callable[..., Any], *inputs: Any) -> Any:
+        return checkpoint(partial(compiled, function), *inputs)
+
+    with temporarily(block, "_gradient_checkpointing_func", around_graph):
+        return forward(*args, **kwargs)
+
+
+def _as_function(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo knows a layer's `forward` by its code if that is a function, and else by its identity."""
+    return wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
+
+
+def _refuse_draws(model: ParallelModel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    generator = default_generators(model.mesh.device)[-1]
+    before, output = generator.get_state(), forward(*args, **kwargs)
+    if not torch.equal(before, generator.get_state()):
+        model.refuse(_DREW)
+    return output
+
+
+def _may_draw(block: nn.Module) -> bool:
+    for layer in block.modules():
+        settings = {**getattr(vars(layer).get("config"), "__dict__", {}), **vars(layer)}
+        rates = [value for name, value in settings.items() if _NOISE.search(name) and type(value) is float]
+        is_known = type(layer).__module__.startswith(("torch.", "transformers.", "peft.", "hf_parallel."))
+        if any(rates) or (isinstance(layer, nn.Dropout) and layer.p) or has_users_hook(layer) or not is_known:
+            return True
+    return False

@@ -32,6 +32,7 @@ from hf_parallel.pipeline_parallel.stage_io import Shapes, extents_of
 from hf_parallel.plans.apply import apply_rules, attach_head, describe
 from hf_parallel.plans.registry import plan_for
 from hf_parallel.tensor_parallel.sequence import SequenceParallel
+from hf_parallel.tensor_parallel.style import Sharding
 from hf_parallel.utils.patching import around_forward, temporarily
 from hf_parallel.utils.rng import mix, seeded
 from hf_parallel.weights import materialize
@@ -51,6 +52,7 @@ class ParallelModel:
         timeout: timedelta,
         step: StepShape,
         optimizer: Optimizer | None = None,
+        autocast: torch.dtype | None = None,
     ) -> None:
         # 1. Decide and refuse, while the model is untouched.
         decisions = decide(model, config, launch.world_size(), step)
@@ -76,9 +78,10 @@ class ParallelModel:
         self.accumulator = GradAccumulator(model)
         if self.head:
             self.head.accumulator = self.accumulator
-        sharding = apply_rules(structure, decisions.rules, mesh.tp, self.sequence)
+        self.sharding = sharding = apply_rules(
+            structure, decisions.rules, Sharding(mesh.tp, self.accumulator), self.sequence
+        )
         self.accumulator.recomputation.watch(structure.blocks)
-        self._heads = sharding.heads
         self.context = (
             ContextParallel(structure, mesh.cp, config.cp_method, self.refuse) if config.cp_size > 1 else None
         )
@@ -96,7 +99,9 @@ class ParallelModel:
             self.weights.all_modules = self.stages.all_modules
         sharding.forget_parameters()
         originals = materialize.to_meta_shards(self.weights, everything=config.uses_fsdp)
-        self.fsdp = FullySharded(model, structure, mesh) if config.uses_fsdp else None
+        self.fsdp = None
+        if config.uses_fsdp:
+            self.fsdp = FullySharded(model, structure, mesh, autocast, is_plain_decoder=decisions.reads_only_backwards)
         if optimizer is not None:
             materialize.repoint(optimizer, optimizer_names, self.weights)
         del optimizer_names  # the last reference to the whole parameters but `originals`
@@ -146,7 +151,7 @@ class ParallelModel:
                 if self.sequence:
                     self.sequence.expect(self._context_length(extents_of(inputs)["source"]))
                 function = partial(stages.run, stage, function, shapes, received, custom_loss=custom_loss)
-            return self.fsdp.run(function) if self.fsdp else function()
+            return self.fsdp.run(function, stock_loss=not custom_loss) if self.fsdp else function()
 
     def train_pipeline(self, forward: Forward, sizes: Sizes) -> None:
         """Run all micro-batches of a step through the schedule, forward and backward."""
@@ -185,7 +190,7 @@ class ParallelModel:
             length = length if is_split else self._context_length(length)
             return self.sequence.shard_length(length) if self.sequence else length
 
-        return Shapes(self.stages.assignment.flow, extents, between_blocks, self._heads)
+        return Shapes(self.stages.assignment.flow, extents, between_blocks, self.sharding.heads)
 
     def refuse(self, message: str) -> NoReturn:
         """From inside a step. Raising on one stage would leave the others waiting, so a pipeline does it at the end."""

@@ -17,10 +17,10 @@ from hf_parallel.tensor_parallel.vocab import Head, Vocabulary
 
 
 def apply_rules(
-    structure: ModelStructure, rules: Mapping[str, Rule], axis: Axis, sequence: SequenceParallel | None
+    structure: ModelStructure, rules: Mapping[str, Rule], sharding: Sharding, sequence: SequenceParallel | None
 ) -> Sharding:
     """With `sequence`, the tokens are split between the layers of each block."""
-    model, sharding, blocks = structure.model, Sharding(axis), structure.stacks[0] if sequence else None
+    model, blocks = structure.model, structure.stacks[0] if sequence else None
     tops = {module for block in blocks or () for module in (block, *block.children())}
     take_token_shards = set()
     for name, rule in rules.items():

@@ -15,7 +15,7 @@ from hf_parallel.tensor_parallel.column_row import ColumnRow
 from hf_parallel.tensor_parallel.linear import Linear, too_few
 from hf_parallel.tensor_parallel.sequence import SequenceParallel
 from hf_parallel.tensor_parallel.style import Sharding
-from hf_parallel.utils.patching import on_input, on_output
+from hf_parallel.utils.patching import around_forward, on_input, on_output
 
 _HEAD_COUNTS: dict[str, Callable[[Share], int]] = {
     **dict.fromkeys(["num_heads", "n_heads", "num_attention_heads"], lambda mine: len(mine.queries)),
@@ -32,6 +32,7 @@ class Attention(ColumnRow):
     """
 
     label = "split by heads"
+    mixes_tokens = True
     packing: Packing | None = None
     head_size: str = "head_dim"
     widths: Sequence[str] = ()  # numbers that must become the width of this rank's queries
@@ -52,16 +53,7 @@ class Attention(ColumnRow):
         axis, attention, heads = sharding.axis, self._attention(module), self._heads(module)
         queries, keys = heads.query_spans(axis.size), heads.key_spans(axis.size)
         columns = [heads.fused_spans(axis.size, self.packing) if self.packing else queries, keys, keys]
-        if sequence:  # The module reads the length of its input, so it gets all tokens before the columns do.
-            on_input(module, sequence.all_gather_scatter_grad)
-        self._connect(
-            module,
-            [*columns[: len(self.columns)], queries],
-            sharding,
-            enter=lambda hidden: hidden if sequence else all_reduce_grad(hidden, axis),
-            leave=sequence.reduce_scatter if sequence else lambda output: all_reduce(output, axis),
-            splits_tokens=sequence is not None,
-        )
+        self._connect(module, [*columns[: len(self.columns)], queries], sharding, sequence)
 
         self._set_head_counts(attention, heads.shares(axis.size)[axis.rank])
         _shard_masks_by_head(attention, heads.queries, heads.shares(axis.size)[axis.rank].queries)
@@ -112,13 +104,12 @@ def _shard_masks_by_head(attention: nn.Module, heads: int, mine: range) -> None:
         return value[:, mine.start : mine.stop] if per_head else value
 
     names = list(inspect.signature(attention.forward).parameters)
-    attention.register_forward_pre_hook(
-        lambda _, args, kwargs: (
-            tuple(my_heads(name, value) for name, value in zip([*names, *[""] * len(args)], args, strict=False)),
-            {name: my_heads(name, value) for name, value in kwargs.items()},
-        ),
-        with_kwargs=True,
-    )
+
+    def with_my_heads(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        named = [my_heads(name, value) for name, value in zip(names, args, strict=False)]
+        return forward(*named, *args[len(named) :], **{name: my_heads(name, value) for name, value in kwargs.items()})
+
+    around_forward(attention, with_my_heads)
 
 
 def _run_on_all_heads(norm: nn.Module, shards: Shards, axis: Axis) -> None:

@@ -1,25 +1,24 @@
 """Column-parallel layers that feed a row-parallel one, with no communication between them."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
-from torch import Tensor, nn
+from torch import nn
 
-from hf_parallel.distributed.collectives import all_gather_scatter_grad, all_reduce, all_reduce_grad, reduce_scatter
-from hf_parallel.distributed.mesh import Axis
 from hf_parallel.distributed.shard_spec import Spans
 from hf_parallel.tensor_parallel.linear import Linear, even_spans, linear_obstacle, row_obstacle, too_few
+from hf_parallel.tensor_parallel.region import Region
 from hf_parallel.tensor_parallel.sequence import SequenceParallel
 from hf_parallel.tensor_parallel.style import Sharding, Style
 from hf_parallel.utils.patching import around_forward
-from hf_parallel.utils.rng import draw, mix, seeded
 
 
 @dataclass
 class ColumnRow(Style):
     """Applies to the module that holds its layers, which it names relative to that module."""
+
+    mixes_tokens = False
 
     columns: Sequence[str]
     row: str
@@ -38,49 +37,20 @@ class ColumnRow(Style):
         raise NotImplementedError
 
     def _connect(
-        self,
-        owner: nn.Module,
-        spans: Sequence[Spans],
-        sharding: Sharding,
-        enter: Callable[[Tensor], Tensor],
-        leave: Callable[[Tensor], Tensor],
-        *,
-        splits_tokens: bool,
+        self, owner: nn.Module, spans: Sequence[Spans], sharding: Sharding, sequence: SequenceParallel | None
     ) -> None:
         """`spans` has an entry for each column and one for the row."""
         *columns, row = (Linear(owner.get_submodule(name)) for name in (*self.columns, self.row))
-        passage = _Passage(owner, sharding.axis, enter)
-        for column, column_spans in zip(columns, spans[:-1], strict=True):
+        region = Region(owner, [column.layer for column in columns], sharding, sequence, self.mixes_tokens)
+        for number, (column, column_spans) in enumerate(zip(columns, spans[:-1], strict=True)):
             column.shard_outputs(column_spans, sharding)
-            around_forward(column.layer, passage.through_column)
-        row.shard_inputs(spans[-1], sharding, leave, splits_tokens=splits_tokens)
-        # Also after an exception: that is how activation checkpointing ends a recomputation early.
-        for module in (row.layer, owner):
-            module.register_forward_hook(passage.close, always_call=True)
+            around_forward(column.layer, partial(region.run_column, number))
+        row.shard_inputs(spans[-1], sharding, region.leave, splits_tokens=sequence is not None)
+        around_forward(row.layer, region.run_row)
+        around_forward(owner, region.run_owner)
         sharding.parallel_inputs.update(owner.get_submodule(name) for name in self.dropouts)
-
-
-class _Passage:
-    """One forward pass through a region. Inside it each rank has its own random stream, for every kind of dropout."""
-
-    def __init__(self, owner: nn.Module, axis: Axis, enter: Callable[[Tensor], Tensor]) -> None:
-        self._owner, self._axis, self._enter = owner, axis, enter
-        self._last: tuple[Tensor, Tensor] | None = None
-        self._stream = ExitStack()
-
-    def through_column(self, forward: Callable[..., Tensor], hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        self._stream.close()
-        # Columns with one input share one collective.
-        if self._last is None or self._last[0] is not hidden:
-            self._last = hidden, self._enter(hidden)
-        output = forward(self._last[1], *args, **kwargs)
-        if self._owner.training:
-            self._stream.enter_context(seeded(mix(draw(), self._axis.rank), hidden.device))
-        return output
-
-    def close(self, *_: object) -> None:
-        self._last = None
-        self._stream.close()
+        sharding.regions.update({linear.layer: region for linear in (*columns, row)})
+        sharding.reseeding.update(linear.layer for linear in (*columns, row))
 
 
 @dataclass
@@ -99,16 +69,7 @@ class FeedForward(ColumnRow):
         axis, features = sharding.axis, self._features(module)
         row_spans = even_spans(features, axis.size)
         spans = [side_by_side(row_spans, Linear(module.get_submodule(name)).outputs) for name in self.columns]
-        self._connect(
-            module,
-            [*spans, row_spans],
-            sharding,
-            enter=lambda hidden: (
-                all_gather_scatter_grad(hidden, axis, -2) if sequence else all_reduce_grad(hidden, axis)
-            ),
-            leave=lambda output: reduce_scatter(output, axis, -2) if sequence else all_reduce(output, axis),
-            splits_tokens=sequence is not None,
-        )
+        self._connect(module, [*spans, row_spans], sharding, sequence)
 
     def _features(self, module: nn.Module) -> int:
         return Linear(module.get_submodule(self.row)).inputs

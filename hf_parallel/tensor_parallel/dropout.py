@@ -28,6 +28,10 @@ class _GroupDropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         if not self.training or self.p == 0:
             return input
+        return self._on_its_stream(input)
+
+    @torch.compiler.disable
+    def _on_its_stream(self, input: Tensor) -> Tensor:
         with seeded(self._seed(input.device), input.device):
             return super().forward(input)
 
@@ -62,5 +66,6 @@ def swap_dropout(module: nn.Module, sharding: Sharding, *, parallel: bool = Fals
             if isinstance(dropout, DropoutForReplicatedInput):
                 dropout._seeded_alike = True
             setattr(module, name, dropout)
+            sharding.reseeding.add(dropout)
         else:
             swap_dropout(child, sharding, parallel=child_parallel)

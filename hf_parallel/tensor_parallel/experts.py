@@ -1,6 +1,7 @@
 """Mixtures of experts under tensor parallelism."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from hf_parallel.tensor_parallel.column_row import side_by_side
 from hf_parallel.tensor_parallel.linear import too_few
 from hf_parallel.tensor_parallel.style import Sharding, Style
 from hf_parallel.utils.patching import around_forward
+from hf_parallel.utils.precision import narrowed
 from hf_parallel.utils.pytree import map_tensors
 
 
@@ -37,8 +39,13 @@ class Experts(Style):
         sharding.shard(module.gate_up_proj, Shards(1, side_by_side(spans, 2 * features)))
         sharding.shard(module.down_proj, Shards(2, spans))
 
-        def on_my_features(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-            args, kwargs = map_tensors(lambda value: all_reduce_grad(value, axis), (args, kwargs))
-            return all_reduce(forward(*args, **kwargs), axis)
+        enter = partial(all_reduce_grad, axis=axis)
+
+        def on_my_features(forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+            # Only the hidden states go in 16 bits: the routing weights are few, and may be meant to stay in fp32.
+            hidden, *routing = args or [kwargs.pop("hidden_states")]
+            routing, kwargs = map_tensors(enter, (routing, kwargs))
+            output = forward(enter(narrowed(hidden)).to(hidden.dtype), *routing, **kwargs)
+            return all_reduce(narrowed(output), axis).to(output.dtype)
 
         around_forward(module, on_my_features)

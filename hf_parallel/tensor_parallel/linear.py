@@ -11,7 +11,8 @@ from hf_parallel.distributed.collectives import all_gather, all_reduce, all_redu
 from hf_parallel.distributed.shard_spec import Shards, Spans, balanced
 from hf_parallel.tensor_parallel.style import Sharding, Style
 from hf_parallel.utils.patching import around_forward, on_input, on_output
-from hf_parallel.utils.rng import draw, mix, seeded
+from hf_parallel.utils.precision import narrowed
+from hf_parallel.utils.rng import own_stream
 
 _LORA = "peft.tuners.lora.layer.Linear"
 
@@ -103,8 +104,9 @@ class Colwise(Style):
         linear, axis = Linear(module), sharding.axis
         spans = even_spans(linear.outputs, axis.size)
         linear.shard_outputs(spans, sharding)
-        on_input(module, lambda hidden: all_reduce_grad(hidden, axis))
-        on_output(module, lambda output: all_gather(output, axis, -1, [len(span) for (span,) in spans]))
+        on_input(module, lambda hidden: all_reduce_grad(narrowed(hidden), axis))
+        sizes = [len(span) for (span,) in spans]
+        on_output(module, lambda output: all_gather(output, axis, -1, sizes))
 
 
 class Rowwise(Style):
@@ -119,9 +121,11 @@ class Rowwise(Style):
         linear, axis = Linear(module), sharding.axis
         spans = even_spans(linear.inputs, axis.size)
         linear.shard_inputs(spans, sharding, lambda output: all_reduce(output, axis))
+        sharding.reseeding.add(module)
+        sizes = [len(span) for (span,) in spans]
 
         def on_my_part(forward: Callable[..., Tensor], hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            with seeded(mix(draw() if module.training else 0, axis.rank), hidden.device):  # for LoRA's dropout
-                return forward(take_shard(hidden, axis, -1, [len(span) for (span,) in spans]), *args, **kwargs)
+            with own_stream(hidden.device, axis.rank, advances=module.training):  # for LoRA's dropout
+                return forward(take_shard(narrowed(hidden), axis, -1, sizes), *args, **kwargs)
 
         around_forward(module, on_my_part)

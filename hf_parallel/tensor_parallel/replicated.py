@@ -33,6 +33,7 @@ class DataParallel(Style):
 
     def shard(self, module: nn.Module, sharding: Sharding) -> None:
         _ByRows(module, sharding.axis)
+        sharding.uncompiled.add(module)  # Ranks tell each other the shapes of their outputs.
         sharding.parallel_inputs.add(module)
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:

@@ -1,9 +1,11 @@
 """Sequence parallelism: between the split layers of a block, each rank holds a part of the tokens."""
 
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from hf_parallel.distributed import collectives
@@ -21,7 +23,7 @@ class SequenceParallel:
 
     def __init__(self, axis: Axis) -> None:
         self._axis = axis
-        self._length = 0
+        self._padding = 0  # Compiled blocks read it, and it takes fewer values than the length.
         self._common_seed = 0
 
     def shard_length(self, length: int) -> int:
@@ -29,15 +31,15 @@ class SequenceParallel:
 
     def expect(self, length: int) -> None:
         """For a pipeline stage that does not run the first block."""
-        self._length = length
+        self._padding = -length % self._axis.size
 
     def _begin(self, hidden: Tensor) -> Tensor:
         """This rank's part of the input of the first block."""
-        self._length = hidden.shape[1]
+        self.expect(hidden.shape[1])
         return self._split(hidden)
 
     def all_gather_scatter_grad(self, hidden: Tensor) -> Tensor:
-        return collectives.all_gather_scatter_grad(hidden, self._axis, 1)[:, : self._length].contiguous()
+        return self._unpadded(collectives.all_gather_scatter_grad(hidden, self._axis, 1))
 
     def reduce_scatter(self, hidden: Tensor) -> Tensor:
         return collectives.reduce_scatter(self._padded(hidden), self._axis, 1)
@@ -55,18 +57,19 @@ class SequenceParallel:
                     sharding.parallel_inputs.add(layer)
                 else:
                     self._give_all_tokens(layer, name)
+                    sharding.reseeding.add(layer)
         on_input(blocks[0], self._begin)
-        on_output(blocks[-1], self._join)
+        on_output(blocks[-1], self._all_gather)
 
     def _run_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._common_seed = draw() if block.training else 0  # A draw would change what `generate` samples.
-        state = self._length, self._common_seed
+        state = self._padding, self._common_seed
         with seeded(mix(self._common_seed, self._axis.rank), tensors_in((args, kwargs))[0].device):
             output = forward(*args, **kwargs)
 
         def restore(gradient: Tensor) -> None:
             """A checkpointed block is recomputed in the backward pass, perhaps after other batches have run."""
-            self._length, self._common_seed = state
+            self._padding, self._common_seed = state
 
         hidden = tensors_in(output)[0]
         if hidden.requires_grad:
@@ -75,25 +78,31 @@ class SequenceParallel:
 
     def _give_all_tokens(self, layer: nn.Module, name: str) -> None:
         # A linear layer may be given flattened tokens, and padding cannot disturb it.
-        join, split = (self._join, self._split) if linear_obstacle(layer) else (self._join_rows, self._split_rows)
+        gather, split = (
+            (self._all_gather, self._split) if linear_obstacle(layer) else (self._all_gather_rows, self._split_rows)
+        )
 
         def on_all_tokens(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            args, kwargs = map_input(join, args, kwargs)
-            with seeded(mix(self._common_seed, name), tensors_in((args, kwargs))[0].device):
+            args, kwargs = map_input(gather, args, kwargs)
+            device, is_compiled = tensors_in((args, kwargs))[0].device, torch.compiler.is_compiling()
+            with nullcontext() if is_compiled else seeded(mix(self._common_seed, name), device):
                 return map_output(split, forward(*args, **kwargs))
 
         around_forward(layer, on_all_tokens)
 
     def _padded(self, hidden: Tensor) -> Tensor:
-        return pad(hidden, 1, self.shard_length(self._length) * self._axis.size)
+        return pad(hidden, 1, hidden.shape[1] + self._padding)
 
-    def _join(self, hidden: Tensor) -> Tensor:
-        return self._join_rows(hidden)[:, : self._length].contiguous()
+    def _unpadded(self, hidden: Tensor) -> Tensor:
+        return hidden[:, : -self._padding].contiguous() if self._padding else hidden
+
+    def _all_gather(self, hidden: Tensor) -> Tensor:
+        return self._unpadded(self._all_gather_rows(hidden))
 
     def _split(self, hidden: Tensor) -> Tensor:
         return self._split_rows(self._padded(hidden))
 
-    def _join_rows(self, hidden: Tensor) -> Tensor:
+    def _all_gather_rows(self, hidden: Tensor) -> Tensor:
         return collectives.all_gather(hidden, self._axis, -2, [hidden.shape[-2]] * self._axis.size)
 
     def _split_rows(self, hidden: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.distributed.shard_spec import Shards, ShardSpec
+from hf_parallel.ops.linear import GradAccumulator
 
 
 @dataclass
@@ -17,10 +18,14 @@ class Sharding:
     """Styles attach their communication to the model and note here how to shard it. They touch no weights."""
 
     axis: Axis
+    accumulator: GradAccumulator | None = None
     shards: dict[Tensor, Shards] = field(default_factory=dict)
     partial: set[Tensor] = field(default_factory=set)  # whole on each rank, with a part of the gradient
     parallel_inputs: set[nn.Module] = field(default_factory=set)  # modules whose input differs from rank to rank
     heads: dict[int, int] = field(default_factory=dict)  # of a bias that blocks pass on: from all heads to this rank's
+    regions: dict[nn.Module, Any] = field(default_factory=dict)  # of each paired layer
+    reseeding: set[nn.Module] = field(default_factory=set)  # modules that switch the random stream, unless compiled
+    uncompiled: set[nn.Module] = field(default_factory=set)
 
     def shard(self, parameter: Any, shards: Shards) -> None:
         if parameter is not None:

@@ -16,6 +16,7 @@ from hf_parallel.ops.linear import GradAccumulator
 from hf_parallel.tensor_parallel.linear import even_spans, too_few
 from hf_parallel.tensor_parallel.style import Sharding, Style
 from hf_parallel.utils.patching import around_forward, on_output
+from hf_parallel.utils.precision import autocast_dtype, narrowed
 
 
 class Vocabulary(Style):
@@ -78,10 +79,11 @@ class Head:
 
     def _logits(self, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         self.calls += 1
-        layer, device = self._layer, hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else layer.weight.dtype
+        layer = self._layer
+        dtype = autocast_dtype(hidden) or layer.weight.dtype
+        hidden = all_reduce_grad(narrowed(hidden), self._axis) if self.is_split else hidden
         logits = Logits(
-            all_reduce_grad(hidden, self._axis),
+            hidden,
             layer.weight,
             layer.bias,
             dtype,

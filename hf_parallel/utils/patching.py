@@ -43,9 +43,10 @@ def replace_own_forward(module: nn.Module, replacement: Callable[[Any], Any]) ->
     """Put `replacement(forward)` in place of the module's own `forward`, inside all that `around_forward` has added."""
     wrappers = []
     forward: Any = module.forward
-    while isinstance(forward, functools.partial) and forward.args == (getattr(forward, "__wrapped__", None),):
-        wrappers.append(forward.func)
-        (forward,) = forward.args
+    while isinstance(forward, functools.partial) and forward.args[-1:] == (getattr(forward, "__wrapped__", None),):
+        *bound, inner = forward.args  # A partial of a partial is flattened.
+        wrappers.append(functools.partial(forward.func, *bound, **forward.keywords))
+        forward = inner
     module.forward = replacement(forward)
     for wrapper in reversed(wrappers):
         around_forward(module, wrapper)

@@ -6,7 +6,7 @@ stretch of code and keep none of our own: activation checkpointing then replays 
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -41,3 +41,8 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     finally:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
+
+
+def own_stream(device: torch.device, *parts: object, advances: bool = True) -> AbstractContextManager[None]:
+    """A stream that depends on `parts`, and if it `advances` on the present one. Compiled code has no dropout here."""
+    return nullcontext() if torch.compiler.is_compiling() else seeded(mix(draw() if advances else 0, *parts), device)

@@ -21,12 +21,14 @@ def new_group(ranks: list[int], timeout: timedelta) -> Any:
         return dist.new_group(ranks, timeout=timeout)
 
 
-def all_gather_single(whole: Tensor, part: Tensor, group: dist.ProcessGroup | None) -> None:
-    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(whole, part, group=group)
+def all_gather_single(whole: Tensor, part: Tensor, group: Any, *, async_op: bool = False) -> Any:
+    return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(whole, part, group=group, async_op=async_op)
 
 
-def reduce_scatter_single(part: Tensor, whole: Tensor, group: dist.ProcessGroup | None) -> None:
-    getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(part, whole, group=group)
+def reduce_scatter_single(part: Tensor, whole: Tensor, group: Any, *, async_op: bool = False) -> Any:
+    return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(
+        part, whole, group=group, async_op=async_op
+    )
 
 
 def reduce_unused_parameters(unit: Any, names: Collection[str]) -> None:

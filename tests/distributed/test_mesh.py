@@ -1,4 +1,4 @@
-"""Sums over ranks in 16 bits, and tensor groups that span nodes."""
+"""Sums of 16-bit gradients, and tensor groups that span nodes."""
 
 import os
 from datetime import timedelta
@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 from hf_parallel.data_parallel.fsdp import FullySharded
-from hf_parallel.distributed import collectives, mesh
+from hf_parallel.distributed import mesh
+from hf_parallel.distributed.buckets import start_all_reduce
 from hf_parallel.distributed.parallel_dims import ParallelDims
 from hf_parallel.modeling.structure import ModelStructure
 
@@ -28,22 +29,17 @@ def _terms():
 def _sums():
     size = dist.get_world_size()
     grid, mine = _mesh(dp_shard=size), _terms()[dist.get_rank()]
-    common = torch.zeros_like(mine, requires_grad=True)
-    collectives.all_reduce_grad(common, grid.world).backward(mine)
+    gradient = mine.clone()
+    start_all_reduce(grid.world, [gradient])()
     layer = nn.Linear(1, len(mine), bias=False, dtype=torch.bfloat16)
     FullySharded(layer, ModelStructure(layer), grid).run(lambda: layer(torch.ones(1, dtype=torch.bfloat16))).backward(
         mine
     )
-    return {
-        "all-reduce": collectives.all_reduce(mine, grid.world),
-        "its mirror in the backward pass": common.grad,
-        "reduce-scatter": grid.world.all_gather(collectives.reduce_scatter(mine, grid.world, 0)).flatten(),
-        "FSDP": layer.weight.grad.full_tensor().flatten(),
-    }
+    return {"all-reduce": gradient, "FSDP": layer.weight.grad.full_tensor().flatten()}
 
 
 @pytest.mark.parametrize("size", [2, RANKS])
-def test_a_sum_of_bf16_terms_is_rounded_once(pool, size):
+def test_a_sum_of_bf16_gradients_is_rounded_once(pool, size):
     for name, total in pool.run(size, _sums)[0].items():
         assert total.dtype == torch.bfloat16
         assert torch.equal(total, _terms()[:size].float().sum(0).bfloat16()), name

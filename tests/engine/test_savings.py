@@ -9,6 +9,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from hf_parallel.data_parallel import grad_overlap
 from hf_parallel.distributed import buckets
+from hf_parallel.engine import rebalance
 from hf_parallel.ops.linear import GradAccumulator
 from tests.support import models
 from tests.support.parity import Case, assert_close, assert_parity, plugin_for
@@ -40,6 +41,23 @@ def test_little_padding_is_computed_and_ranks_share_the_work(pool, layout):
         assert sum(tokens) < 1.2 * real and max(tokens) < 1.2 * min(tokens)
     elif layout != "dp_shard=2":  # There each further micro-batch would gather all weights again.
         assert max(tokens) < 1.2 * real
+
+
+def _as_on_an_accelerator(is_on):
+    rebalance.COSTS["cpu"] = rebalance.Costs(48, 128 if is_on else 1)
+
+
+@pytest.mark.parametrize(("positions", "lengths"), [(256, {128, 256}), (220, {128, 220})])
+def test_on_accelerators_lengths_are_multiples_of_128_within_the_table_of_positions(pool, positions, lengths):
+    case = Case(
+        "gpt2", config={"n_positions": positions, "max_position_embeddings": positions}, train_data=CHAT, batch=16
+    )
+    pool.run(2, _as_on_an_accelerator, True)
+    try:
+        assert_parity(pool, case, "dp_replicate=2")
+        assert {length for rank in pool.run(2, _shapes_run, case, "dp_replicate=2") for _, length in rank} == lengths
+    finally:
+        pool.run(2, _as_on_an_accelerator, False)
 
 
 def _hooked(model):

@@ -37,7 +37,9 @@ class Loop:
         self._accumulation_steps = batches = accelerator.gradient_accumulation_steps
         step = StepShape.of(config, model, batches)
         timeout = (accelerator.init_handler or InitProcessGroupKwargs()).timeout or default_pg_timeout
-        self._model = parallel = prepare_model(model, config, accelerator.device, timeout, step, optimizer)
+        self._model = parallel = prepare_model(
+            model, config, accelerator.device, timeout, step, optimizer, accelerator.mixed_precision
+        )
         accelerator.__class__, accelerator.parallel = LoopAccelerator, parallel
         accelerator.batches_per_step = batches
         self._accelerator: LoopAccelerator = accelerator

@@ -83,5 +83,7 @@ def _prepare(trainer: Any, model: nn.Module) -> None:
         batching = args.gradient_accumulation_steps, args.per_device_train_batch_size
         step = StepShape.of(plugin, model, *batching, args.activation_checkpointing)
         timeout = timedelta(seconds=args.ddp_timeout)
-        trainer._parallel = prepare_model(model, plugin, args.device, timeout, step, optimizer)
+        trainer._parallel = prepare_model(
+            model, plugin, args.device, timeout, step, optimizer, trainer.accelerator.mixed_precision
+        )
     trainer.accelerator.parallel = trainer._parallel

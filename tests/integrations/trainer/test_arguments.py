@@ -126,44 +126,6 @@ def test_equals_one_process(pool, name, layout):
     assert_parity(pool, CASES[name], layout)
 
 
-def _graphs_compiled(case, layout, folder):
-    torch._dynamo.reset()
-    torch._dynamo.utils.counters.clear()
-    case.trainer(folder, plugin_for(layout), max_steps=1).train()
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
-
-
-COMPILED = Case(
-    config={"num_hidden_layers": 2}, train_data=models.samples([13] * 16), eval_data=models.samples([13] * 4)
-)
-
-
-@pytest.mark.parametrize(
-    ("layout", "backend"),
-    [
-        ("pp=2", "aot_eager"),
-        *(
-            pytest.param(layout, backend, marks=pytest.mark.sweep)
-            for layout in ("tp=2", "cp=2", "dp_shard=2", "tp=2,sequence_parallel=true")
-            for backend in ["aot_eager"]
-        ),
-        pytest.param("pp=2", "inductor", marks=pytest.mark.sweep),
-    ],
-)
-def test_compiled_blocks_equal_one_process_without_compiling(pool, tmp_path, layout, backend):
-    def compiling(kind):
-        def build(args, **options):
-            if "parallel_plugin" in options:
-                args = dataclasses.replace(args, torch_compile_backend=backend)
-            return kind(args=args, **options)
-
-        return build
-
-    case = dataclasses.replace(COMPILED, subclass=compiling)
-    assert_parity(pool, case, layout)
-    assert all(pool.run(ranks_for(layout), _graphs_compiled, case, layout, tmp_path))
-
-
 def _stop_early(layout, folder):
     def accuracy(result):
         labelled = result.label_ids[:, 1:] != -100

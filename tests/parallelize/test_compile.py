@@ -1,0 +1,100 @@
+"""`torch_compile`: a block is one graph, which all blocks share, and the result is one process's."""
+
+import dataclasses
+import tempfile
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from tests.support import models
+from tests.support.parity import Case, assert_parity, plugin_for, ranks_for
+
+SEQUENCE, ULYSSES = "tp=2,sequence_parallel=true", "cp=2,cp_method=ulysses"
+AXES = ["dp_replicate=2", "dp_shard=2", "tp=2", SEQUENCE, "cp=2", ULYSSES, "pp=2"]
+EVEN = Case(config={"num_hidden_layers": 2}, train_data=models.samples([13] * 16), eval_data=models.samples([13] * 4))
+CHECKPOINTED = {"activation_checkpointing": True}
+CASES = {
+    "even": EVEN,
+    "lengths vary": Case(config={"num_hidden_layers": 2}),
+    "checkpointed": dataclasses.replace(EVEN, args=CHECKPOINTED),
+    "lora": dataclasses.replace(EVEN, prepare=models.with_lora),
+    **{family: dataclasses.replace(EVEN, family=family, config={}) for family in ("gpt2", "opt", "gpt_oss", "mixtral")},
+}
+
+
+def _compiling(case, backend="aot_eager"):
+    def subclass(kind):
+        def build(args, **options):
+            if "parallel_plugin" in options:
+                torch.compiler.reset()
+                counters.clear()
+                args = dataclasses.replace(args, torch_compile_backend=backend)
+            return kind(args=args, **options)
+
+        return build
+
+    return dataclasses.replace(case, subclass=subclass)
+
+
+def _in_sweep(name, layouts, backend="aot_eager"):
+    return [pytest.param(name, layout, backend, marks=pytest.mark.sweep) for layout in layouts]
+
+
+def _compiled():
+    return counters["stats"]["unique_graphs"], list(counters["graph_break"])
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "backend"),
+    [
+        ("checkpointed", SEQUENCE, "aot_eager"),
+        ("even", "cp=2,cp_shard_weights=true", "aot_eager"),
+        *_in_sweep("even", AXES),
+        *_in_sweep("even", [SEQUENCE, "cp=2"], "inductor"),
+        *_in_sweep("checkpointed", ["dp_shard=2", "cp=2"]),
+        *_in_sweep("lengths vary", [SEQUENCE, "cp=2", ULYSSES]),
+        *_in_sweep("lora", [SEQUENCE]),
+        *_in_sweep("gpt2", ["tp=2"]),
+        *_in_sweep("opt", [SEQUENCE]),
+        *_in_sweep("gpt_oss", ["cp=2"]),
+        *_in_sweep("mixtral", [SEQUENCE]),
+    ],
+)
+def test_compiled_blocks_equal_one_process_without_compiling(pool, name, layout, backend):
+    assert_parity(pool, _compiling(CASES[name], backend), layout)
+    for graphs, breaks in pool.run(ranks_for(layout), _compiled):
+        assert graphs and not breaks
+        if name in ("even", "checkpointed"):
+            assert graphs == 2  # for training and for evaluation
+
+
+def _with_dropout(layout, *, later):
+    case = _compiling(
+        dataclasses.replace(EVEN, config={**EVEN.config, "attention_dropout": 0.0 if later else 0.5}), "eager"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = case.trainer(folder, plugin_for(layout), max_steps=1)
+        trainer.train()
+        if later:
+            trainer.model.model.layers[0].self_attn.attention_dropout = 0.5
+            trainer.train()
+    return trainer.state.log_history[0]["loss"]
+
+
+def _without_compiling(layout):
+    with tempfile.TemporaryDirectory() as folder:
+        case = dataclasses.replace(EVEN, config={**EVEN.config, "attention_dropout": 0.5})
+        trainer = case.trainer(folder, plugin_for(layout), max_steps=1)
+        trainer.train()
+    return trainer.state.log_history[0]["loss"]
+
+
+@pytest.mark.parametrize("layout", ["tp=2", *(pytest.param(x, marks=pytest.mark.sweep) for x in (SEQUENCE, "cp=2"))])
+def test_dropout_draws_the_same_masks_as_without_compiling(pool, layout):
+    assert pool.run(2, _with_dropout, layout, later=False) == pytest.approx(pool.run(2, _without_compiling, layout))
+
+
+@pytest.mark.sweep
+def test_dropout_that_is_turned_on_after_compiling_is_refused(pool):
+    assert "no dropout when it was compiled" in pool.refusal(2, _with_dropout, "tp=2", later=True)
