@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from hf_parallel.context_parallel import attention
 from hf_parallel.context_parallel.attention import SplitMask
 from hf_parallel.context_parallel.collator import READY_MADE_MASK, tokens_of
+from hf_parallel.context_parallel.flash_rules import FlashCall, FlashCalls
 from hf_parallel.context_parallel.key_ranges import KeyRanges
-from hf_parallel.context_parallel.load_balance import Split, document_starts
+from hf_parallel.context_parallel.load_balance import Split
 from hf_parallel.distributed.collectives import all_gather_scatter_grad
 from hf_parallel.distributed.mesh import Axis
+from hf_parallel.modeling.kernels import has_flash_rules
 from hf_parallel.modeling.router_logits import recorded_router_logits
 from hf_parallel.modeling.structure import ModelStructure
-from hf_parallel.utils.patching import around_forward
+from hf_parallel.utils.patching import around_forward, temporarily
 from hf_parallel.utils.pytree import Arguments, instances_in, map_output, map_tensors, tensors_in
 from hf_parallel.utils.rng import draw, mix, seeded
 
@@ -30,26 +32,51 @@ class ContextParallel:
     own positions and masks, and any pooler, head and loss see whole sequences.
     """
 
-    def __init__(self, structure: ModelStructure, axis: Axis, method: str, refuse: Callable[[str], NoReturn]) -> None:
+    def __init__(
+        self,
+        structure: ModelStructure,
+        axis: Axis,
+        method: str,
+        refuse: Callable[[str], NoReturn],
+        flash_calls: FlashCalls | None,
+    ) -> None:
         self._refuse, (blocks,) = refuse, structure.stacks
         self._axis, self._method, self._ends = axis, method, (blocks[0], blocks[-1])
         self._in_step = False
         self._whole: Mapping[str, Any] | None = None
         body = structure.body(blocks)
-        stock = stock_attention(body)
-        self._blind_see_all = stock == "eager" and not any(hasattr(module, "sinks") for module in blocks.modules())
+        self._config, self._flash_calls = body.config, flash_calls
+        self._stock: str | None = None  # the model's own attention, while ours has its place
+        self._has_sinks = any(hasattr(module, "sinks") for module in blocks.modules())
         self._argument_names = list(inspect.signature(body.forward).parameters)
-        body.config._attn_implementation = attention.register(stock)
         around_forward(body, self._run_body)
         for block in blocks:
             around_forward(block, lambda *given, _block=block, **kwargs: self._run_block(_block, *given, **kwargs))
+
+    @property
+    def implementation(self) -> str:
+        """The name under which our attention runs in this model."""
+        return attention.register(self._stock or self._config._attn_implementation)
+
+    @contextmanager
+    def attending(self) -> Iterator[None]:
+        """In the body the model has our attention. So must a backward pass, which may compute a block again."""
+        if self._stock is not None:
+            yield
+            return
+        with (
+            temporarily(self, "_stock", self._config._attn_implementation),
+            temporarily(self._config, "_attn_implementation", self.implementation),
+        ):
+            yield
 
     @contextmanager
     def active(self, whole: Mapping[str, Any] | None) -> Iterator[None]:
         """`whole` is the batch before the collator split it, or None if it did not."""
         self._in_step, self._whole = True, whole
         try:
-            yield
+            with self.attending():
+                yield
         finally:
             self._in_step, self._whole = False, None
 
@@ -60,16 +87,23 @@ class ContextParallel:
             self._refuse("Under cp_size a cache would hold only one rank's keys. Remove use_cache, or use tp_size.")
         whole = self._whole
         inputs = whole or dict(zip(self._argument_names, args, strict=False), **kwargs)
-        split_of = cache(lambda length: Split.of(length, self._axis.size, document_starts(inputs, length)))
+        split_of = cache(lambda rows, length: Split.of_batch(inputs, rows, length, self._axis.size))
+        blind_see_all = self._stock == "eager" and not self._has_sinks
+        if (flash := has_flash_rules(self._stock)) and self._flash_calls is None:
+            self._refuse("Under cp_size, flash attention must be chosen before the Trainer is built.")
 
         def make_mask(batch_size: int, q_length: int, local_size: int | None = None, **asked: Any) -> SplitMask:
             length = tokens_of(whole).shape[1] if whole else q_length
-            if whole:
-                key_ranges = KeyRanges.causal(whole, local_size, blind_see_all=self._blind_see_all)
+            if flash:
+                call = (self._flash_calls or {}).get(local_size, FlashCall(local_size))
+                given = whole or {**inputs, "attention_mask": _padding_mask(length, asked)}
+                key_ranges = call.key_ranges(given, batch_size, length)
+            elif whole:
+                key_ranges = KeyRanges.causal(whole, local_size, blind_see_all=blind_see_all)
             else:
-                key_ranges = key_ranges_of(batch_size, length, asked, blind_see_all=self._blind_see_all)
+                key_ranges = key_ranges_of(batch_size, length, asked, blind_see_all=blind_see_all)
             rows = torch.arange(batch_size, device="cpu").view(-1, 1, 1, 1)
-            return SplitMask(self._axis, self._method, split_of(length), key_ranges, rows)
+            return SplitMask(self._axis, self._method, split_of(batch_size, length), key_ranges, rows)
 
         token = attention.mask_maker.set(make_mask)
         try:
@@ -100,16 +134,16 @@ class ContextParallel:
         return map_output(joined, output) if block is self._ends[1] else output
 
 
-def stock_attention(body: Any) -> str:
-    return "eager" if body.config._attn_implementation == "eager" or not body._supports_sdpa else "sdpa"
-
-
 def key_ranges_of(rows: int, length: int, asked: Mapping[str, Any], **options: bool) -> KeyRanges:
     """`asked` holds the arguments with which Transformers asks for a mask."""
+    mask, device = _padding_mask(length, asked), asked["device"]
+    return KeyRanges.of_function(asked["mask_function"], rows, length, mask, device, **options)
+
+
+def _padding_mask(length: int, asked: Mapping[str, Any]) -> Tensor | None:
     if asked["kv_length"] != length:
         raise ValueError("cp_size cannot attend to a cache or to another sequence. Use tp_size or pp_size.")
-    mask, device = asked["attention_mask"], asked["device"]
-    return KeyRanges.of_function(asked["mask_function"], rows, length, mask, device, **options)
+    return asked["attention_mask"]
 
 
 def take_tokens(arguments: Arguments, split: Split, rank: int, rows: int, *, hidden_too: bool) -> Arguments:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,7 +18,9 @@ from hf_parallel.context_parallel.key_ranges import KeyRanges
 from hf_parallel.context_parallel.load_balance import Split, shard_length
 from hf_parallel.context_parallel.ring import Ring
 from hf_parallel.distributed.mesh import Axis
+from hf_parallel.modeling.kernels import has_flash_rules
 from hf_parallel.utils.padding import pad
+from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.precision import autocast_dtype
 from hf_parallel.utils.pytree import register_tensor_holder
 from hf_parallel.utils.rng import draw
@@ -74,9 +76,10 @@ register_tensor_holder(SplitMask, "rows")
 mask_maker: ContextVar[Callable[..., SplitMask] | None] = ContextVar("mask_maker", default=None)
 
 
+@cache
 def register(stock: str) -> str:
-    """The name of our implementation. Where the sequence is not split, it runs `stock`: "eager" or "sdpa"."""
-    name = f"hf_parallel_or_{stock}"
+    """The name of our implementation. Where the sequence is not split, it runs the model's own, which is `stock`."""
+    name = f"hf_parallel_or_{stock.replace('/', '_')}"  # With a slash it would be taken for a Hub kernel.
     AttentionInterface.register(name, partial(_attention, stock))
     AttentionMaskInterface.register(name, partial(_mask, stock))
     return name
@@ -90,8 +93,7 @@ def _attention(
     stock: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
     if not isinstance(attention_mask, SplitMask):
-        whole = _eager_attention_of(module) if stock == "eager" else AttentionInterface()[stock]
-        return whole(module, query, key, value, attention_mask, **kwargs)
+        return _stock_attention(stock, module, query, key, value, attention_mask, **kwargs)
     dtype = autocast_dtype(query) or value.dtype
     # The kernels want one head size, and latent attention has narrower values than keys.
     inputs = [pad(tensor.to(dtype), 3, max(key.shape[3], value.shape[3])) for tensor in (query, key, value)]
@@ -100,6 +102,15 @@ def _attention(
     options = Kernel(scale, dropout=dropout, softcap=kwargs.get("softcap"), seed=seed)
     output = attention_mask.attend(inputs, options, kwargs.get("s_aux"))
     return output[..., : value.shape[3]].transpose(1, 2).contiguous(), None
+
+
+def _stock_attention(stock: str, module: Any, *args: Any, **kwargs: Any) -> Any:
+    if not has_flash_rules(stock):
+        return (_eager_attention_of(module) if stock == "eager" else AttentionInterface()[stock])(
+            module, *args, **kwargs
+        )
+    with temporarily(module.config, "_attn_implementation", stock):  # It finds its kernel by that name.
+        return AttentionInterface()[stock](module, *args, **kwargs)
 
 
 def _eager_attention_of(module: nn.Module) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_parallel.context_parallel.load_balance import Split, document_starts
+from hf_parallel.context_parallel.load_balance import Split
 from hf_parallel.utils.padding import pad
 
 IGNORED_LABEL = -100
@@ -64,7 +64,7 @@ def split_batch(batch: Mapping[str, Any], rank: int, degree: int) -> dict[str, A
     """Shift labels and number positions while the sequence is whole, then pad it to equal chunks and split."""
     batch, tokens = dict(batch), tokens_of(batch)
     rows, length = tokens.shape[:2]
-    split = Split.of(length, degree, document_starts(batch, length))
+    split = Split.of_batch(batch, rows, length, degree)
     if batch.get("position_ids") is None:
         batch["position_ids"] = torch.arange(length, device=tokens.device).expand(rows, -1)
     if batch.get("labels") is not None and batch.get("shift_labels") is None:

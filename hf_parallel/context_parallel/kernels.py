@@ -10,13 +10,17 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
+from hf_parallel.context_parallel.block_sparse import Tile
 from hf_parallel.context_parallel.varlen import VarlenBatch
 from hf_parallel.utils.padding import pad
 from hf_parallel.utils.rng import seeded
 
 aten = torch.ops.aten
 Gradients = tuple[Tensor, Tensor, Tensor]
+# With their small shared memory, flash attention has no backward pass for head sizes from 193 to 224.
+_SMALL_GPUS = ((8, 6), (8, 7), (8, 9), (12, 0), (12, 1))
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,24 @@ class CudaFlash(Kernel):
         return aten._scaled_dot_product_flash_attention_backward(
             *(grad, query, key, value, out, lse.contiguous(), *lengths),
             *(0.0, self.causal, no_dropout_state, no_dropout_state),
+            scale=self.scale,
+        )
+
+
+class Cudnn(Kernel):
+    """It plans each shape and layout anew, so all tensors are laid out alike. Its log-sum-exp has 4 dimensions."""
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = aten._scaled_dot_product_cudnn_attention(
+            *map(Tensor.contiguous, (query, key, value)), None, True, 0.0, self.causal, scale=self.scale
+        )
+        return out, lse.view(query.shape[:3])
+
+    def backward(self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor) -> Gradients:
+        no_dropout_state = torch.zeros((), dtype=torch.long, device=query.device)
+        return aten._scaled_dot_product_cudnn_attention_backward(
+            *map(Tensor.contiguous, (grad, query, key, value, out, lse[..., None])),
+            *(no_dropout_state, no_dropout_state, None, None, None, query.shape[2], key.shape[2], 0.0, self.causal),
             scale=self.scale,
         )
 
@@ -159,17 +181,32 @@ class Unfused(Kernel):
             return torch.dropout(torch.ones_like(weights), self.dropout, train=True)
 
 
-def fused_kernel(query: Tensor, *, masked: bool) -> type[Kernel]:
+def fused_kernel(query: Tensor, tile: Tile) -> type[Kernel]:
     if query.device.type == "cpu":
         return CpuFlash
     if not query.is_cuda or query.shape[-1] % 8:
         return Unfused
-    return CudaFlash if has_flash(query) and not masked else CudaEfficient
+    if tile.masked:
+        return CudaEfficient
+    if _torch_prefers_cudnn(query, tile):
+        return Cudnn
+    return CudaFlash if has_flash(query) else CudaEfficient
 
 
 def has_flash(query: Tensor) -> bool:
-    suits = query.is_cuda and query.dtype.itemsize == 2 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 192
-    return suits and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    size = query.shape[-1]
+    if not (query.is_cuda and query.dtype.itemsize == 2 and size % 8 == 0 and size <= 256):
+        return False
+    capability = torch.cuda.get_device_capability(query.device)
+    return capability >= (8, 0) and not (192 < size <= 224 and capability in _SMALL_GPUS)
+
+
+def _torch_prefers_cudnn(query: Tensor, tile: Tile) -> bool:
+    """Ask what `scaled_dot_product_attention` would take to train on this tile. `sdpa_kernel` changes the answer."""
+    (rows, *lengths), (_, heads, _, size) = tile.shape, query.shape
+    queries, keys = (query.new_empty(rows, heads, length, size).requires_grad_() for length in lengths)
+    with torch.enable_grad():
+        return torch._fused_sdp_choice(queries, keys, keys, is_causal=tile.causal) == SDPBackend.CUDNN_ATTENTION.value
 
 
 def _repeat(grouped: Tensor, query: Tensor) -> Tensor:

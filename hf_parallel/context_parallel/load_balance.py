@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hf_parallel.context_parallel.zigzag import chunks_of
 from hf_parallel.distributed.shard_spec import balanced
+from hf_parallel.modeling.packing import has_flash_arguments
 from hf_parallel.utils.host_copy import to_device
 from hf_parallel.utils.padding import pad
 
@@ -32,6 +33,23 @@ class Split:
         # A row of one document is split as if no row were packed, since a micro-batch may hold only such rows.
         edges = [[*row.nonzero()[:, 0].tolist(), length, padded] if row[1:].any() else [0, padded] for row in starts]
         return cls(length, torch.stack([_balance(row, degree) for row in edges], 1))
+
+    @classmethod
+    def of_batch(cls, inputs: Mapping[str, Any], rows: int, length: int, degree: int) -> Self:
+        """By all that may start a document for some attention kernel. A wrong guess would cost only balance.
+
+        Each row is judged alone, so that a micro-batch finds the split that the collator gave its rows.
+        """
+        starts, mask = (
+            document_starts({"position_ids": inputs.get("position_ids")}, length),
+            inputs.get("attention_mask"),
+        )
+        if starts is not None and isinstance(mask, Tensor):
+            starts = starts & mask.cpu().bool().reshape(len(mask), -1).all(1, keepdim=True)
+        if has_flash_arguments(inputs):
+            marked = boundary_starts(inputs, rows, length)
+            starts = marked if starts is None else starts | marked
+        return cls.of(length, degree, starts if starts is not None and starts[:, 1:].any() else None)
 
     def of_rows(self, rows: Tensor) -> Self:
         return self if self.places.shape[1] == 1 else type(self)(self.length, self.places[:, rows])
@@ -60,12 +78,18 @@ def shard_length(length: int, degree: int) -> int:
 
 
 def document_starts(inputs: Mapping[str, Any], length: int) -> Tensor | None:
-    """Like Transformers, read packed documents from positions that start again, and only when there is no mask."""
+    """Like Transformers' masks, read packed documents from positions that start again, if no mask is given."""
     positions = inputs.get("position_ids")
     if inputs.get("attention_mask") is not None or positions is None or positions.shape[1:] != (length,):
         return None
     starts = torch.nn.functional.pad(positions.cpu().diff(dim=1) != 1, (1, 0), value=True)
     return starts if starts[:, 1:].any() else None
+
+
+def boundary_starts(inputs: Mapping[str, Any], rows: int, length: int) -> Tensor:
+    """True where `cu_seq_lens_q` starts a document, and at the start of each row."""
+    places = torch.arange(rows * length, device="cpu").view(rows, length)
+    return torch.isin(places, inputs["cu_seq_lens_q"].cpu()) | (places % length == 0)
 
 
 def _balance(edges: list[int], degree: int) -> Tensor:

@@ -60,7 +60,7 @@ class Ring:
                     yield CudaVarlen(options.scale, varlen=varlen), at_queries, at_keys
                 return
         for tile in block_mask.small_tiles if unfused else block_mask.tiles:
-            kind = Unfused if unfused or tile.blind else fused_kernel(query, masked=tile.masked)
+            kind = Unfused if unfused or tile.blind else fused_kernel(query, tile)
             mask, blind = block_mask.masks(tile, query.device) if tile.masked else (None, None)
             seed = mix(options.seed, source, tile) if options.dropout else 0
             kernel = kind(options.scale, tile.causal, mask, options.dropout, options.softcap, seed, blind)

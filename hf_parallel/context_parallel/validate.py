@@ -10,15 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import AttentionMaskInterface
 
 from hf_parallel.context_parallel import attention
-from hf_parallel.context_parallel.apply import key_ranges_of, stock_attention, take_tokens
+from hf_parallel.context_parallel.apply import key_ranges_of, take_tokens
 from hf_parallel.context_parallel.attention import SplitMask
 from hf_parallel.context_parallel.key_ranges import KeyRanges
 from hf_parallel.context_parallel.load_balance import Split
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.modeling.dry_run import FakeWeights, dry_run, example_inputs
 from hf_parallel.modeling.introspection import is_stock
+from hf_parallel.modeling.kernels import without_kernels
 from hf_parallel.modeling.structure import ModelStructure, kind_of
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.pytree import Arguments, instances_in, map_input, map_instances, tensors_in
@@ -61,6 +63,8 @@ def obstacle(structure: ModelStructure) -> str | None:
     body = structure.body(blocks)
     if body is None:
         return "it is not a Transformers model, and so does not use AttentionInterface"
+    if (implementation := body.config._attn_implementation) not in AttentionMaskInterface():
+        return f"its attention, {implementation!r}, has no entry in AttentionMaskInterface that says what a token sees"
     tried: set[object] = set()
     calls: list[nn.Module] = []
 
@@ -77,7 +81,9 @@ def obstacle(structure: ModelStructure) -> str | None:
                 tried.add(kind_of(block))
                 weights.counted, length = set(), masks[0].split.length
                 if culprit := _first_to_differ(block, forward, (args, kwargs), length):
-                    raise _Obstacle(f"{names[culprit]} mixes tokens, or counts them, outside AttentionInterface")
+                    cause = f"{names[culprit]} mixes tokens, or counts them, outside AttentionInterface"
+                    is_own = body.config._attn_implementation not in map(attention.register, ("sdpa", "eager"))
+                    raise _Obstacle(cause + f", or {implementation!r} is not plain attention" * is_own)
                 if length in weights.counted and weights.counted & {length // 2, length // 2 + 1}:
                     raise _Obstacle(f"{names[block]} counts positions itself, and would start again on each shard")
             output = forward(*args, **kwargs)
@@ -91,7 +97,10 @@ def obstacle(structure: ModelStructure) -> str | None:
 
     token = attention.mask_maker.set(make_mask)
     try:
-        with temporarily(body.config, "_attn_implementation", attention.register(stock_attention(body))):
+        with (
+            without_kernels(model),
+            temporarily(body.config, "_attn_implementation", attention.register(body.config._attn_implementation)),
+        ):
             dry_run(model, example_inputs(model, 1, _LENGTH, _LENGTH), weights, [body, *{*blocks}], watcher)
     except _Obstacle as error:
         return str(error)

@@ -26,14 +26,18 @@ def watching_the_loss(model: ParallelModel) -> Iterator[None]:
                 )
             yield entry
 
-    head_calls = model.head.calls if model.head else 0
+    head_uses = _head_uses(model)
     model.module.named_parameters = watched
     try:
         yield
     finally:
         del model.module.named_parameters
-    if model.head and model.head.is_split and model.head.calls == head_calls:
+    if model.head and model.head.is_split and _head_uses(model) == head_uses:
         model.refuse("The loss does not call the model's head, whose weight is split by tp_size. Use dp_shard_size.")
+
+
+def _head_uses(model: ParallelModel) -> int:
+    return (model.head.calls if model.head else 0) + (model.whole_head.reads if model.whole_head else 0)
 
 
 def disagreement(loss: Tensor, mesh: Mesh, tolerance: float) -> str | None:

@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from hf_parallel.context_parallel.collator import IGNORED_LABEL
+from hf_parallel.context_parallel.collator import IGNORED_LABEL, tokens_of
 from hf_parallel.engine.loss_weights import Inputs, Reduction, Size, rows_of
 from hf_parallel.engine.microbatches import MicroBatch
+from hf_parallel.modeling.kernels import uses_flash
+from hf_parallel.modeling.packing import has_flash_arguments, is_packed, joined_boundaries, most_microbatches
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.pipeline_parallel.microbatch import is_media, scatter_inputs
 from hf_parallel.utils.patching import evaluating
@@ -54,18 +56,25 @@ def learn_reduction(
     _, fullest = max((offer for rank in offers for offer in rank), key=lambda offer: offer[0])
     with evaluating(model.module):
         inputs = map_tensors(lambda tensor: tensor.to(model.mesh.device), fullest)
-        return find_reduction(inputs, trial, shifts_labels=model.shifts_labels, tolerance=tolerance)
+        flash = uses_flash(model.module)
+        return find_reduction(inputs, trial, shifts_labels=model.shifts_labels, tolerance=tolerance, flash=flash)
 
 
-def find_reduction(inputs: Inputs, trial: Trial, *, shifts_labels: bool, tolerance: float) -> Reduction | None:
+def find_reduction(
+    inputs: Inputs, trial: Trial, *, shifts_labels: bool, tolerance: float, flash: bool = False
+) -> Reduction | None:
     """None if no way of adding up the losses of the parts gives the loss of the whole."""
     rows, has_media = rows_of(inputs), "input_ids" in inputs and any(map(is_media, inputs))
-    first = scatter_inputs(inputs, rows, 1 if has_media else -(-rows // 2))[0]
+    chunks = min(-(-rows // 2), most_microbatches(inputs, rows, flash=False))
+    first = given = scatter_inputs(inputs, rows, 1 if has_media else chunks)[0]
+    if flash and is_packed(first) and ("attention_mask" in first or not has_flash_arguments(first)):
+        first = _with_padding(first)
     second = {
         name: value if has_media and name == "input_ids" else _varied(name, value) for name, value in first.items()
     }
     parts = first, second
-    together, class_weights = trial({name: _stacked(name, first, second) for name in first}, 1.0)
+    stacked = {name: _stacked(name, first, second) for name in first} | joined_boundaries(first, second)
+    together, class_weights = trial(stacked, 1.0)
     loss_of = cache(lambda part, share: trial(parts[part], share)[0])
 
     def error(reduction: Reduction) -> float:
@@ -74,12 +83,20 @@ def find_reduction(inputs: Inputs, trial: Trial, *, shifts_labels: bool, toleran
         added = sum(w * loss_of(part, w if reduction.shares_count else 1.0) for part, w in enumerate(weights) if w)
         return abs(added - together) / max(abs(together), 1e-12)
 
-    means = list(_means(first, class_weights))
+    means = list(_means(given, class_weights))
     best, others = means[0], [*means[1:], Reduction("nothing"), *(replace(mean, shares_count=True) for mean in means)]
     for other in others:  # The more usual one stays, unless another is clearly better.
         if error(best) > _ROUNDING and error(other) < error(best) / 10:
             best = other
     return best if error(best) <= tolerance else None
+
+
+def _with_padding(inputs: Inputs) -> dict[str, Any]:
+    """Flash attention would find documents in one trial and not in another. With padding it goes by rows in all."""
+    tokens, given = tokens_of(inputs), inputs.get("attention_mask")
+    mask = tokens.new_ones(tokens.shape[:2], dtype=torch.long) if given is None else given.clone()
+    mask[:, -1] = 0
+    return {**inputs, "attention_mask": mask}
 
 
 def _means(inputs: Inputs, class_weights: ClassWeights) -> Iterator[Reduction]:

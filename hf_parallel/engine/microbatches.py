@@ -1,17 +1,20 @@
 """Splitting this rank's batches into micro-batches, each with its weight in the loss of the global batch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from hf_parallel.context_parallel.collator import WHOLE, obstacle, tokens_of
-from hf_parallel.engine.dataloader import DummyBatch, counted
+from hf_parallel.context_parallel.flash_rules import flash_obstacle
+from hf_parallel.engine.dataloader import DummyBatch, counted, marked_like
 from hf_parallel.engine.loss_weights import Inputs, Reduction, Size, has_half_an_answer, rows_of
+from hf_parallel.modeling.kernels import uses_flash
+from hf_parallel.modeling.packing import boundaries_in, is_packed, most_microbatches
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.pipeline_parallel.microbatch import media_follow_rows, scatter_inputs
-from hf_parallel.utils.host_copy import to_host
+from hf_parallel.utils.host_copy import to_device, to_host
 
 
 @dataclass(frozen=True)
@@ -57,13 +60,13 @@ def make_microbatches(
     data, shifts_labels = model.mesh.dp, model.shifts_labels
     chunks = 1 if keep_whole else model.config.chunks(len(batches), router_loss=model.has_router_loss)
     microbatches: list[MicroBatch] = []
+    model.wrappers.restore()
+    if any(WHOLE in batch for batch in batches) and not model.takes_split_batches:  # It was patched since.
+        batches = [marked_like(batch, batch.get(WHOLE, batch)) for batch in batches]
     with data.failing_together():
         for batch, copy in zip(batches, to_host([dict(batch) for batch in batches], only=_is_read), strict=True):
             _check(model, copy, is_split=len(whole_step or batches) * chunks * data.size > 1)
-            can_split = media_follow_rows(copy, getattr(model.module, "config", None))
-            both = (scatter_inputs(each, rows_of(batch), chunks if can_split else 1) for each in (batch, copy))
-            for inputs, on_host in zip(*both, strict=True):
-                inputs.pop(WHOLE, None)
+            for inputs, on_host in _scatter(model, batch, copy, chunks):
                 size = reduction.size(on_host.get(WHOLE, on_host), shifts_labels=shifts_labels)
                 microbatches.append(MicroBatch(inputs, on_host, Size() if isinstance(batch, DummyBatch) else size))
 
@@ -82,8 +85,26 @@ def make_microbatches(
     )
 
 
+def _scatter(model: ParallelModel, batch: Inputs, copy: Inputs, chunks: int) -> Iterator[tuple[Any, Any]]:
+    """Each micro-batch on the device, and on the host. One stays whole if splitting it would change the result."""
+    rows, whole = rows_of(batch), copy.get(WHOLE, copy)
+    if not media_follow_rows(copy, getattr(model.module, "config", None)):
+        chunks = 1
+    if chunks > 1 and is_packed(whole):
+        chunks = min(chunks, most_microbatches(whole, rows, flash=uses_flash(model.module)))
+    # Boundaries are split on the host, where they can be read without waiting.
+    boundaries = boundaries_in(copy) if min(chunks, rows) > 1 else {}
+    batch = {name: boundaries.get(name, value) for name, value in batch.items() if name != WHOLE}
+    for inputs, on_host in zip(scatter_inputs(batch, rows, chunks), scatter_inputs(copy, rows, chunks), strict=True):
+        yield inputs | {name: to_device(inputs[name], model.mesh.device) for name in boundaries}, on_host
+
+
 def _check(model: ParallelModel, batch: Inputs, *, is_split: bool) -> None:
-    if model.context and (reason := obstacle(batch.get(WHOLE, batch))):
+    whole = batch.get(WHOLE, batch)
+    reason = obstacle(whole) if model.context else None
+    if model.decisions.flash_calls is not None and tokens_of(whole) is not None:
+        reason = reason or flash_obstacle(whole, *tokens_of(whole).shape[:2])
+    if reason:
         raise ValueError(f"cp_size cannot split this batch: {reason}. Or use tp_size or dp_shard_size.")
     if is_split and has_half_an_answer(batch):
         raise ValueError(

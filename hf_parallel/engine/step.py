@@ -91,7 +91,8 @@ class Engine:
 
         with self._grad_sync.earlier_gradients_set_aside() as parameters:
             # 3. Run forward and backward passes. FSDP reduce-scatters in them, and replicas all-reduce in the last.
-            with model.accumulator.training(), self._grad_sync.overlapping(parameters, len(microbatches)):
+            overlapping = self._grad_sync.overlapping(parameters, len(microbatches))
+            with model.accumulator.training(), model.attending(), overlapping:
                 if model.pipeline:
                     model.train_pipeline(forward, self._boundaries(microbatches))
                 else:

@@ -18,6 +18,7 @@ from hf_parallel.distributed.shard_spec import ShardSpec
 from hf_parallel.estimator.op_counter import FakeGroup, OpCounter, hollow, hollow_copy, storage_of
 from hf_parallel.modeling.dry_run import example_inputs
 from hf_parallel.modeling.introspection import without_adapters
+from hf_parallel.modeling.kernels import stock_functions
 from hf_parallel.modeling.structure import ModelStructure, kind_of
 from hf_parallel.ops.linear import is_product
 from hf_parallel.ops.recompute import Recomputation
@@ -165,7 +166,8 @@ class _Walk:
         self._counts: dict[str, Counter[str]] = defaultdict(Counter, {BEFORE: counter.counts, AFTER: Counter()})
         self._seen: dict[object, tuple[Counter[str], Any]] = {}
         inputs = example_inputs(self._model, 1, length, length)
-        with seeded(0, torch.device("cpu")), counter.running(job.autocast, as_on_cpu=on_cpu):
+        cpu = torch.device("cpu")
+        with stock_functions(self._model), seeded(0, cpu), counter.running(job.autocast, as_on_cpu=on_cpu):
             output = self._model(**inputs)
         if not self.head and (logits := getattr(output, "logits", None)) is not None:
             # The stock loss holds them in fp32, and their log-softmax.

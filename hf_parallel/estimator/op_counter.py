@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hf_parallel.modeling.kernels import remove_kernels
 from hf_parallel.ops.lazy_logits import LazyLogits
 from hf_parallel.utils.pytree import map_tensors, on_meta, tensors_in
 
@@ -26,7 +27,7 @@ def hollow(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def hollow_copy(model: nn.Module) -> Any:
-    """With hollow parameters, and without the hooks and replaced methods that may lead back to the original."""
+    """With hollow parameters, and without GPU kernels, or hooks and methods that lead back to the original."""
     memo: dict[int, Any] = {id(buffer): buffer.detach().to("cpu", copy=True) for buffer in model.buffers()}
     memo |= {id(p): nn.Parameter(hollow(p.shape, p.dtype), p.requires_grad) for p in model.parameters()}
     for module in model.modules():
@@ -36,6 +37,7 @@ def hollow_copy(model: nn.Module) -> Any:
     copied = copy.deepcopy(model, memo)
     for module in copied.modules():
         vars(module).pop("forward", None)
+    remove_kernels(copied)
     return copied
 
 

@@ -1,6 +1,5 @@
 """Running a model on fake inputs and weights, to see what its own `forward` does before any weight is read."""
 
-import inspect
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +13,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from hf_parallel.modeling.introspection import arguments_of
+from hf_parallel.modeling.kernels import without_kernels
 from hf_parallel.modeling.router_logits import is_recording_hook
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.pytree import map_tensors
@@ -70,7 +71,7 @@ def dry_run(
     training: bool = False,
 ) -> Any:
     """Call `model` with `watcher` around each of `blocks`. The model, its hooks and the random state notice nothing."""
-    with ExitStack() as stack:
+    with without_kernels(model), ExitStack() as stack:
         for module in model.modules():
             stack.enter_context(_restored(module))
             module.training, module._forward_pre_hooks = training, OrderedDict()
@@ -89,7 +90,7 @@ def dry_run(
 
 def example_inputs(model: Any, rows: int, source: int, target: int) -> dict[str, Any]:
     """A batch for the model's main input, of `source` tokens if that is text, and of `target` for its decoder."""
-    accepted, config = inspect.signature(model.forward).parameters, getattr(model, "config", None)
+    accepted, config = arguments_of(model), getattr(model, "config", None)
     main = "input_ids" if "input_ids" in accepted else getattr(model, "main_input_name", next(iter(accepted)))
     inputs: dict[str, Any]
     if main == "input_ids":
@@ -97,7 +98,7 @@ def example_inputs(model: Any, rows: int, source: int, target: int) -> dict[str,
         if isinstance(end := getattr(config, "eos_token_id", None), int):
             tokens[:, -1] = end  # Some heads pool it.
         inputs = {main: tokens, "attention_mask": torch.ones_like(tokens)}
-        if "labels" in accepted and accepted["labels"].default is inspect.Parameter.empty:
+        if "labels" in accepted and accepted["labels"].default is accepted["labels"].empty:
             inputs["labels"] = tokens
     elif main == "pixel_values" and config is not None:
         config = getattr(config, "encoder", config)

@@ -6,6 +6,12 @@ from typing import Any, Literal
 
 from torch import nn
 
+from hf_parallel.modeling.kernels import LIGER, has_kernel_forward
+from hf_parallel.utils.patching import packages_behind
+
+# Whose code a `forward` may be, with its decorators, and still be the stock one.
+_STOCK = {"torch", "transformers", "peft", "accelerate", "kernels", "huggingface_hub", "contextlib", "hf_parallel"}
+
 
 def parameter_slots(module: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
     """Every place below `module` that refers to a parameter. A tied parameter has several."""
@@ -17,6 +23,14 @@ def parameter_slots(module: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Para
 def without_adapters(model: Any) -> Any:
     """The Transformers model inside a PEFT wrapper."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def arguments_of(model: Any) -> dict[str, inspect.Parameter]:
+    """Of its `forward`. A patch that takes any keyword hands it to that of the class."""
+    given = dict(inspect.signature(model.forward).parameters)
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in given.values()):
+        return dict(list(inspect.signature(type(model).forward).parameters.items())[1:]) | given
+    return given
 
 
 def accepts_loss_kwargs(model: Any) -> bool:
@@ -35,8 +49,15 @@ def embedding_of(model: Any, which: Literal["input", "output"]) -> nn.Module | N
 
 
 def is_stock(module: nn.Module) -> bool:
-    """Whether the module itself, whatever it holds, is as torch, Transformers or PEFT made it."""
-    return "forward" not in vars(module) and type(module).__module__.startswith(("torch.", "transformers.", "peft."))
+    """Whether the module itself, whatever it holds, computes what torch, Transformers or PEFT wrote. A kernel does."""
+    is_known = type(module).__module__.startswith(("torch.", "transformers.", "peft.", f"{LIGER}."))
+    is_replaced = "forward" in vars(module) and not has_kernel_forward(module)
+    return is_known and not is_replaced and packages_behind(type(module).forward) <= {*_STOCK, LIGER}
+
+
+def patchers_of(module: nn.Module) -> set[str]:
+    """The other packages that have a hand in the module's `forward`, on its class or on the instance."""
+    return (packages_behind(module.forward) | packages_behind(type(module).forward)) - _STOCK
 
 
 def has_users_hook(module: nn.Module) -> bool:

@@ -6,6 +6,7 @@ from torch import nn
 
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.config.step_shape import StepShape
+from hf_parallel.context_parallel.flash_rules import FlashCalls
 from hf_parallel.context_parallel.validate import has_stock_ends
 from hf_parallel.distributed.parallel_dims import ParallelDims
 from hf_parallel.modeling.introspection import is_stock, without_adapters
@@ -25,6 +26,7 @@ class Decisions:
     assignment: StageAssignment | None  # None without a pipeline
     splits_in_collator: bool  # whether the whole model, not just its blocks, is known to work on a sequence shard
     reads_only_backwards: bool  # whether a token's output is known to depend on nothing but it and those before it
+    flash_calls: FlashCalls | None  # under cp_size, if the model has flash attention
 
 
 def _reads_only_backwards(model: nn.Module) -> bool:
@@ -51,4 +53,5 @@ def decide(model: nn.Module, config: ParallelConfig, world_size: int, step: Step
         and not has_router_loss(inner)
     )
     assignment = StageAssigner(structure).assign(config, step) if config.pp_size > 1 else None
-    return Decisions(dims, structure, rules, assignment, splits_in_collator, _reads_only_backwards(model))
+    flash_calls = validate.flash_calls_of(structure) if config.cp_size > 1 else None
+    return Decisions(dims, structure, rules, assignment, splits_in_collator, _reads_only_backwards(model), flash_calls)

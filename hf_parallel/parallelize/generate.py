@@ -22,6 +22,7 @@ def allow_direct_calls(model: ParallelModel) -> None:
     if model.config.tp_size > 1 and hasattr(model.module, "merge_and_unload"):
         tuner = model.module.base_model
         tuner.merge_and_unload = tuner.unload = _refuse_to_unload
+    model.wrappers.note()
 
 
 def _refuse_to_unload(*args: object, **kwargs: object) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any, NoReturn
@@ -21,6 +21,8 @@ from hf_parallel.data_parallel.fsdp import FullySharded
 from hf_parallel.distributed import launch
 from hf_parallel.distributed.mesh import Mesh
 from hf_parallel.modeling.causal_loss import shifts_labels
+from hf_parallel.modeling.introspection import patchers_of
+from hf_parallel.modeling.kernels import LIGER
 from hf_parallel.modeling.router_logits import has_router_loss
 from hf_parallel.ops.linear import GradAccumulator
 from hf_parallel.parallelize import validate
@@ -33,7 +35,9 @@ from hf_parallel.plans.apply import apply_rules, attach_head, describe
 from hf_parallel.plans.registry import plan_for
 from hf_parallel.tensor_parallel.sequence import SequenceParallel
 from hf_parallel.tensor_parallel.style import Sharding
+from hf_parallel.tensor_parallel.whole_head import WholeHead
 from hf_parallel.utils.patching import around_forward, temporarily
+from hf_parallel.utils.rewrapping import WrapperKeeper
 from hf_parallel.utils.rng import mix, seeded
 from hf_parallel.weights import materialize
 from hf_parallel.weights.sharded import ShardedWeights
@@ -62,7 +66,7 @@ class ParallelModel:
         inner, assignment = structure.model, decisions.assignment
         schedule = SCHEDULES[assignment.schedule if assignment else "gpipe"]
         self.module, self.config, self.decisions, self.is_running = model, config, decisions, False
-        self.has_router_loss, self._forward_was_replaced = has_router_loss(inner), "forward" in vars(inner)
+        self.has_router_loss = has_router_loss(inner)
         self.shifts_labels = shifts_labels(inner, is_known_decoder=plan_for(inner).decoder)
         self.matrix_parameters = (
             model.num_parameters(exclude_embeddings=True) if hasattr(model, "num_parameters") else 0
@@ -82,9 +86,10 @@ class ParallelModel:
             structure, decisions.rules, Sharding(mesh.tp, self.accumulator), self.sequence
         )
         self.accumulator.recomputation.watch(structure.blocks)
-        self.context = (
-            ContextParallel(structure, mesh.cp, config.cp_method, self.refuse) if config.cp_size > 1 else None
-        )
+        self.context = None
+        if config.cp_size > 1:
+            self.context = ContextParallel(structure, mesh.cp, config.cp_method, self.refuse, decisions.flash_calls)
+        self.whole_head = WholeHead(structure, mesh.tp) if self.head and self.head.is_split else None
         self.rope = RopeReach(inner)
         around_forward(getattr(inner, "base_model", inner), self._with_whole_outputs_only)
         self.weights = ShardedWeights.of(model, mesh, sharding.spec_of, self.stages.holders() if self.stages else None)
@@ -106,17 +111,25 @@ class ParallelModel:
             materialize.repoint(optimizer, optimizer_names, self.weights)
         del optimizer_names  # the last reference to the whole parameters but `originals`
         materialize.fill_shards(self.weights, originals)
+        self.wrappers = WrapperKeeper([*structure.names, *model.modules()])
+        self.wrappers.restore_after(inner, "train", "set_use_kernels", "reset_kernels")
 
     @property
     def has_own_loss(self) -> bool:
-        """Whether the model's loss is anything but what Transformers wrote."""
+        """Whether the model's loss is now anything but what Transformers wrote, or Liger's fusion of that."""
         inner = self.structure.model
         is_stock = type(inner).__module__.startswith("transformers.models.") and "_loss_function" not in vars(inner)
-        return self._forward_was_replaced or not is_stock
+        return not (is_stock and patchers_of(inner) <= ({LIGER} if self.head else set()))
+
+    @property
+    def takes_split_batches(self) -> bool:
+        """Whether model and loss are known to work on a shard of the sequence."""
+        is_known = self.decisions.splits_in_collator and self.shifts_labels
+        return is_known and not (self.has_own_loss or patchers_of(self.structure.model))
 
     def splitting_collator(self, collator: Callable[[Any], Any], *, stock_loss: bool) -> Callable[[Any], Any]:
         """Under cp_size it splits the sequence, if model and loss are known to allow it. Else the first block does."""
-        if stock_loss and self.decisions.splits_in_collator and self.shifts_labels and not self.has_own_loss:
+        if stock_loss and self.takes_split_batches:
             return SequenceCollator(collator, self.mesh.cp.rank, self.mesh.cp.size)
         return collator
 
@@ -146,12 +159,18 @@ class ParallelModel:
                 stack.enter_context(temporarily(self.head, "most_targets", most_targets))
             if self.context:
                 stack.enter_context(self.context.active(inputs if is_split else None))
+            if self.whole_head:
+                function = partial(self.whole_head.run, function)
             if stages:
                 shapes = self.shapes(inputs, is_split=is_split)
                 if self.sequence:
                     self.sequence.expect(self._context_length(extents_of(inputs)["source"]))
                 function = partial(stages.run, stage, function, shapes, received, custom_loss=custom_loss)
             return self.fsdp.run(function, stock_loss=not custom_loss) if self.fsdp else function()
+
+    def attending(self) -> AbstractContextManager[None]:
+        """Around the forward and backward passes of a step."""
+        return self.context.attending() if self.context else nullcontext()
 
     def train_pipeline(self, forward: Forward, sizes: Sizes) -> None:
         """Run all micro-batches of a step through the schedule, forward and backward."""
@@ -167,7 +186,7 @@ class ParallelModel:
 
         def in_lockstep() -> Any:
             with self.stages.in_lockstep(Lockstep(self.mesh.pp, self.mesh.device)) if self.stages else nullcontext():
-                return function()
+                return self.whole_head.run(function) if self.whole_head else function()
 
         if self.is_running:
             return function()

@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.context_parallel.flash_rules import FlashCalls, learn_flash_calls
 from hf_parallel.context_parallel.validate import obstacle as context_obstacle
+from hf_parallel.modeling.kernels import has_flash_rules
 from hf_parallel.modeling.router_logits import has_router_loss
 from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.plans.families import FAMILIES
@@ -97,12 +99,29 @@ def is_causal_decoder(model: Any) -> bool:
 
 
 def _context_obstacle(structure: ModelStructure) -> str | None:
-    model, stacks = structure.model, structure.stacks
+    stacks = structure.stacks
     if len(stacks) != 1:
         return f"it has {len(stacks)} lists of blocks, and the sequence can be split in only one"
-    # Quantized layers cannot run on fake weights.
-    is_trusted = getattr(model, "hf_quantizer", None) is not None and is_causal_decoder(model)
-    return None if is_trusted else context_obstacle(structure)
+    return None if _is_trusted(structure.model) else context_obstacle(structure)
+
+
+def _is_trusted(model: Any) -> bool:
+    """Quantized layers cannot run on fake weights."""
+    return getattr(model, "hf_quantizer", None) is not None and is_causal_decoder(model)
+
+
+def flash_calls_of(structure: ModelStructure) -> FlashCalls | None:
+    """For a model that passed `check_model` under cp_size. None if its attention is not flash."""
+    body = structure.body(structure.stacks[0])
+    if not has_flash_rules(body.config._attn_implementation):
+        return None
+    try:
+        return {} if _is_trusted(structure.model) else learn_flash_calls(body)
+    except Exception as error:  # The model's own code may raise anything.
+        raise ValueError(
+            f"cp_size cannot follow how this {model_type_of(structure.model)!r} model uses flash attention: {error}. "
+            "Load it with attn_implementation='sdpa' or 'eager'; under cp_size that is as fast."
+        ) from error
 
 
 def partial_output(requests: Mapping[str, Any], config: ParallelConfig) -> str | None:

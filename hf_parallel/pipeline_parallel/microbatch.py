@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_parallel.distributed.shard_spec import balanced
+from hf_parallel.modeling.packing import boundaries_of_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,11 +121,14 @@ def gather(batches: Sequence[Batch]) -> Any:
 
 
 def scatter_inputs(inputs: Mapping[str, Any], rows: int, chunks: int) -> list[dict[str, Any]]:
-    """Split a collator's output: each tensor or list with one entry for each of `rows` samples, at any depth."""
+    """Split a collator's output: each tensor or list with one entry for each of `rows` samples, at any depth.
+
+    The boundaries of packed documents go with their rows.
+    """
 
     def take(value: Any, part: slice) -> Any:
         if isinstance(value, Mapping):
-            return {key: take(entry, part) for key, entry in value.items()}
+            return {key: take(entry, part) for key, entry in value.items()} | boundaries_of_rows(value, rows, part)
         is_per_sample = (isinstance(value, list) or getattr(value, "ndim", 0) > 0) and len(value) == rows
         return value[part] if is_per_sample else value
 

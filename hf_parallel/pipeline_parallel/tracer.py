@@ -5,7 +5,6 @@ derives from parameters and from the results of earlier blocks. Those parameters
 what must cross the boundaries in between.
 """
 
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_parallel.modeling.dry_run import EndOfDryRun, FakeWeights, dry_run, example_inputs
-from hf_parallel.modeling.introspection import is_stock
+from hf_parallel.modeling.introspection import arguments_of, embedding_of, is_stock
 from hf_parallel.modeling.router_logits import recorded_router_logits
 from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.utils.pytree import map_tensors, tensors_in
@@ -89,7 +88,7 @@ def trace(structure: ModelStructure) -> Dataflow:
 def _follow(model: nn.Module, blocks: list[nn.Module]) -> tuple["_Tracer", "_Tracer"]:
     """A user's own `forward` may do more in training, or with labels: one for each token, or for each row."""
     is_own = not all(map(is_stock, model.modules()))
-    takes_labels = is_own and "labels" in inspect.signature(model.forward).parameters
+    takes_labels = is_own and "labels" in arguments_of(model)
     for label_dims in (2, 1, 0) if takes_labels else (0,):
         inputs = [example_inputs(model, **trial) for trial in _TRIALS]
         for batch, trial in zip(inputs, _TRIALS, strict=True) if label_dims else ():
@@ -103,6 +102,8 @@ def _follow(model: nn.Module, blocks: list[nn.Module]) -> tuple["_Tracer", "_Tra
             # A head may want inputs of another form. What it has touched by then is taken for all that it needs.
             if label_dims == 0 and (len(first.calls) < len(blocks) or first.calls[-1].returns is None):
                 raise
+            if label_dims == 0 and (head := embedding_of(model, "output")) is not None:  # A fused loss needs a GPU.
+                first.use([first.stand_in(parameter) for parameter in head.parameters()])
     first.use(first.since_last_block)
     second = _Tracer(model, stop_after=len(first.calls))
     dry_run(model, inputs[1], second, blocks, second.run_block, training=is_own)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_parallel.modeling.kernels import without_kernels
 from hf_parallel.tensor_parallel.attention import Attention
 from hf_parallel.tensor_parallel.column_row import ColumnRow, FeedForward
 from hf_parallel.tensor_parallel.linear import Linear, linear_obstacle
@@ -72,7 +73,7 @@ def _treats_features_alone(owner: nn.Module, column_names: list[str], row_name: 
     if any("forward" in vars(layer) for layer in layers):
         return False
     try:
-        with evaluating(owner), torch.no_grad(), seeded(0, torch.device("cpu")):
+        with without_kernels(owner), evaluating(owner), torch.no_grad(), seeded(0, torch.device("cpu")):
             outputs = torch.randn(len(columns), 6, row.inputs)
             halves = torch.cat([row_input(half) for half in outputs.tensor_split(2, -1)], -1)
             return torch.allclose(row_input(outputs), halves, atol=1e-5)

@@ -13,6 +13,7 @@ from hf_parallel.distributed.collectives import all_gather, all_reduce, all_redu
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.distributed.shard_spec import balanced
 from hf_parallel.modeling.introspection import parameter_slots
+from hf_parallel.modeling.packing import must_stay_whole
 from hf_parallel.tensor_parallel.style import Sharding, Style
 from hf_parallel.utils.patching import around_forward
 from hf_parallel.utils.pytree import map_tensors, tensors_in
@@ -140,7 +141,7 @@ def _replicate(module: nn.Module, mesh: DeviceMesh, source: int | None) -> Axis:
 
 class _ByRows:
     def __init__(self, module: nn.Module, axis: Axis) -> None:
-        self._axis, self._name = axis, type(module).__name__
+        self._module, self._axis, self._name = module, axis, type(module).__name__
         # On every module, so that a part which is recomputed on its own sums its gradients too.
         for part in module.modules():
             around_forward(
@@ -166,7 +167,7 @@ class _ByRows:
         ambiguous = (
             first.ndim > 2 and first.shape[1] == rows and any(t.ndim < first.ndim and len(t) == rows for t in tensors)
         )
-        if rows == 1 or ambiguous:
+        if rows == 1 or ambiguous or must_stay_whole(self._module, kwargs):
             args, kwargs = map_tensors(lambda tensor: all_reduce_grad(tensor, axis), (args, kwargs))
             return map_tensors(self._counted_once, forward(*args, **kwargs))
 

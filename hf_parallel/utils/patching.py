@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,8 +23,10 @@ def temporarily(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    """Not by `eval()`, which would also swap Hub kernels for ones that have no backward pass."""
     modes = {module: module.training for module in model.modules()}
-    model.eval()
+    for module in modes:
+        module.training = False
     try:
         yield
     finally:
@@ -50,6 +53,24 @@ def replace_own_forward(module: nn.Module, replacement: Callable[[Any], Any]) ->
     module.forward = replacement(forward)
     for wrapper in reversed(wrappers):
         around_forward(module, wrapper)
+
+
+def layers_of(function: Any) -> Iterator[Any]:
+    """A function, and all that it says it wraps."""
+    while function is not None:
+        yield function
+        function = getattr(function, "__wrapped__", None)
+
+
+def packages_behind(function: Any) -> set[str]:
+    """Whose code a function and its decorators are. `__module__` would not tell, as `functools.wraps` copies it."""
+    packages = set()
+    for layer in layers_of(function):
+        while isinstance(layer, functools.partial | MethodType):
+            layer = layer.__func__ if isinstance(layer, MethodType) else layer.func
+        name = layer.__globals__.get("__name__", "") if isinstance(layer, FunctionType) else type(layer).__module__
+        packages.add(name.partition(".")[0])
+    return packages
 
 
 def on_input(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:

@@ -1,7 +1,6 @@
 """The default group's timeout, and how launched processes end."""
 
 import atexit
-import os
 import sys
 import time
 from datetime import timedelta

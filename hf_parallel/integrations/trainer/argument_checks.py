@@ -31,8 +31,6 @@ def _refused(args: transformers.TrainingArguments, config: ParallelConfig) -> It
         yield "deepspeed", "Remove it; for ZeRO, write dp_shard_size=N in the plugin."
     if args.auto_find_batch_size:
         yield "auto_find_batch_size", "Ranks would choose different sizes. Set the batch size, or num_microbatches."
-    if args.use_liger_kernel:
-        yield "use_liger_kernel", "Remove it: the plugin computes the head and loss in chunks itself."
     if args.accelerator_config.split_batches:
         yield "split_batches", "Remove it, and give the batch size of one replica."
     if not args.dataloader_in_order:

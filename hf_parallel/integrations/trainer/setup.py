@@ -87,3 +87,8 @@ def _prepare(trainer: Any, model: nn.Module) -> None:
             model, plugin, args.device, timeout, step, optimizer, trainer.accelerator.mixed_precision
         )
     trainer.accelerator.parallel = trainer._parallel
+    if args.use_liger_kernel:
+        # The Trainer applies Liger when training starts. Its losses need whole logits, or a whole head and sequence.
+        is_whole = not plugin.shards_weights and plugin.cp_size == 1
+        ours = {"cross_entropy": False} | ({} if is_whole else {"fused_linear_cross_entropy": False})
+        args.liger_kernel_config = {**(args.liger_kernel_config or {}), **ours}

@@ -60,11 +60,11 @@ def _get_grad_norm(trainer: Any, stock: Stock, model: nn.Module, grad_norm: Any 
 
 
 def engine_of(trainer: Any) -> Engine:
-    notes = trainer._parallel_notes
-    if notes.engine is None or notes.engine.model is not trainer._parallel:
+    notes, custom_loss = trainer._parallel_notes, has_custom_loss(trainer)  # The model may be patched at any time.
+    if notes.engine is None or notes.engine.model is not trainer._parallel or notes.engine._custom_loss != custom_loss:
         notes.engine = Engine(
             trainer._parallel,
-            custom_loss=has_custom_loss(trainer),
+            custom_loss=custom_loss,
             full_precision=trainer.accelerator.is_full_precision and not trainer.args.tf32,
             reduction=adapter_of(trainer).reduction,
             bookmark=adapter_of(trainer).bookmark,

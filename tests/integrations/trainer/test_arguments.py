@@ -44,16 +44,15 @@ WORK = """
     dataloader_prefetch_factor dataloader_multiprocessing_context remove_unused_columns label_names
     train_sampling_strategy length_column_name ddp_find_unused_parameters ddp_backend ddp_timeout skip_memory_metrics
     do_train do_eval do_predict resume_from_checkpoint local_rank sortish_sampler predict_with_generate
-    generation_max_length generation_num_beams generation_config
+    generation_max_length generation_num_beams generation_config use_liger_kernel liger_kernel_config
 """.split()  # noqa: SIM905
-ONLY_WITH_A_REFUSED_ONE = ["fsdp_config", "liger_kernel_config"]
+ONLY_WITH_A_REFUSED_ONE = ["fsdp_config"]
 # The attributes to set, and a layout under which that is refused.
 REFUSED = {
     "parallelism_config": ({"parallelism_config": object()}, {}),
     "fsdp": ({"fsdp": True}, {}),
     "deepspeed": ({"deepspeed_plugin": object()}, {}),
     "auto_find_batch_size": ({"auto_find_batch_size": True}, {}),
-    "use_liger_kernel": ({"use_liger_kernel": True}, {}),
     "dataloader_in_order": ({"dataloader_in_order": False}, {}),
     "optim": ({"optim": transformers.training_args.OptimizerNames.LOMO}, {}),
     "neftune_noise_alpha": ({"neftune_noise_alpha": 5}, {"cp_size": 2}),

@@ -1,0 +1,65 @@
+"""The whole weight of a head that is split by vocabulary, for a fused loss that multiplies by it itself."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_parallel.distributed.collectives import all_gather
+from hf_parallel.distributed.mesh import Axis
+from hf_parallel.distributed.shard_spec import balanced
+from hf_parallel.modeling.introspection import patchers_of
+from hf_parallel.modeling.structure import ModelStructure
+from hf_parallel.utils.patching import around_forward, temporarily
+
+
+class WholeHead:
+    """While a `forward` runs that Transformers did not write, reading the head's `weight` or `bias` all-gathers it.
+
+    Every rank then computes the same loss, and keeps its rows of the gradient. Calling the head still uses shards.
+    A lazy tensor would not do, as kernels and autograd functions need real memory.
+    """
+
+    def __init__(self, structure: ModelStructure, axis: Axis) -> None:
+        self._layer: Any = structure.head
+        self._model, self._axis, self._layer._whole_head = structure.model, axis, self
+        self._sizes = [len(span) for span in balanced(self._layer.out_features, axis.size)]
+        self._gathered: dict[tuple[str, bool], Tensor] | None = None
+        self.reads = 0
+        around_forward(self._layer, self._with_shards)
+        around_forward(self._model, self.run)
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._gathered is not None or not patchers_of(self._model):
+            return function(*args, **kwargs)
+        with (
+            temporarily(self, "_gathered", {}),
+            temporarily(self._layer, "__class__", _gathering(type(self._layer))),
+        ):
+            return function(*args, **kwargs)
+
+    def read(self, name: str) -> Tensor | None:
+        # On the pipeline's other stages it is no parameter, but a placeholder.
+        shard = vars(self._layer).get(name, self._layer._parameters.get(name))
+        if shard is None or self._gathered is None:
+            return shard
+        self.reads += 1
+        if (key := (name, torch.is_grad_enabled())) not in self._gathered:
+            self._gathered[key] = all_gather(shard, self._axis, 0, self._sizes)
+        return self._gathered[key]
+
+    def _with_shards(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._gathered is None:
+            return forward(*args, **kwargs)
+        with temporarily(self, "_gathered", None):
+            return forward(*args, **kwargs)
+
+
+@cache
+def _gathering(kind: type) -> type:
+    def whole(name: str) -> property:
+        return property(lambda layer: layer._whole_head.read(name))
+
+    return type(kind.__name__, (kind,), {"weight": whole("weight"), "bias": whole("bias")})
