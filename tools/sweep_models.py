@@ -20,7 +20,7 @@ from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.verify.ranks import as_a_trial, run_on_new_ranks, world
 from hf_parallel.verify.reference import BatchSplit, Reference
 from hf_parallel.verify.tiny_model import NoTinyModel, Original, TinyModel, describe, find_tiny_model
-from hf_parallel.verify.verdict import judge_tiny_model, on_first_rank
+from hf_parallel.verify.verdict import judge_tiny_model, prepared_once
 
 AXES = ("tp", "cp", "pp")
 VERIFIED, REFUSED, NO_TINY_MODEL, WRONG = OUTCOMES = "verified", "refused", "no tiny model", "WRONG"
@@ -65,7 +65,7 @@ def check(model_type: str) -> list[str]:
         return (original, tiny), references
 
     try:
-        (original, tiny), references = on_first_rank(find)
+        (original, tiny), references = prepared_once(find)
     except NoTinyModel as cause:
         return [f"{NO_TINY_MODEL}: {_brief(str(cause))}", NO_TINY_MODEL, NO_TINY_MODEL]
     cells = []

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from hf_parallel.check.placement import Placement
 from hf_parallel.check.results import Findings, Measurement
 from hf_parallel.context_parallel import kernels
+from hf_parallel.context_parallel.block_sparse import Tile
 from hf_parallel.context_parallel.key_ranges import KeyRanges
 from hf_parallel.context_parallel.ring import Ring
 from hf_parallel.distributed.mesh import Axis
@@ -23,6 +25,7 @@ _HEAD_SIZES = (32, 64, 80, 128, 256)
 _ROWS, _HEADS = 2, 4
 _ROUNDINGS = 4  # In 16 bits a kernel rounds its weights, their gradients and its results.
 _SOFTCAP = 5.0
+_TILE = Tile(slice(0, _ROWS), slice(0, 128), slice(0, 128))
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class _Subject:
 KERNELS = {
     "cpu_flash": _Subject(kernels.CpuFlash, "cpu", ("full", "causal", "masked")),
     "cuda_flash": _Subject(kernels.CudaFlash, "cuda", ("full", "causal"), kernels.has_flash),
+    "cudnn": _Subject(kernels.Cudnn, "cuda", ("full", "causal"), partial(kernels.torch_prefers_cudnn, tile=_TILE)),
     "cuda_efficient": _Subject(kernels.CudaEfficient, "cuda", ("full", "causal", "masked")),
     "unfused": _Subject(kernels.Unfused, None, ("full", "causal", "masked", "soft cap")),
 }
@@ -53,7 +57,7 @@ def try_kernel(placement: Placement, name: str, precision: str) -> Findings:
     sizes = [n for n in _HEAD_SIZES if subject.takes(torch.empty(_ROWS, _HEADS, 128, n, dtype=dtype, device=device))]
     if not sizes:
         return Findings(note=f"It is not used for {precision} on this device.", is_skipped=True)
-    measurements = []
+    measurements: list[Measurement] = []
     for size, form, key_heads in product(sizes, subject.forms, (_HEADS, _HEADS // 2)):
         # Lengths that fill no kernel's blocks, and on a GPU span several.
         queries = 333 if placement.gpus else 45
@@ -84,7 +88,8 @@ def try_ring(placement: Placement, precision: str) -> Findings:
     if dtype == torch.bfloat16 and not placement.has_bf16:
         return Findings(note="This GPU has no bf16.", is_skipped=True)
     length = 640 if placement.gpus else 96
-    places, measurements, used = torch.arange(length), [], set()
+    measurements: list[Measurement] = []
+    places, used = torch.arange(length), set()
     zigzag = places[(places < length // 4) | (places >= length - length // 4)]
     for size, (form, (first, real)) in product(_HEAD_SIZES if placement.gpus else (64,), _masks(length).items()):
         # The second pair is a step of a ring of two: one rank's queries, and the other's keys.
@@ -93,7 +98,7 @@ def try_ring(placement: Placement, precision: str) -> Findings:
                 grad, *inputs = _inputs(len(at_queries), len(at_keys), _HEADS // 2, size, dtype)
                 visible = (places >= first[..., None]) & (places <= places[:, None]) & real[:, None]
                 leaves = [tensor.double().requires_grad_() for tensor in inputs]
-                scores = _scores(*leaves[:2], visible[:, None, at_queries][..., at_keys], size**-0.5, None)
+                scores = _scores(leaves[0], leaves[1], visible[:, None, at_queries][..., at_keys], size**-0.5, None)
                 out, _ = _attend(scores, leaves[2])
                 expected = out, *torch.autograd.grad(out, leaves, grad.double())
 

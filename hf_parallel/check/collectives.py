@@ -59,7 +59,9 @@ COLLECTIVES: dict[str, Callable[[Tensor], Tensor]] = {
     "compiled_all_reduce": lambda mine: traceable.all_reduce(mine, "sum", _everyone()),
     "compiled_all_gather": lambda mine: traceable.all_gather_tensor(mine, 0, _everyone()),
     "compiled_reduce_scatter": lambda mine: traceable.reduce_scatter_tensor(mine, "sum", 0, _everyone()),
-    "compiled_all_to_all": lambda mine: traceable.all_to_all_single(mine, *[[1] * len(mine)] * 2, _everyone()),
+    "compiled_all_to_all": lambda mine: traceable.all_to_all_single(
+        mine, [1] * len(mine), [1] * len(mine), _everyone()
+    ),
 }
 # From the inputs of all ranks, and the rank that asks.
 _EXPECTED: dict[str, Callable[[Tensor, int], Tensor]] = {

@@ -102,7 +102,8 @@ def run_cases(
     placement: Placement, supervisors: Supervisors, patterns: Sequence[str], timeout: float, time_limit: float
 ) -> Generator[tuple[Result, list[dict[str, Any]]], None, None]:
     """Yields each case's result, and the facts that each rank found. All supervisors decide and get the same."""
-    deadline, results = time.monotonic() + time_limit, {}
+    deadline = time.monotonic() + time_limit
+    results: dict[str, Result] = {}
     has_compiler = bool(shutil.which(os.environ.get("CXX", "g++")))
     inductor_seconds = _INDUCTOR_ON_GPUS if placement.gpus else _INDUCTOR_ON_CPUS * has_compiler
     with ExitStack() as stack:

@@ -188,7 +188,7 @@ def fused_kernel(query: Tensor, tile: Tile) -> type[Kernel]:
         return Unfused
     if tile.masked:
         return CudaEfficient
-    if _torch_prefers_cudnn(query, tile):
+    if torch_prefers_cudnn(query, tile):
         return Cudnn
     return CudaFlash if has_flash(query) else CudaEfficient
 
@@ -201,7 +201,7 @@ def has_flash(query: Tensor) -> bool:
     return capability >= (8, 0) and not (192 < size <= 224 and capability in _SMALL_GPUS)
 
 
-def _torch_prefers_cudnn(query: Tensor, tile: Tile) -> bool:
+def torch_prefers_cudnn(query: Tensor, tile: Tile) -> bool:
     """Ask what `scaled_dot_product_attention` would take to train on this tile. `sdpa_kernel` changes the answer."""
     (rows, *lengths), (_, heads, _, size) = tile.shape, query.shape
     queries, keys = (query.new_empty(rows, heads, length, size).requires_grad_() for length in lengths)

@@ -85,9 +85,9 @@ class FullySharded:
             replace_own_forward(block, partial(_of_present_class, block))
             if dtype:
                 around_forward(block, partial(_run_in, dtype))
-        if is_plain_decoder and mesh.pp.size == 1 and blocks and _has_untied_ends(structure):
-            self._root.ends.extend(shard(_Holder(end)) for end in (structure.embedding, structure.head))
-            around_forward(structure.embedding, self._run_embedding)
+        if is_plain_decoder and mesh.pp.size == 1 and blocks and (ends := _untied_ends(structure)):
+            self._root.ends.extend(shard(_Holder(end)) for end in ends)
+            around_forward(ends[0], self._run_embedding)
             around_forward(structure.body(structure.stacks[0]), self._run_body)
         self._root_names = {name for name, value in self._root.named_parameters() if not isinstance(value, DTensor)}
         shard(self._root)
@@ -199,11 +199,11 @@ def _needs_fp32(block: nn.Module, structure: ModelStructure) -> bool:
     return any(f".{mark}." in f".{name}." for name, _ in block.named_parameters() for mark in marked)
 
 
-def _has_untied_ends(structure: ModelStructure) -> bool:
-    """Whether there are an embedding and a head, whose weights are theirs alone."""
+def _untied_ends(structure: ModelStructure) -> list[nn.Module]:
+    """The embedding and the head, if there are both and their weights are theirs alone."""
     ends = [end for end in (structure.embedding, structure.head) if end is not None]
     uses = Counter(parameter for _, _, parameter in parameter_slots(structure.model))
-    return len(ends) == 2 and all(uses[parameter] == 1 for end in ends for parameter in end.parameters())
+    return ends if len(ends) == 2 and all(uses[p] == 1 for end in ends for p in end.parameters()) else []
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:

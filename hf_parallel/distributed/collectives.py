@@ -56,14 +56,14 @@ def all_to_all(values: Tensor, axis: Axis, sent: list[int], received: list[int])
 def start_all_reduce_(tensor: Tensor, axis: Axis) -> Handle:
     """The caller gives `tensor` away. The `start_*` functions are outside autograd."""
     if torch.compiler.is_compiling():
-        return _done(traceable.all_reduce(tensor, "sum", axis.group))
+        return _done(traceable.all_reduce(tensor, "sum", _group(axis)))
     return _after(dist.all_reduce(tensor, group=axis.group, async_op=True), tensor)
 
 
 def start_all_gather(tensor: Tensor, axis: Axis, dim: int) -> Handle:
     part, dim = tensor.contiguous().view(-1), dim % tensor.ndim
     if torch.compiler.is_compiling():
-        handle = _done(traceable.all_gather_tensor(part, 0, axis.group))
+        handle = _done(traceable.all_gather_tensor(part, 0, _group(axis)))
     else:
         parts = part.new_empty(axis.size * len(part))
         handle = _after(torch_compat.all_gather_single(parts, part, axis.group, async_op=True), parts)
@@ -75,7 +75,7 @@ def start_reduce_scatter(tensor: Tensor, axis: Axis, dim: int) -> Handle:
         tensor.unflatten(dim, (axis.size, tensor.shape[dim] // axis.size)).movedim(dim % tensor.ndim, 0).contiguous()
     )
     if torch.compiler.is_compiling():
-        return _done(traceable.reduce_scatter_tensor(parts.view(-1), "sum", 0, axis.group).view(parts.shape[1:]))
+        return _done(traceable.reduce_scatter_tensor(parts.view(-1), "sum", 0, _group(axis)).view(parts.shape[1:]))
     mine = parts.new_empty(parts.shape[1:])
     return _after(torch_compat.reduce_scatter_single(mine.view(-1), parts.view(-1), axis.group, async_op=True), mine)
 
@@ -87,6 +87,11 @@ def refuse_second_order() -> None:
             "create_graph=True cannot pass through split layers, ring attention or the chunked loss. Use "
             "dp_replicate_size, and compute the loss from `outputs.logits.clone()`."
         )
+
+
+def _group(axis: Axis) -> dist.ProcessGroup:
+    assert axis.group is not None
+    return axis.group
 
 
 def _done(result: Tensor) -> Handle:
@@ -144,7 +149,7 @@ def _reduce_scatter(tensor: Tensor, axis: Axis, dim: int) -> Tensor:
 
 def _all_to_all(values: Tensor, axis: Axis, sent: list[int], received: list[int]) -> Tensor:
     if torch.compiler.is_compiling():
-        return traceable.all_to_all_single(values.contiguous(), received, sent, axis.group)
+        return traceable.all_to_all_single(values.contiguous(), received, sent, _group(axis))
     arrived = values.new_empty(sum(received))
     dist.all_to_all_single(arrived, values.contiguous(), received, sent, group=axis.group)
     return arrived

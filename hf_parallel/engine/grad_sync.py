@@ -42,7 +42,7 @@ class GradSync:
         replicated = [p for name, p in parameters.items() if p.requires_grad and "replicate" in specs[name].partial]
         last = model.fsdp.root_parameters() if model.fsdp else set()
         return self._overlap.during(
-            sorted(reversed(replicated), key=last.__contains__), passes, fsdp_passes=1 if model.pipeline else passes
+            sorted(replicated[::-1], key=last.__contains__), passes, fsdp_passes=1 if model.pipeline else passes
         )
 
     def finish(self, parameters: Parameters) -> None:

@@ -56,11 +56,8 @@ class _Columns(torch.autograd.Function):
         rows, weights, biases = whole.reshape(-1, whole.shape[-1]), parameters[:count], parameters[count:]
         trains = any(weight.requires_grad for weight in weights)
         ctx.save_for_backward(*weights, *(route.kept if route.recipe else [inputs] if trains else []))
-        ctx.route, ctx.shape, ctx.length = (
-            Route(*route[:-1], ()),
-            whole.shape,
-            inputs.shape[-2] if route.splits_tokens else 0,
-        )
+        ctx.route, ctx.shape = Route(*route[:-1], ()), whole.shape
+        ctx.length = inputs.shape[-2] if route.splits_tokens else 0
         ctx.count, ctx.dtype, ctx.weights = count, inputs.dtype, weights if route.accumulator else ()
         if route.recipe:
             route.recipe.users += 1
@@ -74,12 +71,8 @@ class _Columns(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_order()
-        route, count, saved, (wants_inputs, _, _, *wants) = (
-            ctx.route,
-            ctx.count,
-            ctx.saved_tensors,
-            ctx.needs_input_grad,
-        )
+        route, count, saved = ctx.route, ctx.count, ctx.saved_tensors
+        wants_inputs, _, _, *wants = ctx.needs_input_grad
         axis, weights, kept = route.axis, saved[:count], saved[count:]
         used = [(number, gradient) for number, gradient in enumerate(gradients) if gradient is not None]
         results: list[Tensor | None] = [None] * (2 * count)

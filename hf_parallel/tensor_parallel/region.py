@@ -36,7 +36,10 @@ class Region:
         self._is_fused = self._accumulator is not None and self._accumulator.layers.issuperset(columns)
         self._has_second_input = False
         self._stream: Any = None
-        self._clear()
+        self._input: Tensor | None = None  # of the last column
+        self.source: Tensor | None = None  # that input before any collective
+        self._whole: Tensor | None = None  # and after it
+        self._outputs: dict[int, Tensor] = {}
 
     def run_owner(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim == 3]
@@ -97,10 +100,7 @@ class Region:
                 self._outputs = dict(enumerate(outputs, number))
 
     def _clear(self) -> None:
-        self._input: Tensor | None = None  # of the last column
-        self.source: Tensor | None = None  # that input before any collective
-        self._whole: Tensor | None = None  # and after it
-        self._outputs: dict[int, Tensor] = {}
+        self._input, self.source, self._whole, self._outputs = None, None, None, {}
         self._close_stream()
 
     def _close_stream(self) -> None:

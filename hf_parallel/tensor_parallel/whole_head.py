@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ class WholeHead:
     """
 
     def __init__(self, structure: ModelStructure, axis: Axis) -> None:
-        self._layer: Any = structure.head
+        self._layer = cast(Any, structure.head)
         self._model, self._axis, self._layer._whole_head = structure.model, axis, self
         self._sizes = [len(span) for span in balanced(self._layer.out_features, axis.size)]
         self._gathered: dict[tuple[str, bool], Tensor] | None = None
@@ -36,7 +36,7 @@ class WholeHead:
             return function(*args, **kwargs)
         with (
             temporarily(self, "_gathered", {}),
-            temporarily(self._layer, "__class__", _gathering(type(self._layer))),
+            temporarily(self._layer, "__class__", _gathering(self._layer.__class__)),
         ):
             return function(*args, **kwargs)
 

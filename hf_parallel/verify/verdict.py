@@ -14,14 +14,7 @@ from hf_parallel.parallelize.decide import decide
 from hf_parallel.utils.rng import seeded
 from hf_parallel.verify.comparison import Comparison, compare
 from hf_parallel.verify.ranks import Stopped, as_a_trial, world
-from hf_parallel.verify.reference import (
-    MARGIN,
-    TOLERANCE,
-    BatchSplit,
-    References,
-    first_that_runs,
-    rounding_error,
-)
+from hf_parallel.verify.reference import MARGIN, TOLERANCE, BatchSplit, References, first_that_runs, rounding_error
 from hf_parallel.verify.tiny_model import NoTinyModel, Original, TinyModel, describe, find_tiny_model, without_cache
 from hf_parallel.weights.lazy_tensor import realise
 
@@ -64,12 +57,24 @@ def verify_tiny_model(
     with as_a_trial(device):
         check = partial(_check_fit, original, layout)
         batch_split = batch_split or BatchSplit.of(layout, world().size)
-        tiny, references = _prepared_once(partial(find_tiny_model, original, layout, batch_split, device, check))
-        model, layout = tiny.build(original, torch.device("cpu")), tiny.layout(layout)
-        try:
-            return Verdict(compare(model, layout, batch_split, tiny.batches, references, device, timeout), tiny)
-        except Stopped as stopped:
-            return Verdict([], tiny, stopped)
+        tiny, references = prepared_once(partial(find_tiny_model, original, layout, batch_split, device, check))
+        return judge_tiny_model(original, tiny, references, layout, batch_split, device, timeout)
+
+
+def judge_tiny_model(
+    original: Original,
+    tiny: TinyModel,
+    references: References,
+    layout: ParallelConfig,
+    batch_split: BatchSplit,
+    device: torch.device,
+    timeout: timedelta,
+) -> Verdict:
+    model, layout = tiny.build(original, torch.device("cpu")), tiny.layout(layout)
+    try:
+        return Verdict(compare(model, layout, batch_split, tiny.batches, references, device, timeout), tiny)
+    except Stopped as stopped:
+        return Verdict([], tiny, stopped)
 
 
 def verify_weights(
@@ -98,14 +103,14 @@ def verify_weights(
         return batches, {name: replace(reference, tolerance=tolerance) for name, reference in references.items()}
 
     with as_a_trial(device):
-        batches, references = _prepared_once(alone)
+        batches, references = prepared_once(alone)
         try:
             return Verdict(compare(loaded(), layout, batch_split, batches, references, device, timeout))
         except Stopped as stopped:
             return Verdict([], stopped=stopped)
 
 
-def _prepared_once(function: Callable[[], tuple[Any, References]]) -> tuple[Any, References]:
+def prepared_once(function: Callable[[], tuple[Any, References]]) -> tuple[Any, References]:
     """The first rank calls `function`, and broadcasts its first result. The references stay where they are."""
     shared, references = world().on_first_rank(function) or (None, {})
     return world().broadcast_object(shared), references

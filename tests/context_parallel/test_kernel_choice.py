@@ -45,7 +45,7 @@ def test_cudnn_takes_the_tiles_for_which_torch_would_choose_it_in_training(monke
 
 
 def test_torch_still_tells_which_kernel_it_would_choose():
-    assert kernels._torch_prefers_cudnn(torch.empty(2, 4, 128, 64), TILE) is False
+    assert kernels.torch_prefers_cudnn(torch.empty(2, 4, 128, 64), TILE) is False
 
 
 @pytest.mark.parametrize("kind", [kernels.Cudnn, kernels.CudaFlash])
