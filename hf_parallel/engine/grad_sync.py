@@ -39,10 +39,11 @@ class GradSync:
     def overlapping(self, parameters: Parameters, passes: int) -> AbstractContextManager[None]:
         """Around the backward passes of a step, in which replicas all-reduce."""
         specs, model = self._weights.specs, self._model
-        replicated = [p for name, p in parameters.items() if p.requires_grad and "replicate" in specs[name].partial]
+        backwards = reversed(parameters.items())
+        replicated = [p for name, p in backwards if p.requires_grad and "replicate" in specs[name].partial]
         last = model.fsdp.root_parameters() if model.fsdp else set()
         return self._overlap.during(
-            sorted(replicated[::-1], key=last.__contains__), passes, fsdp_passes=1 if model.pipeline else passes
+            sorted(replicated, key=last.__contains__), passes, fsdp_passes=1 if model.pipeline else passes
         )
 
     def finish(self, parameters: Parameters) -> None:

@@ -31,7 +31,7 @@ def choose_layout(
     accumulation: int,
     autocast: torch.dtype | None = None,
     checkpointing: bool = False,
-    check: Check | None = None,
+    check: Check = lambda config: None,
 ) -> ParallelConfig:
     """The layout that fits and should train the most tokens a second, or a ValueError that says what is short.
 

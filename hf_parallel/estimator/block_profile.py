@@ -55,6 +55,7 @@ class Part(NamedTuple):
     attention: float = 0  # the part of `forward` that grows with the square of the length
     touched: float = 0  # by the operations of the forward pass that are not products
     sent: float = 0  # to tensor-parallel ranks in the forward pass
+    resent: float = 0  # in the backward pass on top of that, to all-gather a sequence shard again
     kept: float = 0  # for the backward pass
     remade: float = 0  # inputs of linear layers, which are not kept but under checkpointing
     scores: float = 0  # the part of `kept` that grows with the square of the length
@@ -149,6 +150,7 @@ class _Walk:
             around_forward(layer, partial(self._run_product, layer))
         sequence = SequenceParallel(axis) if splits_tokens else None
         sharding = apply_rules(structure, rules, Sharding(axis), sequence)
+        self._regions = sharding.regions
         self.specs, self.head, self._recomputation = {}, None, Recomputation()
         self._recomputation.watch(structure.blocks)
         for name, parameter in copy.named_parameters():
@@ -176,8 +178,12 @@ class _Walk:
 
     def _run_product(self, layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         counts, (inputs, *_) = self._counter.counts, tensors_in((args, kwargs))
-        is_remade = self._recomputation.recipe_for(inputs)[0] is not None
+        source = self._regions[layer].source_of(inputs) if layer in self._regions else inputs
+        is_remade = self._recomputation.recipe_for(source)[0] is not None
         before, output = counts.copy(), forward(*args, **kwargs)
+        if source.numel() < inputs.numel():
+            of_other_ranks = (counts["kept"] - before["kept"]) * (self._group.size() - 1) // self._group.size()
+            counts.update(kept=-of_other_ranks, resent=of_other_ranks)
         for kept, spared in [("casts", "recasts"), *[("kept", "remade")] * is_remade]:
             counts[kept], counts[spared] = before[kept], counts[spared] + counts[kept] - before[kept]
         if layer.weight.requires_grad and type(output) is torch.Tensor:

@@ -67,15 +67,15 @@ def _gathered(setting: Setting, share: Share) -> float:
     """The whole weights that FSDP holds throughout."""
     if setting.shards == 1:
         return 0
-    return share.whole.all if setting.config.pp_size > 1 else share.ends.all
+    return setting.gathered(share) if setting.config.pp_size > 1 else share.ends.all
 
 
 def _in_transit(setting: Setting, share: Share) -> float:
     """The largest gradient or copy of a weight, or the blocks that FSDP is all-gathering and reduce-scattering."""
     if setting.shards == 1 or setting.config.pp_size > 1:
         return share.largest
-    blocks = _GATHERED_BLOCKS * share.block.all + _UNREDUCED_BLOCKS * setting.widening * share.block.trained
-    return max(blocks, share.ends.all)
+    gathered = _GATHERED_BLOCKS * setting.narrowing * share.block.all
+    return max(gathered + _UNREDUCED_BLOCKS * setting.widening * share.block.trained, share.ends.all)
 
 
 def _load(setting: Setting, number: int, share: Share) -> _Load:

@@ -71,7 +71,8 @@ class Planner:
         weights = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
         if not weights:
             raise ValueError(f"{type(model).__name__} has no weights to train.")
-        self._itemsize = (job.autocast or max(weights, key=lambda weight: weight.numel()).dtype).itemsize
+        self._stored = max(weights, key=lambda weight: weight.numel()).dtype
+        self._itemsize = (job.autocast or self._stored).itemsize
         self._widening = 2 if any(weight.requires_grad and weight.dtype.itemsize == 2 for weight in weights) else 1
 
     def estimate(self, config: ParallelConfig, batching: Batching) -> Estimate:
@@ -95,6 +96,7 @@ class Planner:
             splits_in_collator=splits_in_collator,
             itemsize=self._itemsize,
             widening=self._widening,
+            narrowing=self._itemsize / self._stored.itemsize,
         )
         return Estimate(setting, [memory_of(setting, rank) for rank in range(config.pp_size)])
 

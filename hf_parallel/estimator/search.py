@@ -23,14 +23,13 @@ class Ranking:
     refused: list[tuple[ParallelConfig, str]] = field(default_factory=list)
 
 
-def rank_layouts(planner: Planner, batch: int | Batching, check: Check | None = None) -> Ranking:
+def rank_layouts(planner: Planner, batch: int | Batching, check: Check = lambda config: None) -> Ranking:
     """`batch` is the global batch, to be split as suits each layout; or what each replica takes in any layout."""
     ranking = Ranking()
     for mesh in meshes(planner.cluster.size):
         try:
-            if check:
-                check(mesh)
-            best = _best_on(mesh, planner, batch)
+            check(mesh)
+            best = _best_on(mesh, planner, batch, check)
         except ValueError as refusal:
             ranking.refused.append((mesh, str(refusal)))
         else:
@@ -49,7 +48,7 @@ def meshes(devices: int) -> Iterator[ParallelConfig]:
                     yield replace(model_parallel, dp_shard_size=shard, dp_replicate_size=data // shard)
 
 
-def _best_on(mesh: ParallelConfig, planner: Planner, batch: int | Batching) -> Estimate:
+def _best_on(mesh: ParallelConfig, planner: Planner, batch: int | Batching, check: Check) -> Estimate:
     cluster, length = planner.cluster, planner.job.seq_len
     if not cluster.within_node(mesh.tp_size):
         raise ValueError(f"Tensor-parallel groups must stay within a node of {cluster.per_node} devices.")
@@ -59,6 +58,7 @@ def _best_on(mesh: ParallelConfig, planner: Planner, batch: int | Batching) -> E
     estimates, refusals = [], []
     for variant in _variants(mesh, planner):
         try:
+            check(variant)
             estimates.append(_best_of(batchings, variant, planner))
         except ValueError as refusal:
             refusals.append(refusal)
@@ -73,12 +73,13 @@ def _best_on(mesh: ParallelConfig, planner: Planner, batch: int | Batching) -> E
 def _variants(mesh: ParallelConfig, planner: Planner) -> Iterator[ParallelConfig]:
     heads = planner.heads(mesh.tp_size)
     has_even_heads = mesh.cp_size > 1 and heads is not None and len(heads.queries) % mesh.cp_size == 0
-    for splits, method, schedule in product(
+    for shards, splits, method, schedule in product(
+        [False, True] if mesh.cp_size > 1 and mesh.dp_shard_size == 1 else [False],
         [False, True] if mesh.tp_size > 1 else [False],
         ["ring", "ulysses"] if has_even_heads else ["ring"],
         CANDIDATES if mesh.pp_size > 1 else ["auto"],
     ):
-        yield replace(mesh, sequence_parallel=splits, cp_method=method, pp_schedule=schedule)
+        yield replace(mesh, cp_shard_weights=shards, sequence_parallel=splits, cp_method=method, pp_schedule=schedule)
 
 
 def _batchings(mesh: ParallelConfig, devices: int, global_batch: int) -> list[Batching]:

@@ -50,6 +50,7 @@ class Setting:
     splits_in_collator: bool
     itemsize: int  # in which products are computed
     widening: int  # 2 if gradients have 16 bits, as they are all-reduced in 32
+    narrowing: float  # 0.5 if fp32 weights are used in 16 bits, as FSDP all-gathers blocks in those
 
     @cached_property
     def count(self) -> int:
@@ -74,6 +75,10 @@ class Setting:
     @cached_property
     def in_ends(self) -> float:
         return self.in_blocks if self.splits_in_collator else 1
+
+    def gathered(self, share: Share) -> float:
+        """The bytes of a pipeline rank's weights when FSDP has all-gathered them."""
+        return share.ends.all + self.narrowing * (share.whole.all - share.ends.all)
 
     def head_of(self, stage: int) -> HeadSize | None:
         return self.head if stage == len(self.stages) - 1 else None

@@ -109,7 +109,9 @@ def _transfer(setting: Setting, sent: float, hops: float, rate: float) -> _Trans
 def _tensor(setting: Setting, stage: Stage) -> _Transfer:
     """A backward pass sends what the forward pass did."""
     passes, blocks, ends = 2 + setting.job.recomputes, stage.blocks, stage.ends
-    sent = _rows(setting) * (passes * blocks.sent * setting.in_blocks + 2 * ends.sent * setting.in_ends)
+    sent = _rows(setting) * (
+        (passes * blocks.sent + blocks.resent) * setting.in_blocks + 2 * ends.sent * setting.in_ends
+    )
     rate = setting.cluster.device.link_rate
     rate = _halved(setting, rate) if setting.config.splits_tokens else rate
     return _transfer(setting, sent, passes * blocks.hops + 2 * ends.hops, rate)
@@ -156,11 +158,10 @@ def _data(setting: Setting, share: Share) -> tuple[_Transfer, _Transfer]:
     during, rate, part = _Transfer(), _halved(setting, cluster.rate(config.tp_size, shards)), (shards - 1) / shards
     hops = (shards - 1) * sum(stage.count for stage in setting.stages) / config.pp_size
     if config.pp_size > 1:  # One all-gather of the weights, and one reduce-scatter of the gradients.
-        last.append(_transfer(setting, part * (share.whole.all + gradients), 2 * hops, rate))
+        last.append(_transfer(setting, part * (setting.gathered(share) + gradients), 2 * hops, rate))
     else:  # For each micro-batch, blocks are all-gathered twice.
-        sent = part * (2 * share.whole.all - share.ends.all + gradients)
+        sent = part * (2 * setting.gathered(share) - share.ends.all + gradients)
         during = _transfer(setting, setting.count * sent, setting.count * 3 * hops, rate)
-    if config.pp_size == config.cp_size == shards == 1:  # Replicas all-reduce beside the last backward pass.
-        backward = _computing(setting, 0) * _BACKWARD / (1 + _BACKWARD)
-        last[0] = _Transfer(last[0].sent, _together(setting, backward, last[0].seconds) - backward)
+    backward = _computing(setting, 0) * _BACKWARD / (1 + _BACKWARD)  # Replicas all-reduce beside the last one.
+    last[0] = _Transfer(last[0].sent, _together(setting, backward, last[0].seconds) - backward)
     return during, _Transfer(*map(sum, zip(*last, strict=True)))

@@ -37,7 +37,7 @@ class Region:
         self._has_second_input = False
         self._stream: Any = None
         self._input: Tensor | None = None  # of the last column
-        self.source: Tensor | None = None  # that input before any collective
+        self._source: Tensor | None = None  # that input before any collective
         self._whole: Tensor | None = None  # and after it
         self._outputs: dict[int, Tensor] = {}
 
@@ -75,6 +75,10 @@ class Region:
         finally:  # An exception is also how activation checkpointing ends a recomputation early.
             self._clear()
 
+    def source_of(self, inputs: Tensor) -> Tensor:
+        """What a column's `inputs` were before any collective. That is what the columns keep."""
+        return self._source if inputs is self._whole and self._source is not None else inputs
+
     def leave(self, output: Tensor) -> Tensor:
         """Reduce the ranks' outputs of the row-parallel layer."""
         if self._sequence is not None:
@@ -83,24 +87,24 @@ class Region:
 
     def _gather(self, hidden: Tensor) -> Tensor:
         assert self._sequence is not None
-        self.source, self._whole = hidden, self._sequence.all_gather_scatter_grad(narrowed(hidden))
+        self._source, self._whole = hidden, self._sequence.all_gather_scatter_grad(narrowed(hidden))
         return self._whole
 
     def _enter(self, number: int, hidden: Tensor) -> None:
         self._input, self._outputs = hidden, {}
         if self._sequence is None:
-            self.source = hidden
+            self._source = hidden
             self._whole = all_gather_scatter_grad(narrowed(hidden), self._axis, -2) if self.splits_tokens else None
         elif hidden is not self._whole:  # The module has computed something from all tokens.
-            self.source, self._whole = None, hidden
-        if self._is_fused and self.source is not None and self._accumulator is not None and type(hidden) is Tensor:
+            self._source, self._whole = None, hidden
+        if self._is_fused and self._source is not None and self._accumulator is not None and type(hidden) is Tensor:
             layers = self._columns[number : number + 1 if self._has_second_input and number == 0 else None]
             if all(_takes(layer, hidden) for layer in layers):
-                outputs = column_linears(layers, self.source, self._whole, self._axis, self._accumulator)
+                outputs = column_linears(layers, self._source, self._whole, self._axis, self._accumulator)
                 self._outputs = dict(enumerate(outputs, number))
 
     def _clear(self) -> None:
-        self._input, self.source, self._whole, self._outputs = None, None, None, {}
+        self._input, self._source, self._whole, self._outputs = None, None, None, {}
         self._close_stream()
 
     def _close_stream(self) -> None:

@@ -137,10 +137,29 @@ def test_flops_are_those_that_torch_counts(lora):
 def test_tensor_traffic_is_two_all_reduces_for_each_block_and_pass():
     planner = planner_for(models.tiny_model(), 2)
     row = 16 * 24 * 4  # Between two ranks, each sends as much as the sum is large.
-    for spec in ("tp=2", "tp=2,sequence_parallel=true"):
+    for spec, in_a_block in (("tp=2", 4), ("tp=2,sequence_parallel=true", 5)):  # It all-gathers two inputs again.
         sent = planner.estimate(ParallelConfig.from_spec(spec), Batching(3, 1)).speed.traffic
-        assert sent.tensor == pytest.approx(3 * row * (4 * 2 * 2 + 2), rel=0.1)
+        assert sent.tensor == pytest.approx(3 * row * (4 * in_a_block + 2), rel=0.1)
         assert sent[1:] == (0, 0, 0)
+
+
+def test_sequence_parallelism_divides_the_activations_that_blocks_keep():
+    planner = planner_for(models.tiny_model(hidden_size=32, num_attention_heads=4, num_key_value_heads=4), seq_len=64)
+    whole, split = (
+        planner.estimate(ParallelConfig.from_spec(spec), ONE).setting.stages[0].blocks.kept
+        for spec in ("tp=1", "tp=4,sequence_parallel=true")
+    )
+    assert 4 * split == pytest.approx(whole, rel=0.1)
+
+
+def test_weights_are_sharded_over_context_ranks_where_they_would_not_fit_whole():
+    def on_cp_4(memory):
+        ranking = rank_layouts(planner_for(models.tiny_model(), memory=memory), ONE)
+        return next(estimate for estimate in ranking.fitting if estimate.config.cp_size == 4)
+
+    roomy = on_cp_4(2**30)
+    assert not roomy.config.cp_shard_weights
+    assert on_cp_4(roomy.fullest.peak).config.cp_shard_weights  # A tenth of the memory stays free.
 
 
 def test_tensor_groups_stay_within_a_node():
