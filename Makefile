@@ -24,6 +24,7 @@ docs: $(ENVS)/docs/.installed
 	$(ENVS)/docs/bin/mkdocs build
 
 benchmark: $(VENV)/.installed
+	$(BIN)/python benchmarks/counts.py
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/steady.py
 	$(BIN)/python benchmarks/planner.py

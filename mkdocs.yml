@@ -64,6 +64,7 @@ nav:
       - reference/building-blocks.md
       - reference/plan.md
       - reference/verify.md
+      - reference/check.md
       - reference/limits.md
       - reference/models.md
       - reference/checkpoint-format.md

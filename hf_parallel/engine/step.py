@@ -50,7 +50,7 @@ class Engine:
         reduction: Reduction | None = None,
         bookmark: Bookmark = lambda: lambda: None,
     ) -> None:
-        self.model, self._mesh, self._custom_loss, self._bookmark = model, model.mesh, custom_loss, bookmark
+        self.model, self._mesh, self.custom_loss, self._bookmark = model, model.mesh, custom_loss, bookmark
         self.microbatches = 0  # of the running step, over all data ranks
         self._tolerance = 1e-4 if full_precision else 1e-2
         self._is_foreign = custom_loss and reduction is None  # Nothing is known of what it does.
@@ -74,12 +74,12 @@ class Engine:
             keep_freed_memory()
 
         # 1. Trim padding and even out the data ranks' work. Then split into micro-batches, each with its loss weight.
-        rebalanced = rebalance(model, batches) if model.shifts_labels and not self._custom_loss else None
+        rebalanced = rebalance(model, batches) if model.shifts_labels and not self.custom_loss else None
         microbatches, _ = self._split(rebalanced or batches, whole_step, keep_whole=rebalanced is not None)
 
         # 2. Each runs the model's own forward, and its loss is scaled. From here on, everything is a plain sum.
         def objective(microbatch: MicroBatch) -> Tensor:
-            unlabelled = self._custom_loss and not microbatch.size.labels
+            unlabelled = self.custom_loss and not microbatch.size.labels
             inputs = microbatch.for_the_loss(with_one_label(microbatch.inputs) if unlabelled else None)
             loss = loss_of(inputs, weights.share_of_count(microbatch.weight))
             scaled, value = self._scale(loss * 0 if unlabelled else loss, microbatch)
@@ -139,7 +139,7 @@ class Engine:
     def _split(
         self, batches: Sequence[Inputs], whole_step: Sequence[Inputs] = (), *, keep_whole: bool
     ) -> tuple[list[MicroBatch], Size]:
-        in_step = self.model.fsdp is not None or self._custom_loss  # Then data ranks talk in each pass.
+        in_step = self.model.fsdp is not None or self.custom_loss  # Then data ranks talk in each pass.
         microbatches, total, self.microbatches = make_microbatches(
             self.model, batches, whole_step, self._weights.reduction, keep_whole=keep_whole, as_many_on_all=in_step
         )
@@ -176,9 +176,9 @@ class Engine:
             whole_model,
             microbatch.whole,
             is_split=microbatch.is_split,
-            most_targets=None if self._custom_loss else most_targets(microbatch.on_host),
+            most_targets=None if self.custom_loss else most_targets(microbatch.on_host),
             seed=seed,
-            custom_loss=self._custom_loss,
+            custom_loss=self.custom_loss,
             stage=stage,
             received=received,
         )
@@ -193,7 +193,7 @@ class Engine:
         """The global loss. On the way, ranks learn of each other's faults and guesses."""
         mesh, fault = self._mesh, self.model.stages.take_fault() if self.model.stages else None
         mine = torch.stack([*losses]).sum() if losses else torch.zeros((), device=mesh.device)
-        if self._custom_loss:
+        if self.custom_loss:
             fault = disagreement(mine, mesh, self._tolerance) or fault
         report = torch.tensor([0, fault is not None, self._weights.guessed], dtype=torch.float32, device=mesh.device)
         if mesh.tp.rank == 0:

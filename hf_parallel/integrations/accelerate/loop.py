@@ -119,7 +119,7 @@ class Loop:
         """Each loss has its own, which learns how it reduces. A lambda that is made anew for each step is one loss."""
         model, key = self._model, getattr(loss_function, "__code__", getattr(loss_function, "func", loss_function))
         custom = loss_function is not None or model.has_own_loss
-        if key not in self._engines or self._engines[key]._custom_loss != custom:
+        if key not in self._engines or self._engines[key].custom_loss != custom:
             self._engines[key] = Engine(model, custom_loss=custom, full_precision=self._accelerator.is_full_precision)
         return self._engines[key]
 

@@ -61,7 +61,7 @@ def _get_grad_norm(trainer: Any, stock: Stock, model: nn.Module, grad_norm: Any 
 
 def engine_of(trainer: Any) -> Engine:
     notes, custom_loss = trainer._parallel_notes, has_custom_loss(trainer)  # The model may be patched at any time.
-    if notes.engine is None or notes.engine.model is not trainer._parallel or notes.engine._custom_loss != custom_loss:
+    if notes.engine is None or notes.engine.model is not trainer._parallel or notes.engine.custom_loss != custom_loss:
         notes.engine = Engine(
             trainer._parallel,
             custom_loss=custom_loss,
