@@ -13,6 +13,7 @@ from accelerate import Accelerator, InitProcessGroupKwargs, PartialState
 
 import hf_parallel
 from hf_parallel.cli.runner import run_script
+from hf_parallel.distributed import launch
 from tests.support.parity import Case, plugin_for
 
 HOURS = timedelta(hours=2)
@@ -89,13 +90,17 @@ def test_ranks_exit_cleanly_right_after_a_collective(pool, tmp_path):
     assert pool.exit_codes(2, _end_while_a_gloo_worker_waits_for_the_gil, tmp_path) == [0, 0]
 
 
-def _raise_with_a_collective_in_flight(folder):
-    mesh = Case().trainer(folder, plugin_for("tp=2"))._parallel.mesh
+def _wait_with_a_collective_in_flight():
+    group = dist.new_group()
+    if dist.get_rank() == 1:
+        dist.barrier()
+    work = dist.all_reduce(torch.ones(3), group=group, async_op=True)
     if dist.get_rank() == 0:
-        dist.all_reduce(torch.ones(3), group=mesh.tp.group, async_op=True)
-        raise ValueError("the first cause")
-    dist.barrier()
+        launch._wait_for_gloo_workers()
+        assert not work.is_completed()
+        dist.barrier()
+    work.wait()
 
 
-def test_a_rank_that_raises_does_not_wait_at_exit_for_its_collectives(pool, tmp_path):
-    assert pool.exit_codes(2, _raise_with_a_collective_in_flight, tmp_path) == [1, 1]
+def test_the_wait_at_exit_is_not_for_other_ranks(pool):
+    pool.run(2, _wait_with_a_collective_in_flight)

@@ -81,6 +81,16 @@ PRIVATE_NAMES = {
         "transformers.integrations.moe._default_apply_gate",
         "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate",
     ],
+    "FSDP must not all-gather these weights in 16 bits.": [
+        "transformers.PreTrainedModel._keep_in_fp32_modules",
+        "transformers.PreTrainedModel._keep_in_fp32_modules_strict",
+    ],
+    "A compiled graph goes inside a block's checkpoint.": ["transformers.PreTrainedModel._gradient_checkpointing_func"],
+    "A dry run sets GPU kernels aside for a while, and the public setters would load or check them.": [
+        "transformers.PreTrainedConfig._attn_implementation_internal",
+        "transformers.PreTrainedConfig._experts_implementation_internal",
+        "transformers.PreTrainedModel._use_kernels",
+    ],
     "It keeps `initialize_weights` to the buffers of a model that has no weights.": [
         "transformers.PreTrainedModel._is_hf_initialized",
     ],
@@ -140,6 +150,23 @@ PRIVATE_NAMES = {
         "torch.ops.aten._flash_attention_backward(grad_out, query, key, value, out, logsumexp, cum_seq_q, cum_seq_k, "
         "max_q, max_k, dropout_p, is_causal, rng_state, unused, scale, window_size_left, window_size_right)",
     ],
+    "The ring takes cuDNN where `scaled_dot_product_attention` would.": [
+        "torch._fused_sdp_choice",
+        "torch.ops.aten._scaled_dot_product_cudnn_attention(query, key, value, attn_bias, compute_log_sumexp, "
+        "dropout_p, is_causal, return_debug_mask, scale)",
+        "torch.ops.aten._scaled_dot_product_cudnn_attention_backward(grad_out, query, key, value, out, logsumexp, "
+        "philox_seed, philox_offset, attn_bias, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, scale)",
+    ],
+    "The collectives that `torch.compile` can trace and reorder.": [
+        "torch.distributed._functional_collectives.all_reduce",
+        "torch.distributed._functional_collectives.all_gather_tensor",
+        "torch.distributed._functional_collectives.reduce_scatter_tensor",
+        "torch.distributed._functional_collectives.all_to_all_single",
+    ],
+    "`hf-parallel check` makes sure that something was compiled, and its ranks end at once.": [
+        "torch._dynamo.utils.counters",
+        "os._exit",
+    ],
     "oneDNN's product of plain tensors has no public call.": [
         "torch.ops.mkldnn._linear_pointwise(X, W, B, attr, scalars, algorithm)"
     ],
@@ -182,6 +209,9 @@ PRIVATE_NAMES_OF_OTHER_RELEASES = {
     ("python", "==3.13.*"): {"A path in a checkpoint's metadata is pickled under this name.": ["pathlib._local"]},
 }
 
+# Private attributes that a module of another library gives to a model's layers. They tell which layers are kernels.
+SET_ON_LAYERS_BY = {"kernels._internals.layer.layer": ["_kernel_repo", "_kernel_funcs"]}
+
 # Attributes with public names that the package replaces, for a while or on one object.
 PATCHED = {
     "The only way to make `from_pretrained` and `_init_weights` leave the values for later.": [
@@ -222,7 +252,11 @@ PATCHED = {
         "peft.LoraModel.merge_and_unload",
         "peft.LoraModel.unload",
     ],
-    "A check on a tiny model runs without TF32.": ["torch.backends.cuda.matmul.fp32_precision"],
+    "A check on a tiny model runs without TF32.": [
+        "torch.backends.cuda.matmul.fp32_precision",
+        "torch.backends.cudnn.allow_tf32",
+    ],
+    "While a fused loss runs, the head's `weight` is a property that all-gathers it.": ["torch.nn.Linear.__class__"],
     "torch 2.11 cannot be told to keep a group's ranks in the given order.": ["builtins.sorted"],
 }
 
@@ -244,6 +278,6 @@ TENSOR_SUBCLASSES_AND_MODES = {
 # These look foreign to the scan. But for the last, they are attributes that we add to other libraries' objects.
 OUR_OWN = {
     *("_parallel", "_parallel_notes", "_takes_layout", "_hf_parallel", "_hf_parallel_compiled"),
-    *("_hf_parallel_shard_of", "_derives_from", "_is_count", "_config"),
+    *("_hf_parallel_shard_of", "_derives_from", "_is_count", "_whole_head", "_config"),
     "_hooks",  # a part of a name
 }

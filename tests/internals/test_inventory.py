@@ -83,10 +83,15 @@ def test_one_that_had_would_be_noticed(entry):
         check(entry)
 
 
+def test_kernels_still_marks_its_layers():
+    for module, names in inventory.SET_ON_LAYERS_BY.items():
+        assert {*names} <= {*re.findall(r"\w+", inspect.getsource(import_module(module)))}
+
+
 def test_every_private_name_is_listed_and_none_is_stale(source):
     """For a new one, first look for a public name that does the same."""
     listed = {part for entry in (*PRIVATE, *_entries(*OTHER.values())) for part in _parts(entry) if is_private(part)}
-    used = source.private_names()
+    listed, used = listed | {*_entries(inventory.SET_ON_LAYERS_BY)}, source.private_names()
     assert not {name: used[name] for name in used.keys() - listed - inventory.OUR_OWN}
     assert not (listed | inventory.OUR_OWN) - used.keys()
 

@@ -82,20 +82,22 @@ class Pool:
         return processes
 
     def exit_codes(self, size, function, *args):
-        """Of ranks that were started alone."""
+        """Of ranks that were started alone. As a launcher does, it ends the others when one fails."""
         processes, deadline = self.start_alone(size, function, *args), time.monotonic() + TIME_LIMIT
-        for process in processes:
-            process.join(max(deadline - time.monotonic(), 0))
-        if None in (codes := [process.exitcode for process in processes]):
-            self.close()
-            raise RankFailure(f"Some ranks hang: the exit codes are {codes}.")
+        while None in (codes := [process.exitcode for process in processes]):
+            running = [process for process, code in zip(processes, codes, strict=True) if code is None]
+            for process in running if any(codes) else ():
+                process.kill()
+            if not wait([process.sentinel for process in running], max(deadline - time.monotonic(), 0)):
+                self.close()
+                raise RankFailure(f"Some ranks hang: the exit codes are {codes}.")
         return codes
 
     def launch(self, script, *flags, ranks=2):
         """Like `launching.launch`, without the launcher and the seconds that each process takes to import torch."""
         with tempfile.NamedTemporaryFile("r") as output:
             codes = self.exit_codes(ranks, _run_script, output.name, [str(ROOT / script), *map(str, flags)])
-            return max(codes, key=abs), output.read()
+            return max(codes) or min(codes), output.read()
 
     def close(self):
         for process in (*(process for process, _ in self._ranks), *self._alone):

@@ -30,7 +30,7 @@ def _refused(args: transformers.TrainingArguments, config: ParallelConfig) -> It
     if args.deepspeed_plugin is not None:
         yield "deepspeed", "Remove it; for ZeRO, write dp_shard_size=N in the plugin."
     if args.auto_find_batch_size:
-        yield "auto_find_batch_size", "Ranks would choose different sizes. Set the batch size, or num_microbatches."
+        yield "auto_find_batch_size", "Ranks would differ. Set per_device_train_batch_size, or num_microbatches."
     if args.accelerator_config.split_batches:
         yield "split_batches", "Remove it, and give the batch size of one replica."
     if not args.dataloader_in_order:
