@@ -152,6 +152,8 @@ def _original_format(model: Any, skeleton: StateDict) -> Callable[[StateDict], S
     if not isinstance(model, PreTrainedModel):
         return dict
     try:
+        if all(tensor is skeleton.get(name) for name, tensor in convert(skeleton).items()):
+            return dict  # Each call would look at the whole model.
         singly = {key: value for name in skeleton for key, value in convert({name: skeleton[name]}).items()}
     except (RuntimeError, ValueError, KeyError):
         return dict

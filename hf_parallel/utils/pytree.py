@@ -10,24 +10,39 @@ from torch import Tensor
 from torch.utils import _pytree
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_SCALARS = (type(None), bool, int, float, str)
 
 
 def map_instances(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply `function` to each `kind` in nested tuples, lists, dicts and model outputs."""
+    if isinstance(tree, kind):
+        return function(tree)
+    if type(tree) in (tuple, list):  # Every block's arguments come this way, and the pytree takes ten times as long.
+        return type(tree)([map_instances(kind, function, node) for node in tree])
+    if type(tree) is dict:
+        return {key: map_instances(kind, function, node) for key, node in tree.items()}
+    if type(tree) in _SCALARS:
+        return tree
     return _pytree.tree_map_only(kind, function, tree, is_leaf=lambda node: isinstance(node, kind))
 
 
 def instances_in(kind: type, tree: Any) -> list[Any]:
-    leaves = _pytree.tree_leaves(tree, is_leaf=lambda node: isinstance(node, kind))
-    return [leaf for leaf in leaves if isinstance(leaf, kind)]
+    found: list[Any] = []
+
+    def note(instance: Any) -> Any:
+        found.append(instance)
+        return instance
+
+    map_instances(kind, note, tree)
+    return found
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    return _pytree.tree_map_only(Tensor, function, tree)
+    return map_instances(Tensor, function, tree)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return instances_in(Tensor, tree)
 
 
 def on_meta(tree: Any) -> Any:

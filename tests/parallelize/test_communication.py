@@ -91,9 +91,9 @@ def test_fsdp_prefetches_bf16_blocks_and_reduces_an_untied_head_first(pool, tied
         forward, backward = (re.sub("x+", "x", _spelled(weights, backward=each)) for each in (False, True))
         # The root, the embedding and two blocks; each later gather starts before the block in front of it computes.
         assert forward.startswith("GGG" + "xG" * 2 + "x" if tied else "GGGG" + "xG" * 3 + "x")
-        # The loss found the head's gradient in the forward pass.
         # The head is reduced before any block computes; the root and the embedding at the end.
-        assert backward == ("G" if tied else "GS") + "GxS" * 3 + "xS" + ("S" if tied else "SS")
+        head = "Gx?" if tied else "x?GS"  # On a rank with many labels, the forward pass found its gradient.
+        assert re.fullmatch(head + "GxS" * 3 + "xS" + ("S" if tied else "SS"), backward)
         dtypes = [(name, tensor.dtype) for name, _, tensor in weights if name != "product"]
         assert dtypes.count(("all-gather", torch.bfloat16)) == 2 * BLOCKS
         assert ("reduce-scatter", torch.bfloat16) not in dtypes
