@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 LAYOUT ?= pp=2
 ENVS ?= .venvs
+# Ranks often wait for each other, so a second worker finds a third of two cores free.
+PYTEST := pytest -q --numprocesses 2 --dist worksteal
 
 .PHONY: train test sweep lint docs benchmark models two-hosts test-install test-versions test-oldest test-newest
 
@@ -10,10 +12,10 @@ train: $(VENV)/.installed
 	$(BIN)/accelerate launch --config_file configs/accelerate/one_node.yaml recipes/llama.py --parallel_config $(LAYOUT) $(FLAGS)
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -q
+	$(BIN)/$(PYTEST)
 
 sweep: $(VENV)/.installed
-	$(BIN)/pytest -q -m "sweep or pretrained"
+	$(BIN)/$(PYTEST) -m "sweep or pretrained"
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -50,7 +52,7 @@ test-oldest test-newest: test-%:
 	test -d $(ENVS)/$* || $(PYTHON) -m venv $(ENVS)/$*
 	$(ENVS)/$*/bin/pip install --quiet $(VERSIONS) --editable ".[test]"
 	$(ENVS)/$*/bin/pip freeze | grep -E '^(torch|transformers|accelerate)=='
-	$(ENVS)/$*/bin/pytest -q $(FLAGS)
+	$(ENVS)/$*/bin/$(PYTEST) $(FLAGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -109,7 +109,7 @@ def test_ranks_that_crash_hang_or_raise_do_not_take_the_report_with_them(check, 
     on_second_rank(monkeypatch, "all_to_all", lambda: 1 / 0)
     real = suite.cases
     monkeypatch.setattr(
-        suite, "cases", lambda *at: (replace(c, most_seconds=4) if "/reduce" in c.name else c for c in real(*at))
+        suite, "cases", lambda *at: (replace(c, most_seconds=6) if "/reduce" in c.name else c for c in real(*at))
     )
     code, cases, _ = check("--only", "collective/[abrs]*", "rate/matmul")
     assert code == 1 and statuses(cases, "collective/") == {

@@ -166,7 +166,7 @@ def test_the_scaler_and_random_state_come_back(pool, tmp_path):
     assert pool.run(2, state_at_step_5, str(tmp_path / "checkpoint-4")) == straight
 
 
-@pytest.mark.parametrize("only_model", [False, True])
+@pytest.mark.parametrize("only_model", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_limits_and_the_best_model(pool, tmp_path, only_model):
     options = {"save_steps": 1, "eval_strategy": "steps", "eval_steps": 1, "save_total_limit": 2}
     options |= {"load_best_model_at_end": True, "greater_is_better": True, "save_only_model": only_model}

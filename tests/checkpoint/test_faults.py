@@ -89,11 +89,11 @@ def test_when_one_rank_dies_all_end(pool, tmp_path):
 def test_every_group_obeys_ddp_timeout(pool, tmp_path, axis):
     sleep = partial(time.sleep, 600)
     *others, sleeper = pool.start_alone(
-        4, _recording_errors, tmp_path, _strike, "training", f"{axis}=2", sleep, tmp_path, 4
+        4, _recording_errors, tmp_path, _strike, "training", f"{axis}=2", sleep, tmp_path, 8
     )
     _assert_all_fail(others, tmp_path)
     sleeper.kill()
-    assert any("Timed out waiting 4000ms" in path.read_text() for path in tmp_path.glob("error*"))
+    assert any("Timed out waiting 8000ms" in path.read_text() for path in tmp_path.glob("error*"))
 
 
 def test_the_harness_stops_a_case_that_hangs(pool):
@@ -154,10 +154,11 @@ def _newest(folder, prefix):
     return max((int(path.name.removeprefix(prefix)) for path in folder.glob(f"{prefix}*")), default=0)
 
 
-def test_20_kills_lose_no_complete_checkpoint(pool, tmp_path):
+@pytest.mark.parametrize("kills", [6, pytest.param(20, marks=pytest.mark.sweep)])
+def test_kills_lose_no_complete_checkpoint(pool, tmp_path, kills):
     folder, moments, interrupted = tmp_path / "killed", random.Random(0), 0
     folder.mkdir()
-    for _ in range(20):
+    for _ in range(kills):
         step = _newest(folder, "checkpoint-") + 2
         processes = pool.start_alone(2, _saving_run, folder)
         _wait_for((folder / f"saving-{step}").exists, 60)
@@ -171,7 +172,7 @@ def test_20_kills_lose_no_complete_checkpoint(pool, tmp_path):
         assert _newest(folder, "checkpoint-") >= _newest(folder, "saved-")
         for marker in folder.glob("sav*-*"):
             marker.unlink()
-    assert interrupted >= 5, "Too few kills fell into a save for this test to mean anything."
+    assert interrupted >= kills // 4, "Too few kills fell into a save for this test to mean anything."
 
     last_step = _newest(folder, "checkpoint-") + 1
     pool.run(2, _saving_run, folder, last_step)

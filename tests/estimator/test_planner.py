@@ -100,11 +100,10 @@ def _shares_among_512(spec, ranks):
     ("spec", "stages"),
     [
         ("tp=8,pp=8,dp_shard=8,pp_schedule=1f1b", [7, 3, 0]),
-        pytest.param(
-            "tp=4,cp=2,pp=4,dp_shard=8,sequence_parallel=true,pp_schedule=zbv", [0, 2, 3], marks=pytest.mark.sweep
-        ),
+        ("tp=4,cp=2,pp=4,dp_shard=8,sequence_parallel=true,pp_schedule=zbv", [0, 2, 3]),
     ],
 )
+@pytest.mark.sweep
 def test_llama_70b_on_512_ranks_has_the_planned_shares(pool, spec, stages):
     ((found, parameters),) = pool.run(1, _shares_among_512, spec, [0, 299, 511])
     assert found == stages
