@@ -29,7 +29,8 @@ def pytest_collection_modifyitems(items):
         if item.get_closest_marker("sampled") and not item.get_closest_marker("sweep"):
             tests[item.function].append(item)
     for cases in tests.values():
-        kept = sampling.select([case.callspec.params for case in cases], cases[0].get_closest_marker("sampled").args)
+        marker = cases[0].get_closest_marker("sampled")
+        kept = sampling.select([case.callspec.params for case in cases], marker.args, **marker.kwargs)
         for index, case in enumerate(cases):
             if index not in kept:
                 case.add_marker(pytest.mark.sweep)

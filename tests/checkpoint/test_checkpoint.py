@@ -92,7 +92,7 @@ def test_resuming_on_another_layout(pool, tmp_path, first, second):
     ],
     ids=["fused", "experts", "LoRA"],
 )
-@pytest.mark.sampled
+@pytest.mark.sweep
 def test_resuming_other_models(pool, tmp_path, case, first):
     assert_resumes(pool, tmp_path, case, first, "tp=2,pp=2")
 
@@ -120,6 +120,7 @@ UNUSUAL = {
 
 
 @pytest.mark.parametrize("name", UNUSUAL)
+@pytest.mark.sampled(every_axis=False)
 def test_resuming_unusual_stock_checkpoints(pool, tmp_path, name):
     assert_resumes(pool, tmp_path, UNUSUAL[name], STOCK, "tp=2")
 

@@ -29,6 +29,7 @@ def command(*words):
         return main(["verify", *map(str, words)]), printed.getvalue()
 
 
+@pytest.mark.sweep
 def test_the_command_starts_its_ranks_and_prints_a_table(tmp_path):
     words = ["verify", saved_config(tmp_path, "qwen3"), "--parallel_config", "tp=2,pp=2"]
     done = subprocess.run(

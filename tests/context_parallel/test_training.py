@@ -88,6 +88,7 @@ def test_each_kind_of_mask_equals_one_process(pool, name, method, size):
 
 
 @pytest.mark.parametrize("name", OTHER_CASES)
+@pytest.mark.sampled
 def test_equals_one_process(pool, name):
     assert_parity(pool, OTHER_CASES[name], "cp=3")
 
@@ -96,7 +97,7 @@ def test_equals_one_process(pool, name):
     "others", ["tp=2,sequence_parallel=true", "pp=2,pp_schedule=zbv", "dp_shard=2", "dp_replicate=2"]
 )
 @pytest.mark.parametrize("method", ["ring", "ulysses"])
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_packed_documents_with_other_axes_and_checkpointing(pool, method, others):
     case = Case(
         "gpt_oss", train_data=PACKED, eval_data=PACKED[:7], args={"activation_checkpointing": True}, predict=True

@@ -83,7 +83,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2", "pp=2,dp_replicate=2", "cp=2,tp=2"])
 @pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.sampled("name")
+@pytest.mark.sampled
 def test_a_users_loss_function(pool, name, layout):
     def loss(outputs, labels, num_items_in_batch):
         return LOSSES[name](*_token_losses(outputs, labels), num_items_in_batch)

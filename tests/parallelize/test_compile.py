@@ -90,7 +90,8 @@ def _without_compiling(layout):
     return trainer.state.log_history[0]["loss"]
 
 
-@pytest.mark.parametrize("layout", ["tp=2", *(pytest.param(x, marks=pytest.mark.sweep) for x in (SEQUENCE, "cp=2"))])
+@pytest.mark.parametrize("layout", ["tp=2", SEQUENCE, "cp=2"])
+@pytest.mark.sweep
 def test_dropout_draws_the_same_masks_as_without_compiling(pool, layout):
     assert pool.run(2, _with_dropout, layout, later=False) == pytest.approx(pool.run(2, _without_compiling, layout))
 

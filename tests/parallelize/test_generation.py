@@ -50,6 +50,7 @@ def _assert_same_tokens(pool, case, layout, ways=WAYS):
         *(pytest.param(more, marks=pytest.mark.sweep) for more in ("pp=3", "pp=2,dp_shard=2", "cp=2,tp=2,pp=2")),
     ],
 )
+@pytest.mark.sampled
 def test_every_way_to_generate_on_each_axis(pool, layout):
     _assert_same_tokens(pool, Case("gemma2"), layout)
 

@@ -197,7 +197,7 @@ def test_a_fused_loss_gets_the_whole_vocabulary(pool, name):
     assert_parity(pool, FUSED[name], "tp=2")
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 @pytest.mark.parametrize("layout", AXES[1:-1])
 @pytest.mark.parametrize("name", list(FUSED)[:4])
 def test_a_fused_loss_equals_one_process_on_the_other_axes(pool, name, layout):

@@ -17,13 +17,13 @@ both_ties = pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"
 
 @both_ties
 @pytest.mark.parametrize("layout", ["tp=1", *AXES, *PAIRS, "tp=2,cp=2,pp=2"])
-@pytest.mark.sampled("layout")
+@pytest.mark.sampled
 def test_equals_one_process(pool, layout, tied):
     assert_parity(pool, LLAMA[tied], layout)
 
 
 @pytest.mark.parametrize("others", ["", ",tp=2", ",cp=2", ",dp_shard=2", ",dp_replicate=2", ",tp=2,cp=2"])
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_tied_embeddings_on_different_ranks(pool, others):
     assert_parity(pool, LLAMA[True], f"pp=2,pp_schedule=1f1b{others}")
 

@@ -32,14 +32,14 @@ KINDS = {
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.sampled("kind")
+@pytest.mark.sampled
 def test_equals_one_process(pool, kind, schedule):
     assert largest_share(assert_parity(pool, KINDS[kind], f"pp=2,pp_schedule={schedule}"), KINDS[kind]) < 0.8
 
 
 @pytest.mark.parametrize("sizes", ["1+3", "3+1"])
 @pytest.mark.parametrize("kind", ["T5", "BART", "Whisper"])
-@pytest.mark.sampled("kind")
+@pytest.mark.sampled
 def test_an_encoder_and_a_decoder_can_be_partitioned_anywhere(pool, kind, sizes):
     assert_parity(pool, KINDS[kind], f"pp=2,pp_partition={sizes}")
 
@@ -60,7 +60,7 @@ CHECKPOINTED = {"activation_checkpointing": True}
         (KINDS["vision and language"], "pp=2,tp=2"),
     ],
 )
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_with_other_axes_and_schedules(pool, case, layout):
     assert_parity(pool, case, layout)
 
@@ -93,6 +93,7 @@ def _vision_case(family, counts, **options):
     ("family", "layout"),
     [("llava", "pp=2"), ("qwen3_vl", "pp=2,pp_schedule=1f1b"), ("qwen3_vl", "pp=2,pp_schedule=zbv")],
 )
+@pytest.mark.sampled(every_axis=False)
 def test_rows_with_different_numbers_of_images(pool, family, layout):
     assert_parity(pool, _vision_case(family, [2, 0, 1], accumulation=2), layout)
 

@@ -42,7 +42,7 @@ FROZEN_AND_CHECKPOINTED = Case(prepare=_frozen_but("layers.3", "lm_head"), args=
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("size", [2, 3, 4])
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.sampled("schedule")
+@pytest.mark.sampled
 def test_changing_lengths_short_global_batches_and_microbatches_without_labels(pool, schedule, size, tied):
     assert_parity(pool, LONG_AND_RAGGED[tied], f"pp={size},pp_schedule={schedule}")
 
@@ -105,6 +105,7 @@ def test_frozen_stages(pool, layout, prepare):
 
 @pytest.mark.parametrize("layout", BOTH)
 @pytest.mark.parametrize("family", ["gemma2", "granite"])
+@pytest.mark.sampled(every_axis=False)
 def test_scales_caps_and_masks_stay_in_place(pool, family, layout):
     kinds = {"layer_types": (["sliding_attention", "full_attention"] * 3)[:5]} if family == "gemma2" else {}
     ranks = assert_parity(pool, Case(family, config={"num_hidden_layers": 5, **kinds}), layout)
@@ -116,7 +117,7 @@ def test_scales_caps_and_masks_stay_in_place(pool, family, layout):
     "layout", [*BOTH, "pp=2,pp_schedule=zbv,dp_shard=2", "pp=2,tp=2,sequence_parallel=true", "pp=2,cp=2"]
 )
 @pytest.mark.parametrize("reentrant", [True, False])
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_activation_checkpointing(pool, layout, reentrant):
     options = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": reentrant}}
     assert_parity(pool, Case(config=TIED, accumulation=2, args=options), layout)
@@ -130,6 +131,7 @@ def _modes(layout, folder):
 
 
 @pytest.mark.parametrize(("layout", "ranks"), [(BOTH[0], 2), (BOTH[1], 2), ("pp=2,pp_schedule=zbv,dp_shard=2", 4)])
+@pytest.mark.sampled(every_axis=False)
 def test_evaluate_train_predict_train(pool, tmp_path, layout, ranks):
     expected = _modes(None, tmp_path)
     for result in pool.run(ranks, _modes, layout, tmp_path):

@@ -86,6 +86,7 @@ def test_fused_projections_under_sharded_data_parallelism(pool, family):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "phi3", "bert", "mixtral"])
+@pytest.mark.sampled(every_axis=False)
 def test_lora_on_fused_transposed_and_expert_layers(pool, family):
     assert_parity(pool, Case(family, prepare=models.with_lora), "tp=2")
 

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import sys
+from functools import partial
 
 import datasets
 import pytest
@@ -44,12 +45,17 @@ def run_recipe(folder, *flags, script="recipes/llama.py", launch=launch, **optio
     return [entry["loss"] for entry in history if "loss" in entry], [*map(float, held_out.groups())], output
 
 
-def test_two_ranks_log_the_losses_of_one(pool, tiny_llama, tmp_path):
+@pytest.mark.parametrize("by_accelerate", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_two_ranks_log_the_losses_of_one(pool, tiny_llama, tmp_path, by_accelerate):
     flags = ["--model_name_or_path", tiny_llama, "--learning_rate", 0.01]
     expected, (before, after), _ = run_recipe(tmp_path / "one", *flags, ranks=1, launch=pool.launch)
-    options = ["--config_file", "configs/accelerate/one_node.yaml"]
+    start = partial(launch, options=["--config_file", "configs/accelerate/one_node.yaml"])
     losses, held_out, output = run_recipe(
-        tmp_path / "two", *flags, "--parallel_config", "configs/pp2.yaml", options=options
+        tmp_path / "two",
+        *flags,
+        "--parallel_config",
+        "configs/pp2.yaml",
+        launch=start if by_accelerate else pool.launch,
     )
     assert after < before
     assert_close([*losses, *held_out], [*expected, before, after], "losses")

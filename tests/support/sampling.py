@@ -1,7 +1,8 @@
 """Which cases of a test that is marked `sampled` run in `make test`. `make sweep` runs the others.
 
 A test keeps every axis that it has a case for, and sequence parallelism and Ulysses. `sampled("name")` also keeps every
-value of the parameter `name`. Cases on few ranks come first, then those whose other values have run least.
+value of the parameter `name`. With `every_axis=False`, which is for a variant of what another test shows on every axis,
+two cases stay. Cases on few ranks come first, then those whose other values have run least.
 """
 
 import math
@@ -13,10 +14,11 @@ _VARIANT = re.compile("sequence_parallel=true|ulysses")
 _FEWEST = 2
 
 
-def select(cases, names=()):
+def select(cases, names=(), every_axis=True):
     """The indices of the cases to keep. A case maps parameters to values."""
     values = [{(name, v if isinstance(v, str | int) else id(v)) for name, v in case.items()} for case in cases]
-    musts = [_axes(case) | {v for v in own if v[0] in names} for case, own in zip(cases, values, strict=True)]
+    axes = [_axes(case) if every_axis else set() for case in cases]
+    musts = [of_case | {v for v in own if v[0] in names} for of_case, own in zip(axes, values, strict=True)]
     missing, runs, kept = set().union(*musts), Counter(), []
 
     def merit(index):
@@ -43,4 +45,6 @@ def _axes(case):
 
 
 def _ranks(case):
-    return max(2, sum(math.prod(degrees.values()) for degrees in map(_degrees, _texts(case)) if degrees))
+    return max(
+        case.get("size", 2), sum(math.prod(degrees.values()) for degrees in map(_degrees, _texts(case)) if degrees)
+    )

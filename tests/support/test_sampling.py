@@ -16,3 +16,7 @@ def test_every_axis_stays_on_the_fewest_ranks_that_have_it():
 def test_other_values_take_turns_and_all_stay_if_they_are_named():
     assert _kept(["tp=2", "pp=2"], models="abc") == [("a", "tp=2"), ("b", "pp=2")]
     assert _kept(["tp=2", "pp=2"], ["model"], "abc") == [("a", "tp=2"), ("b", "pp=2"), ("c", "tp=2")]
+
+
+def test_a_variant_keeps_two_cases():
+    assert select([{"layout": x} for x in ("tp=2,pp=2", "tp=2", "cp=2", "pp=2")], every_axis=False) == [1, 2]

@@ -226,7 +226,7 @@ def _loading(folder, head, prepare=lambda model: model, **options):
     ],
 )
 @pytest.mark.parametrize("file_size", ["8KB", "1GB"])
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_from_pretrained_converts_dtypes_and_keys(pool, tmp_path, family, layout, file_size):
     models.tiny_model(family).bfloat16().save_pretrained(tmp_path, max_shard_size=file_size)
     assert_parity(pool, Case(family, prepare=_loading(tmp_path, models.ENCODERS.get(family, "CausalLM"))), layout)

@@ -38,7 +38,7 @@ def _twice(kind):
     return Twice
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 @pytest.mark.parametrize("layout", AXES)
 def test_a_step_that_runs_each_batch_twice(pool, layout):
     assert_parity(pool, Case(subclass=_twice, accumulation=2, config={"tie_word_embeddings": True}), layout)

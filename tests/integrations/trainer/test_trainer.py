@@ -145,7 +145,7 @@ def test_predictions_are_whole_and_in_order(pool, layout, lengths):
 @pytest.mark.parametrize(
     "kind", [lambda p: torch.optim.SGD(p, 0.1, 0.9), lambda p: torch.optim.Adagrad(p, 0.1, 0, 0, 1.0)]
 )
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_an_optimizer_made_earlier_is_re_pointed(pool, layout, kind):
     assert_parity(pool, Case(trainer_options=lambda model: {"optimizers": (kind(model.parameters()), None)}), layout)
 
@@ -181,7 +181,7 @@ def _resized(model):
     ],
     ids=["LoRA", "LoRA with more", "DoRA", "resized"],
 )
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_changes_before_the_trainer_is_built(pool, layout, prepare):
     assert_parity(pool, Case(config={"attention_bias": True, "num_key_value_heads": 1}, prepare=prepare), layout)
 
@@ -284,6 +284,7 @@ def _first_step_in_bf16(layout, folder):
 
 
 @pytest.mark.parametrize("layout", ["tp=2,cp=2,sequence_parallel=true", "pp=2,dp_shard=2"])
+@pytest.mark.sweep
 def test_bf16_mixed_precision_agrees_to_its_own_rounding(pool, tmp_path, layout):
     (expected,) = pool.run(1, _first_step_in_bf16, None, tmp_path)
     for actual in pool.run(4, _first_step_in_bf16, layout, tmp_path):

@@ -115,6 +115,7 @@ def _assert_same(pool, folder, run, layout, names=("loss", "grad_norm", "num_tok
 
 
 @pytest.mark.parametrize("layout", ["tp=2", "cp=2", "pp=2,dp_shard=2"])
+@pytest.mark.sampled(every_axis=False)
 def test_sft_with_packing_and_completion_only_loss(pool, tmp_path, layout):
     _assert_same(pool, tmp_path, "packing", layout)
 
@@ -132,7 +133,7 @@ def test_its_own_metrics_equal_one_process_with_the_same_microbatches(pool, tmp_
     _assert_same(pool, tmp_path, "completion only", layout, ("entropy", "mean_token_accuracy"), reference=(4, 2))
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 @pytest.mark.parametrize("layout", AXES)
 def test_its_router_loss_equals_one_process_with_the_same_microbatches(pool, tmp_path, layout):
     _assert_same(pool, tmp_path, "experts", layout, reference=(4, 2))
@@ -150,7 +151,7 @@ def test_dpo(pool, tmp_path, layout):
     _assert_same(pool, tmp_path, "DPO", layout)
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 @pytest.mark.parametrize("layout", ["cp=2", "dp_replicate=2", "tp=2", "dp_shard=2"])
 def test_dpo_with_the_base_model_as_its_reference(pool, tmp_path, layout):
     _assert_same(pool, tmp_path, "DPO with LoRA", layout)
