@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from itertools import product
 from typing import Any
 from unittest import mock
 
@@ -22,9 +23,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hf_parallel
 from hf_parallel.engine import rebalance
+from hf_parallel.ops import linear
 from hf_parallel.utils.pytree import tensors_in
 
 ROWS, LENGTH, WIDTH, FEATURES = 2, 32, 64, 176
+DEPTHS = 2, 10  # blocks
 SEQUENCE = "tp={},sequence_parallel=true".format
 Row = tuple[str, str, float, float]  # what is counted, the layout, the count, and the most that it may be
 
@@ -111,8 +114,10 @@ def graphs(layout: str, blocks: int = 4) -> tuple[float, int, int]:
     return counts["run"] / (trainer.state.global_step * blocks), counts["compiled"], counts["products"]
 
 
-def host_seconds(layout: str, depths: tuple[int, int] = (2, 10)) -> tuple[float, float]:
-    """The main thread's CPU time in its best step: for one more block, and for the whole of the deeper model."""
+def host_seconds(layout: str, as_if_large: bool) -> list[float]:
+    """The main thread's CPU time in its best step, at each of `DEPTHS`."""
+    if as_if_large:
+        linear.LEAST_BYTES["cpu"] = 0
 
     def best(blocks: int) -> float:
         times = []
@@ -128,8 +133,7 @@ def host_seconds(layout: str, depths: tuple[int, int] = (2, 10)) -> tuple[float,
         trainer.train()
         return min(times)
 
-    shallow, deep = map(best, depths)
-    return (deep - shallow) / (depths[1] - depths[0]), deep
+    return [best(blocks) for blocks in DEPTHS]
 
 
 def shapes_on_an_accelerator() -> set[tuple[int, ...]]:
@@ -148,6 +152,7 @@ def shapes_on_an_accelerator() -> set[tuple[int, ...]]:
 
 
 def on_four_ranks() -> list[Row]:
+    linear.LEAST_BYTES["cpu"] = 0  # The tiny model stands for a large one.
     activations, weights = 2 * ROWS * LENGTH * WIDTH, 4 * WIDTH**2 + 3 * WIDTH * FEATURES + 2 * WIDTH
     # Four bf16 all-reduces; six all-gathers and four reduce-scatters; two bf16 all-gathers and an fp32 reduce-scatter.
     theirs = {"tp=4": 4 * activations, SEQUENCE(4): 10 * activations, "dp_shard=4": (2 * 2 + 4) * weights}
@@ -176,13 +181,15 @@ def _from_all(value: Any) -> list[Any]:
 
 def host_times(rounds: int) -> list[Row]:
     targets = {"dp_replicate=2": 1.3, "tp=2": 1.8, SEQUENCE(2): 2.3, "cp=2": 2.3}
-    found: dict[str, list[tuple[float, float]]] = {layout: [] for layout in ("", *targets)}
-    for layout in list(found) * rounds:
-        found[layout] += on_ranks(2 if layout else 1, "counts.host_seconds", layout)[:1]
-    block = {layout: sorted(each for each, _ in runs)[rounds // 2] for layout, runs in found.items()}
-    whole = {layout: min(each for _, each in runs) for layout, runs in found.items()}
+    found: dict[tuple[str, bool], list[list[float]]] = {
+        key: [] for key in [("", False), *product(targets, (False, True))]
+    }
+    for layout, as_if_large in list(found) * rounds:
+        found[layout, as_if_large] += on_ranks(2 if layout else 1, "counts.host_seconds", layout, as_if_large)[:1]
+    block = {key: min(deep for _, deep in runs) - min(shallow for shallow, _ in runs) for key, runs in found.items()}
+    over = {key: seconds / block["", False] for key, seconds in block.items()}
     return [
-        (f"host time over stock (a whole step of 10 blocks: {whole[x] / whole['']:.2f})", x, block[x] / block[""], most)
+        (f"host time over stock (with the products of a large model: {over[x, True]:.2f})", x, over[x, False], most)
         for x, most in targets.items()
     ]
 
@@ -190,7 +197,7 @@ def host_times(rounds: int) -> list[Row]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["bytes", "graphs", "host"], help="bytes, graphs and host")
-    parser.add_argument("--rounds", type=int, default=3, help="of the host's time, of which the median counts")
+    parser.add_argument("--rounds", type=int, default=3, help="of the host's time, of which the best counts")
     options = parser.parse_args()
     parts = {
         "bytes": lambda: on_ranks(4, "counts.on_four_ranks")[0],

@@ -123,6 +123,8 @@ def _train(
         )
         args._n_gpu = min(args._n_gpu, 1)  # One process would spread over all GPUs.
         trainer = kind(model=model, args=args, train_dataset=rows, callbacks=[Recorder()], **given)
+        if parallel := prepared(model):
+            parallel.accumulator.least_bytes = 0  # as for a large model
         trainer.remove_callback(transformers.PrinterCallback)
         with exact_fp32():  # only now, as the arguments and Accelerate turn TF32 on for torch_compile
             trainer.train()

@@ -1,13 +1,14 @@
 """All-reducing the replicas' gradients while the last backward pass of a step is still running."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.distributed.tensor import DTensor
 
 from hf_parallel.distributed.buckets import buckets, start_all_reduce
@@ -19,6 +20,18 @@ from hf_parallel.utils.patching import temporarily
 _MOST_COPIES = 4  # Buckets of 16-bit gradients travel as fp32 copies, so few may be on their way at once.
 
 
+@dataclass(slots=True)
+class _Weight:
+    """Its gradient's progress in a step."""
+
+    parameter: Tensor
+    node: Node | None  # which lives only while it is referred to
+    visits: int = 0  # in one pass, at most; 0 until a step has shown it
+    passes: int = 0
+    reached: int = 0
+    is_sent: bool = False
+
+
 class GradOverlap:
     """All ranks send the same buckets in the same order: each when it is ready, or else when the passes have ended.
 
@@ -27,47 +40,65 @@ class GradOverlap:
 
     def __init__(self, axis: Axis, accumulator: GradAccumulator) -> None:
         self._axis, self._accumulator = axis, accumulator
-        self._visits: dict[Tensor, int] = {}  # in one pass, at most
+        self._weights: dict[int, _Weight] = {}
+        self._kinds: list[tuple[int, torch.dtype]] = []  # of the parameters from which `_buckets` was made
+        self._buckets: list[list[_Weight]] = []
+        self._waiting: deque[list[_Weight]] = deque()
+        self._finishers: deque[Callable[[], None]] = deque()
         self.unused: set[Tensor] = set()  # in the last step, so this rank sent zeros
 
     @contextmanager
     def during(self, parameters: Sequence[Tensor], passes: int, fsdp_passes: int) -> Iterator[None]:
         """`parameters` are in the order of the backward pass. FSDP reduce-scatters in `fsdp_passes` of the `passes`."""
-        parameters, self.unused = parameters if self._axis.size > 1 else [], set()
-        counts = {parameter: fsdp_passes if isinstance(parameter, DTensor) else passes for parameter in parameters}
-        waiting, reached, sent = deque(buckets(parameters)), Counter[Tensor](), set[Tensor]()
-        finishers: deque[Callable[[], None]] = deque()
+        self._follow(parameters if self._axis.size > 1 else [])
+        self._waiting, self._finishers, self.unused, hooks = deque(self._buckets), deque(), set(), []
+        for weight in self._weights.values():
+            weight.passes, weight.reached, weight.is_sent = passes if weight.node else fsdp_passes, 0, False
+            # A hook on a plain tensor would not hear of a gradient that a `GradAccumulator` has added.
+            register = weight.node.register_hook if weight.node else weight.parameter.register_post_accumulate_grad_hook
+            hooks.append(register(partial(self._on_reached, weight)))
+        try:
+            with temporarily(self._accumulator, "on_added", self._send_ready):
+                yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+        for weight in self._weights.values():
+            weight.visits = max(weight.visits, 1, -(-weight.reached // weight.passes))
+        while self._waiting:
+            self._send(self._waiting.popleft())
+        while self._finishers:
+            self._finishers.popleft()()
 
-        def is_ready(parameter: Tensor) -> bool:
-            is_through = parameter in self._visits and reached[parameter] >= self._visits[parameter] * counts[parameter]
-            return is_through and not self._accumulator.postponed[parameter]
+    def _follow(self, parameters: Sequence[Tensor]) -> None:
+        """A script may freeze weights or change their dtype between steps."""
+        if (kinds := [(id(parameter), parameter.dtype) for parameter in parameters]) != self._kinds:
+            nodes = [None if isinstance(p, DTensor) else get_gradient_edge(p).node for p in parameters]
+            self._kinds, self._weights = kinds, {id(p): _Weight(p, n) for p, n in zip(parameters, nodes, strict=True)}
+            self._buckets = [[self._weights[id(p)] for p in bucket] for bucket in buckets(parameters)]
 
-        def send(*, only_ready: bool = True) -> None:
-            while waiting and (not only_ready or all(map(is_ready, reversed(waiting[0])))):
-                sent.update(bucket := waiting.popleft())
-                for parameter in (parameter for parameter in bucket if parameter.grad is None):
-                    self.unused.add(parameter)
-                    parameter.grad = torch.zeros_like(parameter)
-                finishers.append(start_all_reduce(self._axis, [local(p.grad) for p in bucket if p.grad is not None]))
-                if bucket[0].itemsize == 2 and len(finishers) > _MOST_COPIES:
-                    finishers.popleft()()
+    def _on_reached(self, weight: _Weight, *_: object) -> None:
+        if weight.is_sent:
+            raise RuntimeError("A weight got more gradient after it had been sent. Set use_reentrant=False.")
+        weight.reached += 1
+        self._send_ready()
 
-        def on_reached(parameter: Tensor, *_: object) -> None:
-            if parameter in sent:
-                raise RuntimeError("A weight got more gradient after it had been sent. Set use_reentrant=False.")
-            reached[parameter] += 1
-            send()
+    def _send_ready(self) -> None:
+        while self._waiting and all(map(self._is_ready, reversed(self._waiting[0]))):
+            self._send(self._waiting.popleft())
 
-        nodes = []
-        with ExitStack() as hooks, temporarily(self._accumulator, "on_added", send):
-            for parameter in parameters:
-                if isinstance(parameter, DTensor):
-                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(on_reached))
-                else:  # A hook on the tensor would not hear of a gradient that a `GradAccumulator` has added.
-                    nodes.append(get_gradient_edge(parameter).node)  # It lives only while it is referred to.
-                    hooks.enter_context(nodes[-1].register_hook(partial(on_reached, parameter)))
-            yield
-        self._visits = {p: max(self._visits.get(p, 1), -(-reached[p] // count)) for p, count in counts.items()}
-        send(only_ready=False)
-        for finish in finishers:
-            finish()
+    def _is_ready(self, weight: _Weight) -> bool:
+        is_through = 0 < weight.visits * weight.passes <= weight.reached
+        return is_through and not (self._accumulator.postponed and self._accumulator.postponed[weight.parameter])
+
+    def _send(self, bucket: list[_Weight]) -> None:
+        gradients = []
+        for weight in bucket:
+            if (gradient := weight.parameter.grad) is None:
+                self.unused.add(weight.parameter)
+                gradient = weight.parameter.grad = torch.zeros_like(weight.parameter)
+            weight.is_sent = True
+            gradients.append(local(gradient))
+        self._finishers.append(start_all_reduce(self._axis, gradients))
+        if gradients[0].itemsize == 2 and len(self._finishers) > _MOST_COPIES:
+            self._finishers.popleft()()

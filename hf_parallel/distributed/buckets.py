@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from hf_parallel.distributed.mesh import Axis
 
@@ -15,14 +16,13 @@ _SENT_ALONE = 2**20  # Copying a larger tensor into a bucket would cost more tha
 def start_all_reduce(axis: Axis, bucket: list[Tensor]) -> Callable[[], None]:
     """All-reduce each tensor in place. The result is there once the returned function has been called."""
     is_direct = len(bucket) == 1 and bucket[0].is_contiguous()
-    totals = axis.widened(bucket[0] if is_direct else torch.cat([values.flatten() for values in bucket]))
+    totals = axis.widened(bucket[0] if is_direct else _flatten_dense_tensors(bucket))
     transfer = dist.all_reduce(totals, group=axis.group, async_op=True)
 
     def finish() -> None:
         transfer.wait()
         if totals is not bucket[0]:
-            parts = totals.flatten().split([values.numel() for values in bucket])
-            torch._foreach_copy_(bucket, [part.view_as(values) for part, values in zip(parts, bucket, strict=True)])
+            torch._foreach_copy_(bucket, _unflatten_dense_tensors(totals.view(-1), bucket))
 
     return finish
 

@@ -58,7 +58,7 @@ def slabs(box: Box, elements: int = 2**22) -> Iterator[Box]:
 
 def local(tensor: Tensor) -> Tensor:
     """The values that this rank stores, sharing their memory."""
-    tensor = tensor.detach()
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 

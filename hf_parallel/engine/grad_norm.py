@@ -1,7 +1,7 @@
 """The norm of the whole model's gradient, and refusing torch's own clipping, which would take that of a shard."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,24 +17,26 @@ _LONGEST_CPU_SUM = 2**14  # A longer one in fp32 loses digits, and by how much w
 _guard, _guarded = ExitStack(), set[int]()
 
 
-def gradient_norm(weights: ShardedWeights) -> Tensor:
+def gradients_of(weights: ShardedWeights) -> dict[str, Tensor]:
+    return {name: gradient for name, p in weights.parameters().items() if (gradient := p.grad) is not None}
+
+
+def gradient_norm(weights: ShardedWeights, gradients: Mapping[str, Tensor]) -> Tensor:
     """Each copy of a value adds its share, so that a non-finite one is seen by all."""
     by_copies, squares = defaultdict(list), [torch.zeros((), device=weights.mesh.device)]
-    for name, parameter in weights.parameters().items():
-        for block in weights.blocks(name, parameter.grad) if parameter.grad is not None else ():
-            values = block.values
+    for name, gradient in gradients.items():
+        for copies, values in weights.values_by_copies(name, gradient):
             if values.is_cpu and values.numel() > _LONGEST_CPU_SUM:
                 values = torch.linalg.vector_norm(values, dim=-1, dtype=torch.float32)
-            by_copies[block.copies, values.dtype].append(values)
+            by_copies[copies, values.dtype].append(values)
     for (copies, _), tensors in by_copies.items():
         squares.append(torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).square().sum() / copies)
     return weights.mesh.world.all_reduce_(torch.stack(squares).sum()).sqrt()
 
 
-def scale_gradients(weights: ShardedWeights, factor: Tensor) -> None:
-    gradients = [local(parameter.grad) for parameter in weights.parameters().values() if parameter.grad is not None]
+def scale_gradients(gradients: Mapping[str, Tensor], factor: Tensor) -> None:
     if gradients:
-        torch._foreach_mul_(gradients, factor)
+        torch._foreach_mul_([local(gradient) for gradient in gradients.values()], factor)
 
 
 def refuse_torch_clipping(weights: ShardedWeights) -> None:

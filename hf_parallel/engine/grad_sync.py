@@ -22,6 +22,7 @@ class GradSync:
     def __init__(self, model: ParallelModel) -> None:
         self._model, self._weights, self._mesh = model, model.weights, model.mesh
         self._overlap = GradOverlap(model.mesh.replicate, model.accumulator)
+        self._with_shared_heads = [name for name, spec in model.weights.specs.items() if any(spec.shared_boxes())]
 
     @contextmanager
     def earlier_gradients_set_aside(self) -> Iterator[Parameters]:
@@ -41,29 +42,30 @@ class GradSync:
         specs, model = self._weights.specs, self._model
         backwards = reversed(parameters.items())
         replicated = [p for name, p in backwards if p.requires_grad and "replicate" in specs[name].partial]
-        last = model.fsdp.root_parameters() if model.fsdp else set()
-        return self._overlap.during(
-            sorted(replicated, key=last.__contains__), passes, fsdp_passes=1 if model.pipeline else passes
-        )
+        root = model.fsdp.root_parameters() if model.fsdp else set()
+        replicated = sorted(replicated, key=root.__contains__) if root else replicated
+        return self._overlap.during(replicated, passes, fsdp_passes=1 if model.pipeline else passes)
 
     def finish(self, parameters: Parameters) -> None:
         """All-reduce over the other groups. FSDP has done its part."""
         mesh, specs = self._mesh, self._weights.specs
         gradients = self._gradients_that_any_rank_has(parameters) if mesh.world.size > 1 else {}
         _all_reduce(mesh.tp, (grad for name, grad in gradients.items() if "tp" in specs[name].partial))
-        for name, gradient in gradients.items():
-            self._all_reduce_shared_heads(name, gradient)
+        for name in self._with_shared_heads:
+            if name in gradients:
+                self._all_reduce_shared_heads(name, gradients[name])
         for holders in sorted({specs[name].pp_ranks for name in self._weights.parameter_names}):  # tied weights
             _all_reduce(mesh.among(holders), (g for name, g in gradients.items() if specs[name].pp_ranks == holders))
-        unmanaged = {name: gradient for name, gradient in gradients.items() if not isinstance(gradient, DTensor)}
-        _all_reduce(mesh.fsdp, (grad for name, grad in unmanaged.items() if "fsdp" in specs[name].partial))
+        unmanaged = ((name, gradient) for name, gradient in gradients.items() if not isinstance(gradient, DTensor))
+        _all_reduce(mesh.fsdp, (grad for name, grad in unmanaged if "fsdp" in specs[name].partial))
 
     def _gradients_that_any_rank_has(self, parameters: Parameters) -> dict[str, Tensor]:
         """A parameter that only some ranks used gets zeros on the others. One that none used keeps no gradient."""
         names, mesh, fsdp = self._weights.parameter_names, self._mesh, self._model.fsdp
         only_zeros = self._overlap.unused | (fsdp.take_unused() if fsdp else set())
         mine = [
-            (p := parameters.get(name)) is not None and p.grad is not None and p not in only_zeros for name in names
+            (p := parameters.get(name)) is not None and p.grad is not None and not (only_zeros and p in only_zeros)
+            for name in names
         ]
         users = mesh.world.all_reduce_(torch.tensor(mine, dtype=torch.int32, device=mesh.device)).tolist()
         for parameter, count in ((parameters[n], c) for n, c in zip(names, users, strict=True) if n in parameters):

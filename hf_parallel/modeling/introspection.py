@@ -13,6 +13,15 @@ from hf_parallel.utils.patching import packages_behind
 _STOCK = {"torch", "transformers", "peft", "accelerate", "kernels", "huggingface_hub", "contextlib", "hf_parallel"}
 
 
+def modules_by_prefix(model: nn.Module) -> dict[str, nn.Module]:
+    """For code that runs in every step: torch's nested generators take several times as long."""
+    found = [("", model)]
+    for prefix, module in found:
+        if module._modules:
+            found += [(f"{prefix}{name}.", child) for name, child in module._modules.items() if child is not None]
+    return dict(found)
+
+
 def parameter_slots(module: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
     """Every place below `module` that refers to a parameter. A tied parameter has several."""
     for owner in module.modules():
@@ -63,4 +72,4 @@ def patchers_of(module: nn.Module) -> set[str]:
 def has_users_hook(module: nn.Module) -> bool:
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     libraries = ("torch.", "transformers.", "accelerate.", "peft.", "hf_parallel.")
-    return any(not str(getattr(hook, "func", hook).__module__).startswith(libraries) for hook in hooks)
+    return bool(hooks) and any(not str(getattr(h, "func", h).__module__).startswith(libraries) for h in hooks)

@@ -15,18 +15,22 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from hf_parallel.ops.onednn import add_outer_products, outer_products, prefers_onednn, times
+from hf_parallel.ops.onednn import add_outer_products, linear, outer_products, prefers_onednn, times
 from hf_parallel.ops.recompute import Recomputation
 from hf_parallel.utils.patching import around_forward, temporarily
-from hf_parallel.utils.precision import autocast_dtype
+from hf_parallel.utils.precision import autocast_dtype, cast
 
 Work = Callable[[], None]
+# Our product costs the host a tenth of a millisecond more than torch's. Where a layer's input and weight have fewer
+# bytes than this, the step waits for the host, and there is little memory to save.
+LEAST_BYTES = {"cpu": 2**18, "accelerator": 2**23}
 
 
 class GradAccumulator:
     """Outside `training()` every layer runs as it always did."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, least_bytes: int = 0) -> None:
+        self.least_bytes = least_bytes
         self._is_training = False
         self._is_ours = False  # whether a backward pass is the step's, and not one that a loss runs for its own ends
         self._postponed: list[Work] | None = None
@@ -72,7 +76,7 @@ class GradAccumulator:
 
     def add_product(self, weight: Tensor, left: Tensor, right: Tensor) -> Tensor | None:
         """Add `left.T @ right` to the weight's gradient. Returns what a backward function must still give autograd."""
-        if not self._is_ours:
+        if not self._is_ours or torch.is_grad_enabled():
             return outer_products(left, right).to(weight.dtype)
         if self._postponed is None:
             _add_product(weight, left, right)
@@ -96,6 +100,7 @@ class GradAccumulator:
         weight.grad.index_add_(0, ids, rows)
         return None
 
+    @torch.no_grad()
     def _add_postponed(self, weight: Tensor, left: Tensor, right: Tensor) -> None:
         _add_product(weight, left, right)
         self.postponed[weight] -= 1
@@ -104,9 +109,11 @@ class GradAccumulator:
     def _linear(self, layer: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         if torch.compiler.is_compiling() or not _is_plain(args, kwargs):
             return forward(*args, **kwargs)
-        (inputs,), weight, bias = args, layer.weight, layer.bias
-        dtype = autocast_dtype(inputs)
-        frozen_too = not weight.requires_grad and (dtype or (type(weight) is nn.Parameter and prefers_onednn(weight)))
+        (inputs,), weight = args, layer.weight
+        if type(weight) is not nn.Parameter or inputs.nbytes + weight.nbytes < self.least_bytes:
+            return forward(inputs)
+        dtype, bias = autocast_dtype(inputs), layer.bias
+        frozen_too = not weight.requires_grad and (dtype or prefers_onednn(weight))
         if not self.takes(weight, frozen_too=bool(frozen_too)):
             return forward(inputs)
         recipe, sources = self.recomputation.recipe_for(inputs) if weight.requires_grad else (None, ())
@@ -114,9 +121,7 @@ class GradAccumulator:
             inputs, bias = inputs.to(dtype), None if bias is None else bias.to(dtype)
         elif inputs.dtype != weight.dtype:
             return forward(inputs)  # for its error
-        rows = inputs.reshape(-1, inputs.shape[-1])
-        output = _Product.apply(rows, weight, bias, type(layer) is Conv1D, self, recipe, sources)
-        return output.view(*inputs.shape[:-1], output.shape[-1])
+        return _Product.apply(inputs, weight, bias, (type(layer) is Conv1D, self, recipe, sources))
 
     def _embedding(self, layer: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         weight = layer.weight
@@ -137,10 +142,9 @@ def _is_plain(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return len(args) == 1 and not kwargs and type(args[0]) is Tensor and args[0].numel() > 0
 
 
-@torch.no_grad()
 def _add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
     if weight.grad is None and weight.is_contiguous():
-        weight.grad = outer_products(left, right).to(weight.dtype)
+        weight.grad = cast(outer_products(left, right), weight.dtype)
     elif weight.grad is None:  # Optimizers want a gradient to be laid out like its weight.
         weight.grad = torch.empty_like(weight).copy_(outer_products(left, right))
     else:
@@ -151,28 +155,25 @@ class _Product(torch.autograd.Function):
     """Keeps no 16-bit copy of the weight, and no inputs that a `recipe` can give again from its `sources`."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-        transposed, ctx.accumulator, ctx.recipe, sources = options
-        ctx.save_for_backward(weight, *sources if ctx.recipe else [inputs] * weight.requires_grad)
-        ctx.parameter, ctx.transposed = weight, transposed
-        if ctx.recipe:
-            ctx.recipe.users += 1
-        return times(inputs, (weight if transposed else weight.T).to(inputs.dtype), bias)
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...]) -> Tensor:
+        transposed, accumulator, recipe, sources = options
+        ctx.save_for_backward(weight, *sources if recipe else [inputs] * weight.requires_grad)
+        ctx.options = weight, transposed, accumulator, recipe
+        if recipe:
+            recipe.users += 1
+        return linear(inputs, cast(weight.T if transposed else weight, inputs.dtype), bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *kept = ctx.saved_tensors
-        wants_inputs, wants_weight, wants_bias, *_ = ctx.needs_input_grad
-        to_inputs = to_weight = None
+        (weight, *kept), (parameter, transposed, accumulator, recipe) = ctx.saved_tensors, ctx.options
+        wants_inputs, wants_weight, wants_bias, _ = ctx.needs_input_grad
+        rows, to_inputs, to_weight = gradient.reshape(-1, gradient.shape[-1]), None, None
         if wants_inputs:
-            to_inputs = times(gradient, (weight.T if ctx.transposed else weight).to(gradient.dtype))
+            to_inputs = times(rows, cast(weight.T if transposed else weight, rows.dtype)).view(*gradient.shape[:-1], -1)
         if wants_weight:
-            inputs = (
-                (ctx.recipe.compute(*kept) if ctx.recipe else kept[0]).to(gradient.dtype).reshape(len(gradient), -1)
-            )
-            factors = (inputs, gradient) if ctx.transposed else (gradient, inputs)
-            to_weight = ctx.accumulator.add_product(ctx.parameter, *factors)
-        return to_inputs, to_weight, gradient.sum(0) if wants_bias else None, None, None, None, None
+            inputs = cast(recipe.compute(*kept) if recipe else kept[0], rows.dtype).reshape(rows.shape[0], -1)
+            to_weight = accumulator.add_product(parameter, *((inputs, rows) if transposed else (rows, inputs)))
+        return to_inputs, to_weight, rows.sum(0) if wants_bias else None, None
 
 
 class _Lookup(torch.autograd.Function):

@@ -18,10 +18,19 @@ _SMALLEST_MATRIX = 2**16  # Below it, the call costs more than it saves.
 _ROWS_AT_A_TIME = 2048  # of a sum, so that each term is still in the cache when it is added
 
 
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Outside autograd. The result is no view, so an autograd function may return it to be changed in place."""
+    if prefers_onednn(weight):
+        output = times(inputs.reshape(-1, inputs.shape[-1]), weight.T, bias).view(*inputs.shape[:-1], -1)
+    else:
+        output = functional.linear(inputs, weight, bias)
+    return output if output._base is None else output.detach()
+
+
 def times(tokens: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """`tokens @ matrix + bias`."""
     if not _suits_onednn(tokens, matrix):
-        return functional.linear(tokens, matrix.T, bias)
+        return torch.mm(tokens, matrix) if bias is None else torch.addmm(bias, tokens, matrix)
     if len(tokens) <= _MOST_TOKENS and len(tokens) % _TOKEN_MULTIPLE == 0:
         return _onednn(tokens, matrix, bias)
     result = tokens.new_empty(len(tokens), matrix.shape[1])
@@ -51,8 +60,8 @@ def add_outer_products(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 def outer_products(left: Tensor, right: Tensor) -> Tensor:
     """`left.T @ right`."""
-    if not _is_onednn_faster(left):
-        return left.T @ right
+    if left.shape[1] * right.shape[1] < _SMALLEST_MATRIX or not _is_onednn_faster(left):
+        return torch.mm(left.t(), right)
     total = left.new_zeros(left.shape[1], right.shape[1])
     add_outer_products(total, left, right)
     return total
@@ -64,7 +73,7 @@ def spare_tokens(count: int, matrix: Tensor) -> int:
 
 
 def prefers_onednn(matrix: Tensor) -> bool:
-    suits = _is_onednn_faster(matrix) and matrix.numel() >= _SMALLEST_MATRIX
+    suits = matrix.numel() >= _SMALLEST_MATRIX and _is_onednn_faster(matrix)
     return suits and (matrix.is_contiguous() or matrix.T.is_contiguous())  # Else its operator is very slow.
 
 

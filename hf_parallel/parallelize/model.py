@@ -24,7 +24,7 @@ from hf_parallel.modeling.causal_loss import shifts_labels
 from hf_parallel.modeling.introspection import patchers_of
 from hf_parallel.modeling.kernels import LIGER
 from hf_parallel.modeling.router_logits import has_router_loss
-from hf_parallel.ops.linear import GradAccumulator
+from hf_parallel.ops.linear import LEAST_BYTES, GradAccumulator
 from hf_parallel.parallelize import validate
 from hf_parallel.parallelize.decide import Decisions, decide
 from hf_parallel.pipeline_parallel.lockstep import Lockstep
@@ -79,7 +79,8 @@ class ParallelModel:
         self.sequence = SequenceParallel(mesh.tp) if config.splits_tokens else None
         self.stages = Stages(inner, assignment, mesh.pp.rank, device) if assignment else None
         self.head = attach_head(structure, decisions.rules, mesh.tp)
-        self.accumulator = GradAccumulator(model)
+        least_bytes = LEAST_BYTES["cpu" if device.type == "cpu" else "accelerator"]
+        self.accumulator = GradAccumulator(model, 0 if self.stages else least_bytes)  # A schedule may postpone any.
         if self.head:
             self.head.accumulator = self.accumulator
         self.sharding = sharding = apply_rules(

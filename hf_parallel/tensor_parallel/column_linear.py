@@ -19,10 +19,10 @@ from hf_parallel.distributed.collectives import (
 )
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.ops.linear import GradAccumulator
-from hf_parallel.ops.onednn import outer_products, sum_of_products, times
+from hf_parallel.ops.onednn import linear, outer_products, sum_of_products
 from hf_parallel.ops.recompute import Recipe
 from hf_parallel.utils.padding import pad
-from hf_parallel.utils.precision import narrowed
+from hf_parallel.utils.precision import cast, narrowed
 
 
 class Route(NamedTuple):
@@ -64,7 +64,9 @@ class _Columns(torch.autograd.Function):
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)  # A layer that the model did not call gets no gradient.
         return tuple(
-            times(rows, (w if route.transposed else w.T).to(rows.dtype), None if bias is None else bias.to(rows.dtype))
+            linear(
+                rows, cast(w.T if route.transposed else w, rows.dtype), None if bias is None else bias.to(rows.dtype)
+            )
             for w, bias in zip(weights, biases, strict=True)
         )
 
@@ -77,10 +79,10 @@ class _Columns(torch.autograd.Function):
         used = [(number, gradient) for number, gradient in enumerate(gradients) if gradient is not None]
         results: list[Tensor | None] = [None] * (2 * count)
         if kept:
-            inputs = (route.recipe.compute(*kept) if route.recipe else kept[0]).to(ctx.dtype)
+            inputs = cast(route.recipe.compute(*kept) if route.recipe else kept[0], ctx.dtype)
             gathering = start_all_gather(inputs, axis, -2) if route.splits_tokens else None
         if wants_inputs:
-            matrices = [(weights[n].T if route.transposed else weights[n]).to(ctx.dtype) for n, _ in used]
+            matrices = [cast(weights[n].T if route.transposed else weights[n], ctx.dtype) for n, _ in used]
             to_inputs = sum_of_products([gradient for _, gradient in used], matrices).view(ctx.shape)
             if route.splits_tokens:
                 reducing = start_reduce_scatter(pad(to_inputs, -2, ctx.length * axis.size), axis, -2)

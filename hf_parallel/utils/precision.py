@@ -13,3 +13,8 @@ def narrowed(tensor: Tensor) -> Tensor:
     """As autocast would give it to a matrix product. Doing that before a collective halves the traffic."""
     dtype = autocast_dtype(tensor)
     return tensor.to(dtype) if dtype and tensor.dtype == torch.float32 else tensor
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to` is slow to parse its arguments, even if it then has nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)

@@ -73,6 +73,7 @@ def compare(
     """Shards `model`. All ranks call this and get the same, or raise `Stopped`; only the first needs `references`."""
     with on_groups_of_its_own(device):
         parallel = ParallelModel(model, layout, device, timeout, StepShape(batch_split.batches, batch_split.rows))
+        parallel.accumulator.least_bytes = 0  # A tiny model must take the way of the one that it stands for.
         engine = Engine(parallel, custom_loss=parallel.has_own_loss, full_precision=True)
         comparisons = []
         for name, batch in batches.items():

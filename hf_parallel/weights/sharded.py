@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from hf_parallel.distributed.mesh import Mesh
-from hf_parallel.distributed.shard_spec import Block, ShardSpec, index, slabs
+from hf_parallel.distributed.shard_spec import Block, ShardSpec, index, local, slabs
+from hf_parallel.modeling.introspection import modules_by_prefix
 from hf_parallel.weights.lazy_tensor import read
 
 
@@ -27,6 +28,7 @@ class ShardedWeights:
     parameter_names: tuple[str, ...]  # the first names that are not buffers
     # For code that walks the model, as PEFT's saving does: a context in which no stage is missing.
     all_modules: Callable[[], AbstractContextManager[None]] = nullcontext
+    _copies: dict[str, int | None] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -67,7 +69,12 @@ class ShardedWeights:
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """Those that this rank holds, by first name, in the same order on all ranks."""
-        held = {self.names[name]: value for name, value in self.model.named_parameters(remove_duplicate=False)}
+        held = {
+            self.names[prefix + name]: parameter
+            for prefix, module in modules_by_prefix(self.model).items()
+            for name, parameter in module._parameters.items()
+            if parameter is not None
+        }
         return {name: held[name] for name in self.parameter_names if name in held}
 
     def tensors(self) -> dict[str, Tensor]:
@@ -77,6 +84,15 @@ class ShardedWeights:
 
     def blocks(self, name: str, tensor: Tensor) -> Iterator[Block]:
         return self.specs[name].blocks(tensor, self.mesh)
+
+    def values_by_copies(self, name: str, tensor: Tensor) -> list[tuple[int, Tensor]]:
+        """This rank's values, with the number of ranks that hold them. Most shards are the same in that throughout."""
+        if name not in self._copies:
+            copies = {block.copies for block in self.blocks(name, tensor)}
+            self._copies[name] = copies.pop() if len(copies) == 1 else None
+        if everywhere := self._copies[name]:
+            return [(everywhere, local(tensor))]
+        return [(block.copies, block.values) for block in self.blocks(name, tensor)]
 
     def fill(self, name: str, tensor: Tensor, source: Tensor) -> None:
         """Copy this rank's blocks of the whole `source` into `tensor`, which is sharded like the parameter `name`."""

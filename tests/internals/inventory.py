@@ -122,6 +122,8 @@ PRIVATE_NAMES = {
         "torch._C._autograd._get_current_graph_task_keep_graph",
     ],
     "One kernel for many tensors, and a check for which the host does not wait.": [
+        "torch._utils._flatten_dense_tensors",
+        "torch._utils._unflatten_dense_tensors",
         "torch._foreach_copy_",
         "torch._foreach_mul_",
         "torch._foreach_norm",

@@ -17,7 +17,7 @@ from transformers.trainer_utils import seed_worker
 
 from hf_parallel.distributed.collectives import all_gather
 from hf_parallel.engine.dataloader import DummyBatch, is_sharded_loader, shard_loader
-from hf_parallel.engine.grad_norm import allow_torch_clipping, gradient_norm, scale_gradients
+from hf_parallel.engine.grad_norm import allow_torch_clipping, gradient_norm, gradients_of, scale_gradients
 from hf_parallel.parallelize import validate
 from hf_parallel.parallelize.compile import compile_blocks
 from hf_parallel.parallelize.model import ParallelModel
@@ -97,11 +97,11 @@ class DataParallelAccelerator(Accelerator):
         """Clip by the norm of the whole model, whichever parameters are named."""
         if norm_type != 2:
             raise ValueError(f"A parallel plugin clips by the 2-norm, not by norm_type={norm_type}.")
-        norm = gradient_norm(self.weights)
+        norm = gradient_norm(self.weights, gradients := gradients_of(self.weights))
         if self.scaler is not None:
             norm = self._unscale(norm)
         if max_norm != float("inf"):
-            scale_gradients(self.weights, (max_norm / (norm + 1e-6)).clamp(max=1))
+            scale_gradients(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
         return norm
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
