@@ -32,6 +32,7 @@ def parse() -> argparse.Namespace:
     add("--rows-times", type=int, default=1, metavar="N", help="multiply the rows of batches, to fill a GPU")
     add("--length-times", type=float, default=1.0, metavar="X", help="multiply the lengths of rows")
     add("--cpu-tuning", choices=CPU_TUNINGS, default="none", help=" ".join(map(" - ".join, CPU_TUNINGS.items())))
+    add("--without-onednn", dest="cpu_tuning", action="store_const", const="none", help="as --cpu-tuning none")
     add("--compiler", metavar="BACKEND", help="also run everyone compiled; by default inductor on GPUs, else none")
     add("--output", type=Path, default=Path("outputs/speed"), help="the folder for speed.json, speed.md and speed.png")
     options = parser.parse_args()
