@@ -1,7 +1,7 @@
 """The norm of the whole model's gradient, and refusing torch's own clipping, which would take that of a shard."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,7 +14,8 @@ from hf_parallel.utils.patching import temporarily
 from hf_parallel.weights.sharded import ShardedWeights
 
 _LONGEST_CPU_SUM = 2**14  # A longer one in fp32 loses digits, and by how much would depend on the layout.
-_guard, _guarded = ExitStack(), set[int]()
+_guard = ExitStack()
+_awaiting_update: dict[int, set[Tensor]] = {}  # the parameters with gradients, for each guarded model
 
 
 def gradients_of(weights: ShardedWeights) -> dict[str, Tensor]:
@@ -51,14 +52,20 @@ def refuse_torch_clipping(weights: ShardedWeights) -> None:
             )
         stock(parameters, *args, **kwargs)
 
-    if weights.mesh.dims.size("tp", "pp") > 1 and id(weights) not in _guarded:  # FSDP's shards torch knows.
-        _guarded.add(id(weights))
-        _guard.enter_context(temporarily(clip_grad, "_clip_grads_with_norm_", clip))
+    if weights.mesh.dims.size("tp", "pp") > 1:  # FSDP's shards torch knows.
+        if id(weights) not in _awaiting_update:
+            _guard.enter_context(temporarily(clip_grad, "_clip_grads_with_norm_", clip))
+        _awaiting_update[id(weights)] = {p for p in weights.parameters().values() if p.grad is not None}
 
 
-def allow_torch_clipping(*_: object) -> None:
-    _guard.close()
-    _guarded.clear()
+def allow_torch_clipping(updated: Iterable[Tensor]) -> None:
+    """A script may have several optimizers, and clip for one after another has stepped. So the last one ends it."""
+    updated = set(updated)
+    for parameters in _awaiting_update.values():
+        parameters -= updated
+    if not any(_awaiting_update.values()):
+        _guard.close()
+        _awaiting_update.clear()
 
 
 def _is_a_share(given: set[Tensor], weights: ShardedWeights) -> bool:

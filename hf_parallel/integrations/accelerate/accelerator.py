@@ -64,7 +64,7 @@ class DataParallelAccelerator(Accelerator):
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         bare = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
         validate.check_optimizer(bare, self.parallel.module.parameters(), self.parallel.config)
-        bare.register_step_post_hook(allow_torch_clipping)
+        bare.register_step_post_hook(_after_update)
         return super().prepare_optimizer(optimizer, device_placement)
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> DataLoader[Any]:
@@ -156,3 +156,7 @@ class DataParallelAccelerator(Accelerator):
         data, tensor = self.weights.mesh.dp, torch.atleast_1d(tensor.detach())
         lengths = data.all_gather_object(len(tensor))
         return all_gather(tensor, data, 0, lengths) if any(lengths) else tensor
+
+
+def _after_update(optimizer: Optimizer, *_: object) -> None:
+    allow_torch_clipping(parameter for group in optimizer.param_groups for parameter in group["params"])

@@ -145,6 +145,23 @@ def test_torchs_own_clipping_is_refused_where_it_would_see_a_share(pool, layout)
         assert 0 < of_one < whole
 
 
+def _clipped_between_two_optimizers(layout):
+    accelerator, model = Accelerator(), models.tiny_model()
+    loop = plugin_for(layout).prepare(accelerator, model)
+    groups = [[parameter for parameter in model.parameters() if parameter.ndim == ndim] for ndim in (1, 2)]
+    first, second = accelerator.prepare(*(torch.optim.SGD(group, 0.1) for group in groups))
+    loop.backward([_batch()])
+    first.step()
+    with pytest.raises(ValueError, match="one rank's share"):
+        clip_grad_norm_(model.parameters(), 1e-3)
+    second.step()
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "pp=2"])
+def test_also_after_the_first_of_two_optimizers_has_stepped(pool, layout):
+    pool.run(2, _clipped_between_two_optimizers, layout)
+
+
 @pytest.mark.parametrize("layout", ["cp=2", "dp_shard=2"])
 def test_and_is_right_elsewhere(pool, layout):
     for whole, by_torch in pool.run(2, _clipped_by_torch, layout, torch.nn.Module.parameters):
