@@ -117,12 +117,14 @@ class FullySharded:
             return self._root(with_ends)
 
     def _run_embedding(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Its backward pass needs no weights, and FSDP reduces its gradient when the whole pass ends."""
+        """FSDP reduces its gradient when the whole backward pass ends."""
         if not self._frees_ends:
             return forward(*args, **kwargs)
-        self._root.ends[0]()
+        holder = self._root.ends[0]
+        holder()
         output = forward(*args, **kwargs)
-        self._root.ends[0].reshard()
+        if _is_lookup(holder.layer):
+            holder.reshard()
         return output
 
     def _run_body(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -153,8 +155,12 @@ class FullySharded:
         """Keep weights gathered and gradients local through the body, where a pipeline interleaves its passes."""
         self._set_reducing(False)
         yield
+        self._run_empty_pass()  # Deferred weight gradients came last. FSDP must widen them as it has the others.
         self._set_reducing(True)
-        # An empty pass: when the root's backward ends, FSDP reduces whatever is outstanding.
+        self._run_empty_pass()
+
+    def _run_empty_pass(self) -> None:
+        """When the root's backward ends, FSDP deals with whatever gradients are outstanding."""
         self.run(lambda: torch.zeros((), device=self._device, requires_grad=True).clone()).backward()
 
     def _watch_gathered_parameters(self, root: nn.Module, args: object) -> None:
@@ -197,6 +203,12 @@ def _needs_fp32(block: nn.Module, structure: ModelStructure) -> bool:
     lists = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
     marked = [name for listing in lists for name in getattr(structure.model, listing, None) or ()]
     return any(f".{mark}." in f".{name}." for name, _ in block.named_parameters() for mark in marked)
+
+
+def _is_lookup(embedding: nn.Module) -> bool:
+    """Then its backward pass needs no weights. That of an adapter does."""
+    is_stock = type(embedding).__module__.startswith(("torch.nn.modules.", "transformers."))
+    return isinstance(embedding, nn.Embedding) and is_stock
 
 
 def _untied_ends(structure: ModelStructure) -> list[nn.Module]:

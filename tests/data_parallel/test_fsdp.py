@@ -1,10 +1,12 @@
 """FSDP over context ranks, its units for the embedding and the head, and activation checkpointing under it."""
 
 import tempfile
+from functools import partial
 
 import pytest
 import torch
 
+from tests.support import models
 from tests.support.parity import Case, assert_parity, largest_share, plugin_for
 
 
@@ -37,6 +39,12 @@ def test_a_loss_may_read_the_embedding_and_the_head_at_any_time(pool):
         return Reading
 
     assert_parity(pool, Case(subclass=reading), "dp_shard=2")
+
+
+@pytest.mark.parametrize("layout", ["dp_shard=2", "cp=2,cp_shard_weights=true"])
+def test_the_embedding_and_the_head_may_have_adapters(pool, layout):
+    adapt = partial(models.with_lora, target_modules=["q_proj", "embed_tokens", "lm_head"])
+    assert_parity(pool, Case(config={"tie_word_embeddings": False}, prepare=adapt), layout)
 
 
 def _runs_of_a_layer(layout):

@@ -24,6 +24,7 @@ CASES = {
     for family, config in {"llama": {}, "gpt2": {}, "mixtral": {"num_experts_per_tok": 4}}.items()
 }
 CASES["lora"] = dataclasses.replace(CASES["llama"], prepare=models.with_lora)
+CASES["four blocks"] = dataclasses.replace(CASES["llama"], config={**CASES["llama"].config, "num_hidden_layers": 4})
 
 
 def _steps(case, layout, **precision):
@@ -85,6 +86,7 @@ AXES = ["tp=3", "tp=3,sequence_parallel=true", "cp=2", "pp=2", "dp_shard=2", "dp
         *(("llama", layout) for layout in AXES),
         *_in_sweep("llama", "tp=6", "cp=4", "cp=2,cp_method=ulysses", "cp=2,cp_shard_weights=true", "dp_shard=4"),
         *_in_sweep("llama", "pp=2,dp_shard=2", "tp=2,sequence_parallel=true,dp_shard=2", "dp_shard=2,dp_replicate=2"),
+        *_in_sweep("four blocks", "pp=2,dp_shard=2,pp_schedule=zbv,num_microbatches=1"),
         *(case for name in ("gpt2", "mixtral", "lora") for case in _in_sweep(name, *AXES)),
     ],
 )
