@@ -52,9 +52,10 @@ def _filled_rows(path: Path, features: datasets.Features, version: object) -> It
 def _rows(path: Path) -> Iterator[Row]:
     with path.open("rb") as raw:
         encoding = json.detect_encoding(start := raw.read(8192))
-    # "-le" and "-be" are its guesses where there is no mark, and can be wrong. Scraped text may hold a stray NUL.
-    if encoding.endswith(("-le", "-be")) or (encoding == "utf-8" and start.count(b"\0") > 1):
-        raise UnicodeError("it holds NUL bytes, as UTF-16 and UTF-32 without a byte-order mark do")
+    if encoding.endswith(("-le", "-be")):  # These are its guesses where there is no mark, and can be wrong.
+        encoding = "utf-8"
+    if encoding == "utf-8" and start.count(b"\0") > max(1, len(start) // 100):  # Scraped text holds stray ones.
+        raise UnicodeError("it is full of NUL bytes, as archives are, and UTF-16 or UTF-32 without a byte-order mark")
     with path.open(encoding=encoding) as stream:
         yield from _READERS[path.suffix.lower()](stream)
 
@@ -85,7 +86,8 @@ def _json_values(stream: TextIO) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             if error.pos < len(text) or not more:
                 cause = f"{error.msg.removesuffix(' at')} at character {error.colno}"
-                raise ValueError(f"line {line + error.lineno - 1} is not JSON. {cause}.") from None
+                start = f" It is part of a value that starts on line {line}." if error.lineno > 1 else ""
+                raise ValueError(f"line {line + error.lineno - 1} is not JSON. {cause}.{start}") from None
 
 
 def _table_rows(stream: TextIO) -> Iterator[Row]:
@@ -116,7 +118,8 @@ def _table_cells(stream: TextIO) -> Iterator[tuple[int, list[str]]]:
     separator = max(choices, key=lambda choice: len(next(csv.reader([first], delimiter=choice))))
     if first.lower().startswith("sep="):  # Excel's way to declare it
         separator, first = first[4:5], "\n"
-    reader = csv.reader(chain([first], stream), delimiter=separator, skipinitialspace=True, strict=True)
+    lines = (line.removeprefix("\ufeff") for line in chain([first], stream))  # Joined files repeat the mark.
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     line = skipped + 1
     try:
         for cells in reader:

@@ -14,6 +14,10 @@ import yaml
 _MOST_BYTES = 1_000_000
 _FORMS = "Give a YAML or JSON file, or a list like 'tp=2,pp=2'."
 _SP_HINT = " Write sequence_parallel=true for Megatron's kind, or cp_size with cp_method=ulysses for DeepSpeed's."
+_USUAL_CAUSES: dict[type, str] = {
+    json.JSONDecodeError: ". JSON cannot be empty, and takes no comments and no trailing commas.",
+    yaml.scanner.ScannerError: ". YAML takes plain spaces, not tabs or no-break spaces, and quotes around a leading *.",
+}
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "y", "1"), True) | dict.fromkeys(("false", "no", "off", "n", "0"), False)
 _ACCELERATE = "parallelismconfig"
 # How Accelerate passes data around. None of them changes a result, and `accelerate config` writes them unasked.
@@ -114,7 +118,8 @@ def _read_file(path: Path) -> Pairs:
         if any(size > _MOST_BYTES for size in accumulate(map(len, json.JSONEncoder().iterencode(content)))):
             raise ValueError("it expands to over 1 MB. A layout takes a few lines, and no aliases of aliases.")
     except (yaml.YAMLError, ValueError, OSError, RecursionError) as error:
-        raise ValueError(f"Cannot read the {name}: {' '.join(str(error).split())}") from None
+        cause = " ".join(str(error).split()) + _USUAL_CAUSES.get(type(error), "")
+        raise ValueError(f"Cannot read the {name}: {cause}") from None
     if not isinstance(content, dict):
         raise ValueError(f"The {name} must hold keys and values, like 'tp_size: 2'.")
     if "distributed_type" in content:

@@ -145,6 +145,8 @@ def test_bad_specs_name_their_cause(spec, message):
         (accelerate_block(cp_size=2, sp_size=2), "Set one of them to 1"),
         ("[tp]: 2", "a key must be a name"),
         ("plan:\n\tlm_head: colwise", r"found character '\\t' .* line 2"),
+        ("plan:\n  *.mlp: non_parallel", r"quotes around a leading \*"),
+        ("tp:\xa02\npp: 2", "no-break spaces"),
         ("tp:", "tp_size must be a whole number"),
         ("plan: {lm_head: colwize}", "'lm_head'.*Did you mean 'colwise'"),
     ],

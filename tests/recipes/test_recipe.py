@@ -115,6 +115,7 @@ def test_every_format_gives_the_same_texts(tmp_path, name):
 SAVED = {
     "blank.csv": '\r\n;;\r\nid; Text ;\r\n1;007;\r\n\r\n;;\r\n2;;\r\n3; "two\r\nlines";\r\n',
     "declared.csv": 'sep=|\nbody|a,b,c\n007|x\nbody|a,b,c\n"two\nlines"|y',
+    "joined.csv": 'text\n007\n\ufefftext\n"two\nlines"\n',
     "pandas.csv": ',tweet,likes\n0,007,5\n1,"two\nlines",6\n',
     "blank.jsonl": '\r\n{"Content": "007", "id": 1}\r\n\r\n{}\r\n{"Content": "two\\nlines", "id": "b"}\r\n',
     "array.json": '[\r\n "007",\r\n null,\r\n "two\\nlines"\r\n]',
@@ -128,7 +129,7 @@ def test_files_as_people_save_them_give_the_same_texts(tmp_path, name):
 
 
 def test_a_file_that_changed_is_read_again(tmp_path):
-    for text in ("one", "a stray \0 stays"):
+    for text in ("one", "a stray \0 stays", "a\0" + "long text" * 50 + "\0 with \0 three"):
         (tmp_path / "a.txt").write_text(text)
         assert list(load_texts(DataArguments(train_file=str(tmp_path / "a.txt")))[0]["text"]) == [text]
 
@@ -166,6 +167,7 @@ def test_a_dataset_brings_its_own_held_out_split(tmp_path):
         ("a.jsonl", b'{"text": ["a"]}', "which is not text"),
         ("a.csv", b"question,answer\nq,a\n", "Give --text_column"),
         ("a.jsonl", b'{"text": "a"}\n{"text', "line 2 is not JSON"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b"\n{"text": "c"}\n', "starts on line 2"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )
