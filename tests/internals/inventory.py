@@ -225,6 +225,11 @@ PATCHED = {
         "transformers.HfArgumentParser.parse_known_args(args, namespace)",
         "transformers.HfArgumentParser.parse_dict(args, allow_extra_keys)",
     ],
+    "They give their timeout only to a process group that they start, and the runner's may be running by then.": [
+        "transformers.TrainingArguments.__post_init__()",
+        "accelerate.Accelerator.__init__",
+        "accelerate.PartialState.__init__",
+    ],
     "A stock method runs with our collator, step or gather, or with arguments that load without this package.": [
         "transformers.Trainer.data_collator",
         "transformers.Trainer.prediction_step",

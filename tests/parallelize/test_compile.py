@@ -2,6 +2,7 @@
 
 import dataclasses
 import tempfile
+from types import MethodType
 
 import pytest
 import torch
@@ -14,10 +15,21 @@ SEQUENCE, ULYSSES = "tp=2,sequence_parallel=true", "cp=2,cp_method=ulysses"
 AXES = ["dp_replicate=2", "dp_shard=2", "tp=2", SEQUENCE, "cp=2", ULYSSES, "pp=2"]
 EVEN = Case(config={"num_hidden_layers": 2}, train_data=models.samples([13] * 16), eval_data=models.samples([13] * 4))
 CHECKPOINTED = {"activation_checkpointing": True}
+
+
+def _patched(model):
+    """As Liger does, it gives each layer a `forward` of its own."""
+    for block in model.model.layers:
+        for layer in (block.mlp, block.input_layernorm):
+            layer.forward = MethodType(type(layer).forward, layer)
+    return model
+
+
 CASES = {
     "even": EVEN,
     "lengths vary": Case(config={"num_hidden_layers": 2}),
     "checkpointed": dataclasses.replace(EVEN, args=CHECKPOINTED),
+    "patched": dataclasses.replace(EVEN, prepare=_patched),
     "lora": dataclasses.replace(EVEN, prepare=models.with_lora),
     **{family: dataclasses.replace(EVEN, family=family, config={}) for family in ("gpt2", "opt", "gpt_oss", "mixtral")},
 }
@@ -54,6 +66,7 @@ def _compiled():
         *_in_sweep("even", [SEQUENCE, "cp=2"], "inductor"),
         *_in_sweep("checkpointed", ["dp_shard=2", "cp=2"]),
         *_in_sweep("lengths vary", [SEQUENCE, "cp=2", ULYSSES]),
+        *_in_sweep("patched", ["dp_replicate=2", "tp=2", SEQUENCE]),
         *_in_sweep("lora", [SEQUENCE]),
         *_in_sweep("gpt2", ["tp=2"]),
         *_in_sweep("opt", [SEQUENCE]),
@@ -65,7 +78,7 @@ def test_compiled_blocks_equal_one_process_without_compiling(pool, name, layout,
     assert_parity(pool, _compiling(CASES[name], backend), layout)
     for graphs, breaks in pool.run(ranks_for(layout), _compiled):
         assert graphs and not breaks
-        if name in ("even", "checkpointed"):
+        if name in ("even", "checkpointed", "patched"):
             assert graphs == 2  # for training and for evaluation
 
 
