@@ -134,7 +134,7 @@ def _train(
 def _model(degree: int) -> Any:
     """With GQA and tied embeddings, and weights large enough that attention is far from uniform."""
     config = transformers.LlamaConfig(
-        **{"vocab_size": _VOCABULARY, "hidden_size": 64, "intermediate_size": 64 * degree, "head_dim": 32},
+        **{"vocab_size": _VOCABULARY, "hidden_size": 32 * degree, "intermediate_size": 64 * degree, "head_dim": 32},
         **{"num_hidden_layers": 2 * degree, "num_attention_heads": 2 * degree, "num_key_value_heads": degree},
         **{"tie_word_embeddings": True, "initializer_range": 0.1, "use_cache": False},
     )

@@ -18,7 +18,7 @@ from tests.support.parity import Case, assert_parity, largest_share, plugin_for
             pytest.param(layout, share, marks=pytest.mark.sweep)
             for layout, share in [("cp=3,cp_method=ulysses", 0.36), ("cp=2,dp_replicate=2", 0.52), ("cp=2,tp=2", 0.32)]
         ),
-        pytest.param("cp=2,pp=2", 0.27, marks=pytest.mark.sweep),
+        pytest.param("cp=2,pp=2,pp_schedule=1f1b,pp_partition=2+2", 0.27, marks=pytest.mark.sweep),
         pytest.param("dp_replicate=2", 1, marks=pytest.mark.sweep),
     ],
 )

@@ -250,9 +250,13 @@ def _liger_mlp(self, hidden):
     return self.down_proj(functional.silu(self.gate_proj(hidden)) * self.up_proj(hidden))
 
 
+_LIGER_OPS = ModuleType("liger_kernel.ops")  # Dynamo imports the module of a function that it traces.
+
+
 def _of_liger(function):
     """The same function, as if Liger had defined it."""
-    return type(function)(function.__code__, globals() | {"__name__": "liger_kernel.ops"}, None, function.__defaults__)
+    vars(_LIGER_OPS).update(globals(), __name__=_LIGER_OPS.__name__)
+    return type(function)(function.__code__, vars(_LIGER_OPS), None, function.__defaults__)
 
 
 class LigerRMSNorm(nn.Module):
@@ -290,6 +294,7 @@ def liger_installed():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "liger_kernel", ModuleType("liger_kernel"))
         patch.setitem(sys.modules, package.__name__, package)
+        patch.setitem(sys.modules, _LIGER_OPS.__name__, _LIGER_OPS)
         patch.setattr("transformers.integrations.liger.is_liger_kernel_available", lambda: True)
         yield
 

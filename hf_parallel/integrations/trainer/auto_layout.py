@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-import datasets
 import torch
 from transformers.trainer_utils import has_length
 
@@ -55,6 +54,8 @@ def choose(trainer: Any, model: Any) -> ParallelPlugin:
 
 def _longest_sequence(dataset: Any, args: Any, model: Any) -> int:
     """Of samples from all over the data. A stream not from `datasets` is left alone, as it may not start again."""
+    import datasets  # only here, as `hf-parallel check` trains where it is not installed
+
     samples: list[Any] = []
     with torch.random.fork_rng(devices=[]):
         if isinstance(dataset, datasets.IterableDataset):
