@@ -14,6 +14,7 @@ from torch import nn
 from hf_parallel.modeling.introspection import has_users_hook
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.utils.patching import replace_own_forward, temporarily
+from hf_parallel.utils.pytree import map_input
 from hf_parallel.utils.rng import default_generators
 
 _COMPILED = "_hf_parallel_compiled"
@@ -22,7 +23,7 @@ _DREW = (
     "A block drew random numbers, though it had no dropout when it was compiled, and under tp_size ranks would draw "
     "the same. Set the dropout before training starts, or remove torch_compile."
 )
-_NOISE = re.compile("drop|jitter|noise")
+_NOISE = re.compile("^(?!summary|classif).*(drop|jitter|noise)")  # Those two set the dropout of a head.
 
 
 def compile_blocks(model: ParallelModel, **options: Any) -> None:
@@ -57,6 +58,8 @@ def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def _run(block: Any, compiled: Callable[..., Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The graph lies inside an activation checkpoint. Traced as a part of it, our layers could keep no state."""
+    if not torch.is_grad_enabled():  # Checkpointing marks the first block's input, which would need a graph of its own.
+        args, kwargs = map_input(torch.detach, args, kwargs)
     if not (getattr(block, "gradient_checkpointing", False) and block.training and torch.is_grad_enabled()):
         return compiled(forward, *args, **kwargs)
     checkpoint = block._gradient_checkpointing_func
