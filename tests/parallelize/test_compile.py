@@ -10,6 +10,7 @@ from torch._dynamo.utils import counters
 
 from tests.support import models
 from tests.support.parity import Case, assert_parity, plugin_for, ranks_for
+from tests.support.pool import TIME_TO_COMPILE
 
 SEQUENCE, ULYSSES = "tp=2,sequence_parallel=true", "cp=2,cp_method=ulysses"
 AXES = ["dp_replicate=2", "dp_shard=2", "tp=2", SEQUENCE, "cp=2", ULYSSES, "pp=2"]
@@ -75,7 +76,7 @@ def _compiled():
     ],
 )
 def test_compiled_blocks_equal_one_process_without_compiling(pool, name, layout, backend):
-    assert_parity(pool, _compiling(CASES[name], backend), layout)
+    assert_parity(pool, _compiling(CASES[name], backend), layout, TIME_TO_COMPILE)
     for graphs, breaks in pool.run(ranks_for(layout), _compiled):
         assert graphs and not breaks
         if name in ("even", "checkpointed", "patched"):

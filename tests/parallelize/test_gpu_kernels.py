@@ -28,6 +28,7 @@ from tests.support.gpu_kernels import (
     with_hub_kernels,
 )
 from tests.support.parity import Case, assert_close, assert_parity, plugin_for, ranks_for, reference
+from tests.support.pool import TIME_TO_COMPILE
 
 sweep = partial(pytest.param, marks=pytest.mark.sweep)
 AXES = ["tp=2", "tp=2,sequence_parallel=true", "cp=2", "pp=2", "dp_shard=2", "dp_replicate=2"]
@@ -86,7 +87,7 @@ def test_so_does_a_model_with_a_class_of_its_own_for_flash(pool):
 def test_in_bf16_and_compiled_they_equal_fp32_to_its_rounding(pool, tmp_path, name, layout):
     fp32 = KERNELS[name]
     case = replace(fp32, args={**fp32.args, "bf16": True, "torch_compile_backend": "aot_eager", "max_steps": 1})
-    for rank in pool.run(2, _first_step, case, layout, tmp_path):
+    for rank in pool.run(2, _first_step, case, layout, tmp_path, time_limit=TIME_TO_COMPILE):
         for figure in ("loss", "grad_norm"):
             assert_close(rank[figure], reference(fp32)[figure][0], figure, tolerance=2**-5)
 

@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn import functional
 from transformers import modeling_flash_attention_utils as flash_utils
 from transformers.integrations.flash_attention import flash_attention_forward
+from transformers.models.gpt_neo import modeling_gpt_neo
 from transformers.models.llama import modeling_llama
 
 HUB_FLASH = "kernels-community/flash-attn2"
@@ -115,6 +116,8 @@ def flash_attention():
         flash_utils.lazy_import_flash_attention("flash_attention_2")  # as loading a model does
         patch.setitem(transformers.AttentionInterface._global_mapping, HUB_FLASH, flash_attention_forward)
         patch.setitem(masks, HUB_FLASH, masks["flash_attention_2"])
+        # It imports this only where flash attention is installed.
+        patch.setattr(modeling_gpt_neo, "_flash_attention_forward", flash_utils._flash_attention_forward, raising=False)
         yield
 
 

@@ -16,6 +16,7 @@ import hf_parallel
 from hf_parallel.distributed.shard_spec import index, local
 from hf_parallel.integrations.trainer.install import uninstall
 from tests.support import models
+from tests.support.pool import TIME_LIMIT
 
 TOLERANCE = 1e-4
 LENGTHS = (16, 9, 23, 16, 13, 7, 12, 20, 5, 11, 18)
@@ -184,11 +185,11 @@ def assert_blocks_match(ranks, expected, what):
         assert covered.all(), f"No rank holds a part of {name}."
 
 
-def assert_parity(pool, case, layout):
+def assert_parity(pool, case, layout, time_limit=TIME_LIMIT):
     """Returns each rank's result."""
     expected = reference(case)
     with tempfile.TemporaryDirectory() as folder:
-        ranks = pool.run(ranks_for(layout), run_case, case, layout, folder)
+        ranks = pool.run(ranks_for(layout), run_case, case, layout, folder, time_limit=time_limit)
         saved = saved_weights(folder)
     for step, gradients in enumerate(expected["gradients"]):
         assert_blocks_match([rank["gradients"][step] for rank in ranks], gradients, f"gradient in step {step}")

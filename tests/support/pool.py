@@ -25,6 +25,7 @@ from accelerate.state import AcceleratorState, GradientState
 from tests.support.launching import ROOT
 
 TIME_LIMIT = 120
+TIME_TO_COMPILE = 400  # With a cold cache, compiling alone can take 100 seconds.
 
 
 class RankFailure(AssertionError):
