@@ -16,10 +16,12 @@ class StepShape:
 
     @classmethod
     def of(
-        cls, config: ParallelConfig, model: Any, batches: int, rows: float = math.inf, recomputes: bool = False
+        cls, config: ParallelConfig, model: Any, batches: int, rows: float = math.inf, recomputes: bool | None = None
     ) -> Self:
+        if recomputes is None:  # The model looks at each of its layers, which is too slow for the planner's search.
+            recomputes = getattr(model, "is_activation_checkpointing", False)
         chunks = int(min(config.chunks(batches, router_loss=has_router_loss(model)), rows))
-        return cls(batches, chunks, bool(recomputes or getattr(model, "is_activation_checkpointing", False)))
+        return cls(batches, chunks, bool(recomputes))
 
     @property
     def microbatches(self) -> int:

@@ -79,9 +79,9 @@ class Planner:
         """Raises the ValueError with which the Trainer would refuse `config`."""
         config.sizes(self.cluster.size)
         splits_in_collator = self._check(config)
-        step = StepShape.of(config, self._inner, batching.accumulation, batching.per_device)
+        step = StepShape.of(config, self._inner, batching.accumulation, batching.per_device, self.job.recomputes)
         if config.pp_size > 1 and config.pp_schedule == "auto":
-            assignment = self._assigner().assign(config, replace(step, recomputes=self.job.recomputes))
+            assignment = self._assigner().assign(config, step)
             config = replace(config, pp_schedule=assignment.schedule)
         schedule = config.pp_schedule if config.pp_size > 1 else "1f1b"
         count = step.microbatches
