@@ -44,12 +44,12 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_subclass_takes_a_plugin(pool, kind):
     class Installing:
-        def run(self, size, function, *args):
+        def run(self, size, function, *args, **options):
             def inside():
                 with installed():
                     return function(*args)
 
-            return pool.run(size, inside)
+            return pool.run(size, inside, **options)
 
     case = Case(accumulation=2, subclass=lambda stock: KINDS[kind]() if stock is hf_parallel.Trainer else stock)
     assert_parity(Installing(), case, "pp=2")
