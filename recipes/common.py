@@ -38,7 +38,9 @@ class TrainingArguments(hf_parallel.TrainingArguments):
     logging_steps: float = 1
     save_strategy: str = "no"
     include_num_input_tokens_seen: str = "all"
-    bf16: bool | None = field(default=None, metadata={"help": "By default, on if there is a GPU that has it."})
+    bf16: bool | None = field(
+        default=None, metadata={"help": "By default, on if there is a GPU that has it.", "nargs": "?", "const": True}
+    )
 
     def __post_init__(self) -> None:
         if self.bf16 is None:

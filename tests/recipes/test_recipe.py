@@ -16,6 +16,7 @@ from tests.support.launching import ROOT, launch
 from tests.support.parity import assert_close
 
 sys.path.insert(0, str(ROOT / "recipes"))
+from common import TrainingArguments
 from long_context import pack
 from text_data import DataArguments, load_texts
 
@@ -126,6 +127,11 @@ SAVED = {
 def test_files_as_people_save_them_give_the_same_texts(tmp_path, name):
     (tmp_path / name).write_bytes(SAVED[name].encode("utf-8-sig"))
     assert list(load_texts(DataArguments(train_file=str(tmp_path / name)))[0]["text"]) == ["007", "two\nlines"]
+
+
+@pytest.mark.parametrize(("flags", "expected"), [([], None), (["--bf16"], True), (["--bf16", "false"], False)])
+def test_bf16_needs_no_value(flags, expected):
+    assert transformers.HfArgumentParser(TrainingArguments).parse_args(flags).bf16 is expected
 
 
 def test_a_file_that_changed_is_read_again(tmp_path):
