@@ -54,8 +54,10 @@ def _rows(path: Path) -> Iterator[Row]:
         encoding = json.detect_encoding(start := raw.read(8192))
     if encoding.endswith(("-le", "-be")):  # These are its guesses where there is no mark, and can be wrong.
         encoding = "utf-8"
-    if encoding == "utf-8" and start.count(b"\0") > max(1, len(start) // 100):  # Scraped text holds stray ones.
-        raise UnicodeError("it is full of NUL bytes, as archives are, and UTF-16 or UTF-32 without a byte-order mark")
+    # Scraped text holds stray NULs. In a wider encoding, every other byte of most scripts is NUL or another low one.
+    start = start.rstrip(b"\0")
+    if encoding == "utf-8" and b"\0" in start and sum(byte < 32 for byte in start) > 0.4 * len(start):
+        raise UnicodeError("it is full of NUL bytes, as UTF-16 or UTF-32 without a byte-order mark is")
     with path.open(encoding=encoding) as stream:
         yield from _READERS[path.suffix.lower()](stream)
 

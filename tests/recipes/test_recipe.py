@@ -135,7 +135,7 @@ def test_bf16_needs_no_value(flags, expected):
 
 
 def test_a_file_that_changed_is_read_again(tmp_path):
-    for text in ("one", "a stray \0 stays", "a\0" + "long text" * 50 + "\0 with \0 three"):
+    for text in ("one", "a stray \0 stays", "two\0 in a\0 short text", "a\0" + "long text" * 50 + "\0 with \0 three"):
         (tmp_path / "a.txt").write_text(text)
         assert list(load_texts(DataArguments(train_file=str(tmp_path / "a.txt")))[0]["text"]) == [text]
 
