@@ -33,6 +33,7 @@ benchmark: $(VENV)/.installed
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/context.py
 	$(BIN)/python benchmarks/pipeline.py
+	$(BIN)/python benchmarks/own_loss.py
 
 models: $(VENV)/.installed
 	$(BIN)/python tools/sweep_models.py

@@ -16,12 +16,9 @@ class StepShape:
 
     @classmethod
     def of(
-        cls, config: ParallelConfig, model: Any, batches: int, rows: float = math.inf, recomputes: bool | None = None
+        cls, config: ParallelConfig, model: Any, batches: int, rows: float = math.inf, recomputes: bool = False
     ) -> Self:
-        if recomputes is None:  # The model looks at each of its layers, which is too slow for the planner's search.
-            recomputes = getattr(model, "is_activation_checkpointing", False)
-        chunks = int(min(config.chunks(batches, router_loss=has_router_loss(model)), rows))
-        return cls(batches, chunks, bool(recomputes))
+        return cls(batches, int(min(config.chunks(batches, router_loss=has_router_loss(model)), rows)), recomputes)
 
     @property
     def microbatches(self) -> int:

@@ -37,13 +37,14 @@ class ContextParallel:
         structure: ModelStructure,
         axis: Axis,
         method: str,
-        refuse: Callable[[str], NoReturn],
+        refuse: Callable[[ValueError | str], NoReturn],
         flash_calls: FlashCalls | None,
     ) -> None:
         self._refuse, (blocks,) = refuse, structure.stacks
         self._axis, self._method, self._ends = axis, method, (blocks[0], blocks[-1])
         self._in_step = False
         self._whole: Mapping[str, Any] | None = None
+        self.split: Split | None = None  # of the running pass, if its first block has split a whole batch
         body = structure.body(blocks)
         self._config, self._flash_calls = body.config, flash_calls
         self._stock: str | None = None  # the model's own attention, while ours has its place
@@ -80,7 +81,16 @@ class ContextParallel:
         finally:
             self._in_step, self._whole = False, None
 
+    def all_gather(self, shard: Tensor) -> Tensor:
+        assert self.split is not None
+        return self.split.in_order(all_gather_scatter_grad(shard, self._axis, 1))
+
+    def take(self, whole: Tensor) -> Tensor:
+        assert self.split is not None
+        return self.split.take(whole, self._axis.rank)
+
     def _run_body(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.split = None
         if not self._in_step:
             return forward(*args, **kwargs)
         if kwargs.get("use_cache"):
@@ -102,6 +112,7 @@ class ContextParallel:
                 key_ranges = KeyRanges.causal(whole, local_size, blind_see_all=blind_see_all)
             else:
                 key_ranges = key_ranges_of(batch_size, length, asked, blind_see_all=blind_see_all)
+            self.split = None if whole else split_of(batch_size, length)
             rows = torch.arange(batch_size, device="cpu").view(-1, 1, 1, 1)
             return SplitMask(self._axis, self._method, split_of(batch_size, length), key_ranges, rows)
 
@@ -123,15 +134,13 @@ class ContextParallel:
         known = len(router_logits)
         with seeded(mix(draw(), axis.rank), tensors_in((args, kwargs))[0].device):
             output = forward(*args, **kwargs)
-
-        def joined(shard: Tensor) -> Tensor:
-            return split.in_order(all_gather_scatter_grad(shard, axis, 1))
-
+        if getattr(block, "gradient_checkpointing", False) and (hidden := tensors_in(output)[0]).requires_grad:
+            hidden.register_hook(lambda _: setattr(self, "split", split))  # for a user's hooks, when they run again
         router_logits[known:] = [
-            joined(logits.reshape(rows, -1, logits.shape[-1])).flatten(0, 3 - logits.ndim)
+            self.all_gather(logits.reshape(rows, -1, logits.shape[-1])).flatten(0, 3 - logits.ndim)
             for logits in router_logits[known:]
         ]
-        return map_output(joined, output) if block is self._ends[1] else output
+        return map_output(self.all_gather, output) if block is self._ends[1] else output
 
 
 def key_ranges_of(rows: int, length: int, asked: Mapping[str, Any], **options: bool) -> KeyRanges:

@@ -150,6 +150,11 @@ class FullySharded:
         for unit in self._units():
             unit.reshard()
 
+    def expect_forward(self) -> None:
+        """Inside a backward pass. FSDP would take a block's next forward for the recomputation of its last."""
+        for state in (unit._get_fsdp_state() for unit in self._units() if unit is not self._root):
+            state._training_state = type(state._training_state).IDLE
+
     @contextmanager
     def one_reduction(self) -> Iterator[None]:
         """Keep weights gathered and gradients local through the body, where a pipeline interleaves its passes."""

@@ -8,6 +8,7 @@ import logging
 import pickle
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -21,18 +22,55 @@ from hf_parallel.context_parallel.collator import WHOLE
 from hf_parallel.distributed.mesh import Mesh
 from hf_parallel.engine.loss_weights import rows_of
 from hf_parallel.utils.host_copy import to_host
+from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.pytree import checksum, map_tensors
 
 logger = logging.getLogger("hf_parallel")
+_SAMPLES = "pickled_samples"
 
 
-class DummyBatch(dict[str, Any]):
+class LoadedBatch(dict[str, Any]):
+    """A batch that can be collated again, together with others, if a loss needs the whole global batch."""
+
+    collator: Callable[[Any], Any] | None = None
+    samples: bytes | None = None  # pickled
+
+
+class DummyBatch(LoadedBatch):
     """A batch that holds no sample of its own. The mark is its type, which survives pinning and moving."""
 
 
 def marked_like(original: object, batch: Any) -> Any:
-    """A script that copies a batch, as to move it to a device, makes a plain dict of a dummy batch."""
-    return DummyBatch(batch) if isinstance(original, DummyBatch) else batch
+    """A script that copies a batch, as to move it to a device, makes a plain dict of it."""
+    if not isinstance(original, LoadedBatch):
+        return batch
+    vars(marked := type(original)(batch)).update(vars(original))
+    return marked
+
+
+def with_collator_of(batch: object, part: dict[str, Any], *, is_all: bool) -> dict[str, Any]:
+    """For some or all of a batch's rows."""
+    if not isinstance(batch, LoadedBatch):
+        return part
+    vars(marked := LoadedBatch(part)).update(collator=batch.collator, samples=batch.samples if is_all else None)
+    return marked
+
+
+@contextmanager
+def keeping_samples(loader: Any, *, wanted: bool) -> Iterator[None]:
+    """Batches that `loader` makes in the body must then go through `with_samples`."""
+    is_ours = wanted and is_sharded_loader(loader)
+    with temporarily(loader.collate_fn, "keeps_samples", True) if is_ours else nullcontext():
+        yield
+
+
+def with_samples(batch: Any, loader: Any) -> Any:
+    """Only an entry survives the way from a worker to the device, and the script must not see one."""
+    if not (isinstance(batch, Mapping) and _SAMPLES in batch):
+        return batch
+    loaded = (DummyBatch if isinstance(batch, DummyBatch) else LoadedBatch)(batch)
+    loaded.collator, loaded.samples = loader.collate_fn.collator, loaded.pop(_SAMPLES)
+    return loaded
 
 
 def counted(batch: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -103,14 +141,22 @@ class _Spare:
     sample: Any
 
 
-@dataclass(frozen=True)
+@dataclass
 class _MarkingCollator:
     collator: Callable[[Any], Any]
+    keeps_samples: bool = False
 
     def __call__(self, samples: Any) -> Any:
-        if isinstance(samples, list) and isinstance(samples[0], _Spare):
-            return DummyBatch(self.collator([samples[0].sample]))
-        return self.collator(samples)
+        if is_spare := isinstance(samples, list) and isinstance(samples[0], _Spare):
+            samples = [samples[0].sample]
+        pickled = None
+        if self.keeps_samples and isinstance(samples, list):  # First, as a collator may change them.
+            with suppress(pickle.PicklingError, TypeError, AttributeError):
+                pickled = pickle.dumps(map_tensors(Tensor.clone, samples))  # A view would bring all its storage.
+        batch = self.collator(samples)
+        if self.keeps_samples and isinstance(batch, Mapping):
+            batch = {**batch, _SAMPLES: pickled}
+        return DummyBatch(batch) if is_spare else batch
 
 
 class _WithSpare:

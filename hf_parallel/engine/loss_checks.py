@@ -1,50 +1,62 @@
 """Noticing a user's loss that reads weights or activations itself, and so takes a rank's shards for the whole."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
-from hf_parallel.distributed.mesh import Mesh
+from hf_parallel.distributed.mesh import Axis
 from hf_parallel.parallelize.model import ParallelModel
+from hf_parallel.utils.pytree import instances_in, map_instances
+from hf_parallel.utils.torch_function import METADATA, function_name
+
+_NEEDS_NO_VALUES = {*METADATA, "requires_grad_", "element_size", "nelement", "is_meta"}
+
+
+class SealedParameter(Tensor):
+    """May be counted or frozen, as PEFT does to switch adapters, but not read."""
+
+    parameter: Tensor
+    refuse: Callable[[ValueError], NoReturn]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function_name(func) not in _NEEDS_NO_VALUES:
+            cause = "The loss goes over the model's parameters, of which a rank has only some. Use dp_replicate_size."
+            instances_in(cls, (args, kwargs))[0].refuse(ValueError(cause))
+        return func(*map_instances(cls, lambda sealed: sealed.parameter, args), **kwargs or {})
 
 
 @contextmanager
-def watching_the_loss(model: ParallelModel) -> Iterator[None]:
+def sealing_parameters(model: ParallelModel) -> Iterator[None]:
     named_parameters = model.module.named_parameters
     if not model.config.shards_weights:
         yield
         return
 
-    def watched(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        # Only a walk past the first counts: `model.device` and `model.dtype` look at that.
-        for number, entry in enumerate(named_parameters(*args, **kwargs)):
-            if number == 1 and kwargs.get("recurse", True):
-                model.refuse(
-                    "The loss goes over the model's parameters, of which a rank has only some. Use dp_replicate_size."
-                )
-            yield entry
+    def sealed(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        for number, (name, parameter) in enumerate(named_parameters(*args, **kwargs)):
+            if number and kwargs.get("recurse", True):  # Scripts make tensors like the first.
+                stand_in = torch.empty(0).as_subclass(SealedParameter)
+                vars(stand_in).update(parameter=parameter, refuse=model.refuse)
+                parameter = stand_in
+            yield name, parameter
 
-    head_uses = _head_uses(model)
-    model.module.named_parameters = watched
+    model.module.named_parameters = sealed
     try:
         yield
     finally:
         del model.module.named_parameters
-    if model.head and model.head.is_split and _head_uses(model) == head_uses:
-        model.refuse("The loss does not call the model's head, whose weight is split by tp_size. Use dp_shard_size.")
 
 
-def _head_uses(model: ParallelModel) -> int:
-    return (model.head.calls if model.head else 0) + (model.whole_head.reads if model.whole_head else 0)
-
-
-def disagreement(loss: Tensor, mesh: Mesh, tolerance: float) -> str | None:
-    """Tensor and context ranks each compute a user's loss whole, so it must be the same on all."""
-    losses = mesh.cp.all_gather(mesh.tp.all_gather(loss))
-    if losses.isfinite().all() and losses.max() - losses.min() > tolerance * losses.abs().max():
-        return (
+def disagreement(loss: Tensor, axes: Sequence[Axis], tolerance: float) -> ValueError | None:
+    """For a loss that each rank of `axes` has computed whole, so that it must be the same on all."""
+    for axis in axes:
+        loss = axis.all_gather(loss)
+    if loss.isfinite().all() and loss.max() - loss.min() > tolerance * loss.abs().max():
+        return ValueError(
             "The loss differs between ranks that share a batch, so it reads a shard: of a weight, or of an activation "
             "that a hook has kept. Compute it from the model's outputs, or use dp_replicate_size."
         )

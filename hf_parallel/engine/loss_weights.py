@@ -13,25 +13,12 @@ from torch import Tensor
 
 from hf_parallel.context_parallel.collator import IGNORED_LABEL
 from hf_parallel.utils.pytree import tensors_in
-from hf_parallel.utils.torch_function import function_name
 
 Inputs = Mapping[str, Any]
-_SUMS = {"add", "add_", "sub", "sub_", "__rsub__", "stack", "cat", "lerp"}
 
 
 class ItemCount(Tensor):
     """`num_items_in_batch`. Torch gives all that is computed from it this type too, a loss included."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)
-        if function_name(func) in _SUMS and not all(isinstance(term, ItemCount) for term in tensors_in(args)):
-            return result.as_subclass(PartlyCounted)
-        return result
-
-
-class PartlyCounted(ItemCount):
-    """A sum of terms, of which only some were divided by `num_items_in_batch`."""
 
 
 @dataclass(frozen=True)
@@ -40,60 +27,58 @@ class Size:
     labels: int = 0
     terms: float = 0  # what the loss takes its mean over
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether a mean may have nothing to divide by."""
+        return not (self.labels and self.terms)
+
     def __add__(self, other: "Size") -> "Size":
         return Size(self.rows + other.rows, self.labels + other.labels, self.terms + other.terms)
 
 
 @dataclass(frozen=True)
 class Reduction:
-    """What a loss does with its terms: a mean over labels, rows or the entries of a mask, or a sum."""
+    """What a loss does with its terms: a sum, or a mean over labels, rows or the entries of a column of the batch."""
 
-    over: Literal["labels", "rows", "mask", "nothing"] = "labels"
-    class_weights: tuple[float, ...] | None = None
-    mask: str = ""
-    positions: tuple[int | None, int | None] = (None, None)  # the slice of the mask
+    over: Literal["labels", "rows", "column", "nothing"] = "labels"
+    column: str = ""
+    positions: tuple[int | None, int | None] = (None, None)  # the slice of the column's tokens
+    ignored: int | None = None  # The entries that differ from this are counted. With None, the entries are summed.
+    class_weights: tuple[float, ...] | None = None  # that each counted entry has
+    factors: str = ""  # another column, by which each is multiplied
     # Another term divides by `num_items_in_batch`. It is given its share of that number, which undoes the weight.
     shares_count: bool = False
 
     def size(self, inputs: Inputs, *, shifts_labels: bool) -> Size:
         rows, labels = rows_of(inputs), _labels_of(inputs, shifts_labels)
         count = rows if labels is None else len(labels)
-        terms: float = count if self.over == "labels" else rows
-        if self.over == "mask" and self.mask in inputs:
-            terms = float(inputs[self.mask][:, slice(*self.positions)].sum())
-        elif self.class_weights and labels is not None:
-            terms = float(torch.tensor(self.class_weights, device=labels.device)[labels].sum())
-        return Size(rows, count, terms)
+        if self.over == "column" and {self.column, self.factors} - {""} <= inputs.keys():
+            return Size(rows, count, self._column_total(inputs) if rows else 0)
+        return Size(rows, count, {"labels": count, "nothing": min(rows, 1)}.get(self.over, rows))
 
     def weight(self, size: Size, total: Size) -> float:
         if self.over == "nothing":
-            return float(size.labels > 0)
+            return size.terms
         return size.terms / total.terms if total.terms else 0.0
-
-
-@dataclass
-class LossWeights:
-    """Scales the losses of one loss function. Until its `reduction` is known, a mean over labels is assumed."""
-
-    reduction: Reduction
-    is_known: bool
-    has_router_loss: bool
-    guessed: bool = False  # whether a loss was scaled by that assumption
 
     def share_of_count(self, weight: float) -> float:
         """The part of `num_items_in_batch` that a micro-batch of this weight is given."""
-        return (weight or 1.0) if self.reduction.shares_count else 1.0
+        return (weight or 1.0) if self.shares_count else 1.0
 
-    def scale(self, loss: Tensor, size: Size, weight: float, copies: int) -> tuple[Tensor, Tensor]:
-        """A micro-batch's term of the global loss, which `copies` ranks compute: to differentiate, and to report."""
-        is_counted = isinstance(loss, ItemCount) and not self.reduction.shares_count
-        # A router loss is added for each micro-batch, as in the stock Trainer.
-        adds_up = is_counted and (not isinstance(loss, PartlyCounted) or self.has_router_loss)
-        self.guessed |= not (adds_up or self.is_known or weight == 1)
-        weight = (float(size.rows > 0) if is_counted else weight) / copies
-        scaled = loss.as_subclass(Tensor) * weight
-        value = scaled.detach().float().reshape(())
-        return scaled, value if weight else torch.zeros_like(value)
+    def _column_total(self, inputs: Inputs) -> float:
+        entries, factors = inputs[self.column], inputs.get(self.factors)
+        terms = (entries if self.ignored is None else entries != self.ignored).double()
+        if self.class_weights:
+            terms = terms * terms.new_tensor(self.class_weights)[entries.long().clamp(0, len(self.class_weights) - 1)]
+        if factors is not None and factors.shape == terms.shape[: factors.ndim]:
+            terms = (terms.movedim(0, -1) * factors.movedim(0, -1)).movedim(-1, 0)
+        return float((terms[:, slice(*self.positions)] if terms.ndim > 1 else terms).sum())
+
+
+def known_term(loss: Tensor, size: Size, weight: float) -> Tensor:
+    """A micro-batch's term of the global loss, for a loss that either is counted or is a mean of this `weight`."""
+    weight = float(size.rows > 0) if isinstance(loss, ItemCount) else weight
+    return loss.as_subclass(Tensor) * weight if weight else loss.as_subclass(Tensor).nan_to_num() * 0
 
 
 def rows_of(inputs: Inputs) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hf_parallel.context_parallel.collator import WHOLE, obstacle, tokens_of
 from hf_parallel.context_parallel.flash_rules import flash_obstacle
-from hf_parallel.engine.dataloader import DummyBatch, counted, marked_like
+from hf_parallel.engine.dataloader import DummyBatch, counted, marked_like, with_collator_of
 from hf_parallel.engine.loss_weights import Inputs, Reduction, Size, has_half_an_answer, rows_of
 from hf_parallel.modeling.kernels import uses_flash
 from hf_parallel.modeling.packing import boundaries_in, is_packed, most_microbatches
@@ -68,6 +68,7 @@ def make_microbatches(
             _check(model, copy, is_split=len(whole_step or batches) * chunks * data.size > 1)
             for inputs, on_host in _scatter(model, batch, copy, chunks):
                 size = reduction.size(on_host.get(WHOLE, on_host), shifts_labels=shifts_labels)
+                inputs = with_collator_of(batch, inputs, is_all=size.rows == rows_of(batch))
                 microbatches.append(MicroBatch(inputs, on_host, Size() if isinstance(batch, DummyBatch) else size))
 
     real = [microbatch for microbatch in microbatches if microbatch.size.rows]

@@ -20,7 +20,6 @@ from hf_parallel.distributed.collectives import all_to_all
 from hf_parallel.distributed.mesh import Mesh
 from hf_parallel.engine.dataloader import counted
 from hf_parallel.engine.loss_weights import Inputs
-from hf_parallel.modeling.introspection import has_users_hook, modules_by_prefix
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.utils.host_copy import to_device, to_host
 from hf_parallel.utils.pytree import map_tensors
@@ -50,9 +49,7 @@ def rebalance(model: ParallelModel, batches: Sequence[Inputs]) -> list[Inputs] |
         return None
     wholes = [dict(counted(batch)) for batch in batches]
     wholes = to_host(wholes) if all(map(_is_usual, wholes)) else []
-    # NEFTune's noise depends on the length, and a hook may keep anything.
-    modules = modules_by_prefix(model.module).values()
-    is_watched = any(has_users_hook(part) or "neftune_noise_alpha" in vars(part) for part in modules)
+    is_watched = model.has_embedding_noise or model.hooks.are_here  # Noise depends on the length, and so may a hook.
     if not all(
         mesh.world.all_gather_object(bool(wholes) and not (is_watched or any(map(_predicts_from_padding, wholes))))
     ):

@@ -1,41 +1,33 @@
 """One global batch, from the loader to gradients that are ready for the optimizer. Start at `Engine.train`."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from hf_parallel.distributed.one_process import FirstGather
+from hf_parallel.engine.checked_loss import CheckedLoss, Predictor
+from hf_parallel.engine.exact import exact_loss
 from hf_parallel.engine.grad_norm import refuse_torch_clipping
 from hf_parallel.engine.grad_sync import GradSync
-from hf_parallel.engine.loss_checks import disagreement, watching_the_loss
-from hf_parallel.engine.loss_reduction import NOT_ADDITIVE, learn_reduction
-from hf_parallel.engine.loss_weights import (
-    Inputs,
-    LossWeights,
-    Reduction,
-    Size,
-    most_targets,
-    with_one_label,
-)
+from hf_parallel.engine.loss_weights import Inputs, Reduction, Size, known_term, with_one_label
 from hf_parallel.engine.microbatches import MicroBatch, make_microbatches
+from hf_parallel.engine.passes import Passes
 from hf_parallel.engine.rebalance import rebalance
+from hf_parallel.parallelize.hooks import HookChangesTensors
 from hf_parallel.parallelize.model import ParallelModel
+from hf_parallel.pipeline_parallel.lockstep import NeedsLockstep
+from hf_parallel.utils.bookmark import Bookmark
 from hf_parallel.utils.cpu_malloc import keep_freed_memory
-from hf_parallel.utils.pytree import map_tensors
+from hf_parallel.utils.pytree import tensors_in
 from hf_parallel.utils.rng import mix
 
-logger = logging.getLogger("hf_parallel")
-# Both take a micro-batch, which is a `DummyBatch` if it holds no sample, and its share of `num_items_in_batch`.
+# Takes a micro-batch, which is a `DummyBatch` if it holds no sample, and its share of `num_items_in_batch`.
 LossFunction = Callable[[dict[str, Any], float], Tensor]
-Predictor = Callable[[dict[str, Any], float], tuple[Tensor | None, Any]]  # the loss if there is one, and the rest
-Pass = Callable[[MicroBatch], Any]
-# Notes what a loss function has recorded so far, such as metrics, and returns a function that goes back there.
-Bookmark = Callable[[], Callable[[], None]]
 
 
 class Engine:
@@ -52,9 +44,9 @@ class Engine:
     ) -> None:
         self.model, self._mesh, self.custom_loss, self._bookmark = model, model.mesh, custom_loss, bookmark
         self.microbatches = 0  # of the running step, over all data ranks
-        self._tolerance = 1e-4 if full_precision else 1e-2
-        self._is_foreign = custom_loss and reduction is None  # Nothing is known of what it does.
-        self._weights = LossWeights(reduction or Reduction(), not self._is_foreign, model.has_router_loss)
+        self._reduction = reduction or Reduction()
+        self._passes = Passes(model, custom_loss, custom_loss and reduction is None, 1e-4 if full_precision else 1e-2)
+        self._in_training, self._in_evaluation = (CheckedLoss(self._passes, bookmark) for _ in range(2))
         self._grad_sync = GradSync(model)
 
     def train(
@@ -69,47 +61,57 @@ class Engine:
 
         If `batches` are only a part of the `whole_step`, both are their share of the whole.
         """
-        model, weights, rewind, losses = self.model, self._weights, self._bookmark(), list[Tensor]()
+        model, passes = self.model, self._passes
         if self._mesh.device.type == "cpu":
             keep_freed_memory()
 
-        # 1. Trim padding and even out the data ranks' work. Then split into micro-batches, each with its loss weight.
-        rebalanced = rebalance(model, batches) if model.shifts_labels and not self.custom_loss else None
-        microbatches, _ = self._split(rebalanced or batches, whole_step, keep_whole=rebalanced is not None)
+        def predict(inputs: dict[str, Any], share: float) -> tuple[Tensor, None]:
+            return loss_of(inputs, share), None
 
-        # 2. Each runs the model's own forward, and its loss is scaled. From here on, everything is a plain sum.
-        def objective(microbatch: MicroBatch) -> Tensor:
-            unlabelled = self.custom_loss and not microbatch.size.labels
-            inputs = microbatch.for_the_loss(with_one_label(microbatch.inputs) if unlabelled else None)
-            loss = loss_of(inputs, weights.share_of_count(microbatch.weight))
-            scaled, value = self._scale(loss * 0 if unlabelled else loss, microbatch)
-            losses.append(value)
-            return scaled * loss_scale
+        def attempt(checked: CheckedLoss | None) -> Tensor | None:
+            # 1. Trim padding and even out the data ranks' work. Split into micro-batches, each with its loss weight.
+            is_stock = model.shifts_labels and not (self.custom_loss or checked)
+            rebalanced, losses = rebalance(model, batches) if is_stock else None, list[Tensor]()
+            microbatches, _ = self._split(rebalanced or batches, checked, whole_step, keep_whole=rebalanced is not None)
+            is_split = self.microbatches > 1 or bool(whole_step)
 
-        def forward(stage: int, number: int, received: Tensor | None) -> Tensor:
-            return self._run(objective, microbatches[number], stage, received, mix(seed, number))
+            # A loss that no weights can split is given the whole global batch instead.
+            if checked and checked.finder.is_exact:
+                self.microbatches, share = 1, len(batches) / len(whole_step or batches)
+                options: dict[str, Any] = {"seed": seed, "loss_scale": loss_scale, "share_of_step": share}
+                with model.accumulator.training():
+                    loss, _ = exact_loss(passes, batches, predict, len(microbatches), **options)
+                with self._grad_sync.overlapping(parameters, 1):  # No pass is left to run beside the all-reduce.
+                    return loss
 
-        with self._grad_sync.earlier_gradients_set_aside() as parameters:
+            # 2. Each runs the model's own forward, and its loss is scaled. From here on, everything is a plain sum.
+            def objective(microbatch: MicroBatch) -> Tensor:
+                term, value, _ = self._term(microbatch, predict, checked, is_training=True)
+                losses.append(value)
+                return term * loss_scale
+
+            def forward(stage: int, number: int, received: Tensor | None) -> Tensor:
+                return passes.run(objective, microbatches[number], stage, received, mix(seed, number))
+
             # 3. Run forward and backward passes. FSDP reduce-scatters in them, and replicas all-reduce in the last.
             overlapping = self._grad_sync.overlapping(parameters, len(microbatches))
-            with model.accumulator.training(), model.attending(), overlapping:
+            with model.accumulator.training(), model.attending(), overlapping, _step_of(checked, is_split):
                 if model.pipeline:
-                    model.train_pipeline(forward, self._boundaries(microbatches))
+                    model.train_pipeline(forward, passes.boundaries(microbatches))
                 else:
                     for number in range(len(microbatches)):
                         forward(0, number, None).backward()
 
-            # 4. All-reduce the loss and the remaining gradients, which are then ready for clipping and the optimizer.
-            self._grad_sync.finish(parameters)
-            loss = self._all_reduce_loss(losses)
-            if not (weights.guessed and self._learn_reduction(microbatches, len(batches), loss_of)):
-                refuse_torch_clipping(model.weights)
-                return loss
-            model.module.zero_grad()
+            # 4. All-reduce the loss. If it is not a stock one, see whether the weights were right.
+            loss = passes.all_reduce_loss(losses)
+            return None if checked and is_split and not checked.is_confirmed(microbatches, predict) else loss
 
-        # Once in a run, the user's loss may turn out to need other weights.
-        rewind()
-        return self.train(batches, loss_of, seed, loss_scale, whole_step)
+        with self._grad_sync.earlier_gradients_set_aside() as parameters:
+            loss = self._until_confirmed(attempt, self._in_training, undo=model.module.zero_grad)
+            # 5. All-reduce the remaining gradients, which are then ready for clipping and the optimizer.
+            self._grad_sync.finish(parameters)
+        refuse_torch_clipping(model.weights)
+        return loss
 
     def evaluate(
         self, batch: Inputs, predict: Predictor, *, in_lockstep: bool = False
@@ -118,105 +120,102 @@ class Engine:
 
         `in_lockstep` gives the whole batch to `predict` on every rank, so it may generate, or call the model twice.
         """
-        (microbatches, total), rewind = self._split([batch], keep_whole=in_lockstep), self._bookmark()
+        passes = self._passes
 
-        def predict_and_scale(microbatch: MicroBatch) -> tuple[Tensor | None, Any]:
-            loss, output = predict(microbatch.for_the_loss(), self._weights.share_of_count(microbatch.weight))
-            return None if loss is None else self._scale(loss, microbatch)[1], output
+        def attempt(in_lockstep: bool, checked: CheckedLoss | None) -> tuple[Tensor | None, list[Any]] | None:
+            microbatches, total = self._split([batch], checked, keep_whole=in_lockstep)
+            if checked and checked.finder.is_exact:
+                return self._evaluate_exactly(batch, predict, len(microbatches))
+            term = partial(self._term, predict=predict, checked=checked, is_training=False)
+            with _step_of(checked, is_split := self.microbatches > 1):
+                results = passes.infer(microbatches, lambda each: term(each)[1:], in_lockstep=in_lockstep)
+            losses, outputs = zip(*(each if isinstance(each, tuple) else (None, None) for each in results), strict=True)
+            has_loss = all(loss is not None for loss in losses)
+            loss = passes.all_reduce_loss(losses if has_loss and self._mesh.pp.rank == 0 else [])  # All stages have it.
+            if checked and is_split and not checked.is_confirmed(microbatches, predict, in_lockstep=in_lockstep):
+                return None
+            real = [output for microbatch, output in zip(microbatches, outputs, strict=True) if microbatch.size.rows]
+            # A dummy batch still has to show the shapes.
+            return (loss if total.labels or loss else loss * math.nan) if has_loss else None, real or [outputs[0]]
 
-        # A pass that met a fault gives a placeholder, and the all-reduce of the loss then raises.
-        results = self._infer(microbatches, predict_and_scale, in_lockstep=in_lockstep)
-        losses, outputs = zip(*(each if isinstance(each, tuple) else (None, None) for each in results), strict=True)
-        has_loss = all(loss is not None for loss in losses)
-        loss = self._all_reduce_loss(losses if has_loss and self._mesh.pp.rank == 0 else [])  # Every stage has them.
-        if self._weights.guessed and self._learn_reduction(microbatches, 1, lambda *x: predict(*x)[0], in_lockstep):
+        try:
+            return self._until_confirmed(partial(attempt, in_lockstep), self._in_evaluation)
+        except NeedsLockstep:  # A stock model was asked for all its hidden states.
+            return self._until_confirmed(partial(attempt, True), self._in_evaluation)
+
+    def _until_confirmed(
+        self,
+        attempt: Callable[[CheckedLoss | None], Any],
+        if_unknown: CheckedLoss,
+        undo: Callable[[], None] = lambda: None,
+    ) -> Any:
+        """An attempt gives None if it has learned something about the loss, and must be thrown away."""
+        hooks = self.model.hooks
+        while True:
+            hooks.refresh(loss_may_use_them=self._passes.is_foreign)
+            checked = if_unknown if hooks.see_whole else None  # A hook may compare rows, as a loss may.
+            rewind = self._bookmark() if checked or hooks.are_here else lambda: None
+            try:
+                if (result := attempt(checked)) is not None:
+                    return result
+            except ValueError as fault:
+                if isinstance(fault, FirstGather):
+                    self.model.one_process.gathers = True
+                elif isinstance(fault, HookChangesTensors):
+                    hooks.change_tensors = True
+                elif isinstance(fault, NeedsLockstep) and checked and not checked.finder.is_exact:
+                    checked.finder.take_exact_way(fault.cause)
+                else:
+                    undo()
+                    raise
+                if self.model.fsdp:
+                    self.model.fsdp.reshard()
+            undo()
             rewind()
-            return self.evaluate(batch, predict, in_lockstep=in_lockstep)
-        real = [output for microbatch, output in zip(microbatches, outputs, strict=True) if microbatch.size.rows]
-        # A dummy batch still has to show the shapes.
-        return (loss if total.labels else loss * math.nan) if has_loss else None, real or [outputs[0]]
+
+    def _evaluate_exactly(self, batch: Inputs, predict: Predictor, microbatches: int) -> tuple[Any, list[Any]]:
+        self.microbatches, model = 1, self.model
+        loss, output = exact_loss(self._passes, [batch], predict, microbatches)
+        if tensors_in(output) and self._mesh.dp.size > 1:  # Each data rank owes the predictions for its own rows.
+            rewind, mine = self._bookmark(), MicroBatch(dict(batch), {}, Size(1))
+            with model.one_process.shown():
+                (output,) = self._passes.infer([mine], lambda each: predict(each.inputs, 1.0)[1], in_lockstep=True)
+            rewind()
+        return loss, [output]
 
     def _split(
-        self, batches: Sequence[Inputs], whole_step: Sequence[Inputs] = (), *, keep_whole: bool
+        self, batches: Sequence[Inputs], checked: CheckedLoss | None, whole_step: Sequence[Inputs] = (), **options: bool
     ) -> tuple[list[MicroBatch], Size]:
-        in_step = self.model.fsdp is not None or self.custom_loss  # Then data ranks talk in each pass.
+        reduction = checked.finder.reduction if checked else self._reduction
+        in_step = bool(self.model.fsdp or self.custom_loss or checked)  # Then data ranks talk in each pass.
         microbatches, total, self.microbatches = make_microbatches(
-            self.model, batches, whole_step, self._weights.reduction, keep_whole=keep_whole, as_many_on_all=in_step
+            self.model, batches, whole_step, reduction, as_many_on_all=in_step, **options
         )
+        if checked and self.microbatches == 1 and not whole_step:
+            microbatches = [replace(each, weight=float(each.size.rows > 0)) for each in microbatches]
         return microbatches, total
 
-    def _scale(self, loss: Tensor, microbatch: MicroBatch) -> tuple[Tensor, Tensor]:
-        copies = 1 if microbatch.is_split else self._mesh.cp.size
-        return self._weights.scale(loss, microbatch.size, microbatch.weight, copies)
+    def _term(
+        self, microbatch: MicroBatch, predict: Predictor, checked: CheckedLoss | None, *, is_training: bool
+    ) -> tuple[Any, Any, Any]:
+        """A micro-batch's term of the global loss, to differentiate and to report, and what else `predict` gave."""
+        if checked:
+            term, output = checked.term(microbatch, predict)
+        else:
+            unlabelled = is_training and self.custom_loss and not microbatch.size.labels
+            loss, output = predict(
+                microbatch.for_the_loss(with_one_label(microbatch.inputs) if unlabelled else None), 1
+            )
+            term = (
+                loss
+                if loss is None
+                else known_term(loss, *(Size(), 0) if unlabelled else (microbatch.size, microbatch.weight))
+            )
+        if term is None:
+            return None, None, output
+        term = term if microbatch.is_split else term / self._mesh.cp.size  # Each context rank has computed all of it.
+        return term, term.detach().float().reshape(()), output
 
-    def _infer(self, microbatches: list[MicroBatch], function: Pass, *, in_lockstep: bool) -> list[Any]:
-        model = self.model
 
-        def forward(stage: int, number: int, received: Tensor | None) -> Any:
-            return self._run(function, microbatches[number], stage, received, seed=number)
-
-        with torch.no_grad():
-            if in_lockstep:
-                return model.run_in_lockstep(lambda: list(map(function, microbatches)))
-            if model.pipeline is None:
-                results = [forward(0, number, None) for number in range(len(microbatches))]
-            else:
-                results = map_tensors(Tensor.cpu, model.pipeline.infer(forward, self._boundaries(microbatches)))
-                results = model.mesh.pp.broadcast_object(results, source=model.pipeline.ranks[-1])
-        if model.fsdp:
-            model.fsdp.reshard()
-        return map_tensors(lambda tensor: tensor.to(model.mesh.device), results)
-
-    def _run(self, function: Pass, microbatch: MicroBatch, stage: int, received: Tensor | None, seed: int) -> Any:
-        def whole_model() -> Any:
-            with watching_the_loss(self.model) if self._is_foreign else nullcontext():
-                return function(microbatch)
-
-        return self.model.run(
-            whole_model,
-            microbatch.whole,
-            is_split=microbatch.is_split,
-            most_targets=None if self.custom_loss else most_targets(microbatch.on_host),
-            seed=seed,
-            custom_loss=self.custom_loss,
-            stage=stage,
-            received=received,
-        )
-
-    def _boundaries(self, microbatches: list[MicroBatch]) -> list[list[int]]:
-        """For each micro-batch, the number of values that each stage receives."""
-        assert self.model.stages is not None
-        shapes = [self.model.shapes(each.whole, is_split=each.is_split) for each in microbatches]
-        return [[each.packed_size(places.start) for places in self.model.stages.assignment.stages] for each in shapes]
-
-    def _all_reduce_loss(self, losses: Sequence[Tensor]) -> Tensor:
-        """The global loss. On the way, ranks learn of each other's faults and guesses."""
-        mesh, fault = self._mesh, self.model.stages.take_fault() if self.model.stages else None
-        mine = torch.stack([*losses]).sum() if losses else torch.zeros((), device=mesh.device)
-        if self.custom_loss:
-            fault = disagreement(mine, mesh, self._tolerance) or fault
-        report = torch.tensor([0, fault is not None, self._weights.guessed], dtype=torch.float32, device=mesh.device)
-        if mesh.tp.rank == 0:
-            report[0] = mine
-        _, faults, guesses = mesh.world.all_reduce_(report).tolist()
-        self._weights.guessed = guesses > 0
-        if faults:
-            self.model.module.zero_grad()
-            raise ValueError(next(filter(None, mesh.world.all_gather_object(fault))))
-        return report[0].clone()
-
-    def _learn_reduction(
-        self, microbatches: list[MicroBatch], batches: int, loss_of: Callable[..., Any], in_lockstep: bool = False
-    ) -> bool:
-        """Find out how the user's loss reduces. Returns whether the guess was wrong."""
-        weights, rewind, infer = self._weights, self._bookmark(), partial(self._infer, in_lockstep=in_lockstep)
-        weights.guessed, found = False, learn_reduction(self.model, microbatches, loss_of, infer, self._tolerance)
-        rewind()
-        if found is None:
-            if len(microbatches) > batches and self.model.config.num_microbatches is None:
-                self.model.module.zero_grad()
-                remedy = "Set num_microbatches=1 to keep each batch whole, and fill the pipeline by accumulation."
-                raise ValueError(f"{NOT_ADDITIVE} {remedy}")
-            logger.warning("%s Each micro-batch is weighted by its labels.", NOT_ADDITIVE)
-        weights.reduction, weights.is_known = found or Reduction(), True
-        return weights.reduction != Reduction()
+def _step_of(checked: CheckedLoss | None, is_split: bool) -> AbstractContextManager[None]:
+    return checked.step(is_split=is_split) if checked else nullcontext()

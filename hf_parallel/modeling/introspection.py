@@ -11,6 +11,7 @@ from hf_parallel.utils.patching import packages_behind
 
 # Whose code a `forward` may be, with its decorators, and still be the stock one.
 _STOCK = {"torch", "transformers", "peft", "accelerate", "kernels", "huggingface_hub", "contextlib", "hf_parallel"}
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def modules_by_prefix(model: nn.Module) -> dict[str, nn.Module]:
@@ -69,7 +70,12 @@ def patchers_of(module: nn.Module) -> set[str]:
     return (packages_behind(module.forward) | packages_behind(type(module).forward)) - _STOCK
 
 
-def has_users_hook(module: nn.Module) -> bool:
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+def is_users_hook(hook: Any) -> bool:
     libraries = ("torch.", "transformers.", "accelerate.", "peft.", "hf_parallel.")
-    return bool(hooks) and any(not str(getattr(h, "func", h).__module__).startswith(libraries) for h in hooks)
+    hook = getattr(hook, "func", getattr(hook, "hook", hook))  # of a partial, and of torch's wrapper
+    return not str(hook.__module__).startswith(libraries)
+
+
+def has_users_hook(module: nn.Module) -> bool:
+    """In the forward pass."""
+    return any(map(is_users_hook, (*module._forward_pre_hooks.values(), *module._forward_hooks.values())))

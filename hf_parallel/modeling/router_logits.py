@@ -1,4 +1,4 @@
-"""Where Transformers collects a MoE model's router logits for its load-balancing loss."""
+"""Where Transformers collects a MoE model's router logits for its load-balancing loss, and hidden states."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,3 +27,13 @@ def is_recording_hook(hook: Callable[..., Any]) -> bool:
 def recorded_router_logits() -> list[Tensor]:
     """The list in which the running forward pass collects them for its router loss."""
     return (output_capturing._active_collector.get() or {}).get("router_logits", [])
+
+
+def recorded_hidden_states() -> list[Tensor]:
+    return (output_capturing._active_collector.get() or {}).get("hidden_states", [])
+
+
+def record_call(block: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    """As if the block had been called here."""
+    for hook in filter(is_recording_hook, block._forward_hooks.values()):
+        hook(block, args, output)

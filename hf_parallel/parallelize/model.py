@@ -1,8 +1,8 @@
 """The one place that says in which order a model is transformed."""
 
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any, NoReturn
@@ -20,13 +20,17 @@ from hf_parallel.context_parallel.rope import RopeReach
 from hf_parallel.data_parallel.fsdp import FullySharded
 from hf_parallel.distributed import launch
 from hf_parallel.distributed.mesh import Mesh
+from hf_parallel.distributed.one_process import OneProcess
 from hf_parallel.modeling.causal_loss import shifts_labels
 from hf_parallel.modeling.introspection import patchers_of
 from hf_parallel.modeling.kernels import LIGER
 from hf_parallel.modeling.router_logits import has_router_loss
 from hf_parallel.ops.linear import LEAST_BYTES, GradAccumulator
 from hf_parallel.parallelize import validate
+from hf_parallel.parallelize.backbones import Backbones
 from hf_parallel.parallelize.decide import Decisions, decide
+from hf_parallel.parallelize.hidden_states import HiddenStates
+from hf_parallel.parallelize.hooks import UserHooks
 from hf_parallel.pipeline_parallel.lockstep import Lockstep
 from hf_parallel.pipeline_parallel.schedules import SCHEDULES, Forward, Pipeline, Sizes
 from hf_parallel.pipeline_parallel.stage import Stages
@@ -43,6 +47,8 @@ from hf_parallel.weights import materialize
 from hf_parallel.weights.sharded import ShardedWeights
 
 logger = logging.getLogger("hf_parallel")
+# Their losses are a mean over labels. Others, such as CLIP's or that of BERT's pretraining, are checked as a user's is.
+_USUAL_HEADS = ("LM", "LMHeadModel", "Generation", "Classification", "QuestionAnswering", "MultipleChoice")
 
 
 class ParallelModel:
@@ -66,6 +72,7 @@ class ParallelModel:
         inner, assignment = structure.model, decisions.assignment
         schedule = SCHEDULES[assignment.schedule if assignment else "gpipe"]
         self.module, self.config, self.decisions, self.is_running = model, config, decisions, False
+        self._fault: ValueError | None = None
         self.has_router_loss = has_router_loss(inner)
         self.shifts_labels = shifts_labels(inner, is_known_decoder=plan_for(inner).decoder)
         self.matrix_parameters = (
@@ -93,6 +100,13 @@ class ParallelModel:
         self.whole_head = WholeHead(structure, mesh.tp) if self.head and self.head.is_split else None
         self.rope = RopeReach(inner)
         around_forward(getattr(inner, "base_model", inner), self._with_whole_outputs_only)
+        self.one_process = OneProcess(mesh, self.refuse)
+        states, self.backbones = HiddenStates(self.context, self.sequence, self.stages), Backbones(structure)
+        self.hooks = UserHooks(model, structure, self.backbones, sharding, states, mesh, self.refuse, self.defer)
+        for backbone in self.backbones.modules:
+            around_forward(backbone, partial(states.returned_by, backbone))
+            around_forward(backbone, self.hooks.wrapping_new)
+        self.backbones.attach()
         self.weights = ShardedWeights.of(model, mesh, sharding.spec_of, self.stages.holders() if self.stages else None)
         optimizer_names = {} if optimizer is None else {p: name for name, p in self.weights.parameters().items()}
 
@@ -117,16 +131,23 @@ class ParallelModel:
 
     @property
     def has_own_loss(self) -> bool:
-        """Whether the model's loss is now anything but what Transformers wrote, or Liger's fusion of that."""
+        """Whether the model's loss is now anything but a usual one of Transformers, or Liger's fusion of that."""
         inner = self.structure.model
         is_stock = type(inner).__module__.startswith("transformers.models.") and "_loss_function" not in vars(inner)
-        return not (is_stock and patchers_of(inner) <= ({LIGER} if self.head else set()))
+        is_usual = type(inner).__name__.endswith(_USUAL_HEADS)
+        return not (is_stock and is_usual and patchers_of(inner) <= ({LIGER} if self.head else set()))
 
     @property
     def takes_split_batches(self) -> bool:
         """Whether model and loss are known to work on a shard of the sequence."""
         is_known = self.decisions.splits_in_collator and self.shifts_labels
-        return is_known and not (self.has_own_loss or patchers_of(self.structure.model))
+        is_watched = self.hooks.change_tensors or self.has_embedding_noise
+        return is_known and not (is_watched or self.has_own_loss or patchers_of(self.structure.model))
+
+    @property
+    def has_embedding_noise(self) -> bool:
+        """NEFTune's, whose size depends on the length of the sequences."""
+        return hasattr(self.structure.embedding, "neftune_noise_alpha")
 
     def splitting_collator(self, collator: Callable[[Any], Any], *, stock_loss: bool) -> Callable[[Any], Any]:
         """Under cp_size it splits the sequence, if model and loss are known to allow it. Else the first block does."""
@@ -151,17 +172,9 @@ class ParallelModel:
         with ExitStack() as stack:
             # Ranks that compute the same share a stream. Styles and blocks part it where activations differ.
             stack.enter_context(seeded(mix(seed, mesh.dp.rank, mesh.cp.rank * is_split), mesh.device))
-            stack.enter_context(temporarily(self, "is_running", True))
+            stack.enter_context(self._running(inputs if is_split else None, most_targets, custom_loss=custom_loss))
             stack.enter_context(self.accumulator.forward_pass())
-            stack.enter_context(temporarily(self.rope, "in_step", True))
-            # A user's loss may look at logits on some ranks only, and those of a split head take all ranks to compute.
-            if self.head and not (custom_loss and self.head.is_split):
-                stack.enter_context(temporarily(self.head, "is_lazy", True))
-                stack.enter_context(temporarily(self.head, "most_targets", most_targets))
-            if self.context:
-                stack.enter_context(self.context.active(inputs if is_split else None))
-            if self.whole_head:
-                function = partial(self.whole_head.run, function)
+            function = self._with_whole_head(function, custom_loss=custom_loss)
             if stages:
                 shapes = self.shapes(inputs, is_split=is_split)
                 if self.sequence:
@@ -169,9 +182,36 @@ class ParallelModel:
                 function = partial(stages.run, stage, function, shapes, received, custom_loss=custom_loss)
             return self.fsdp.run(function, stock_loss=not custom_loss) if self.fsdp else function()
 
-    def attending(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def on_every_rank(self, seed: int, *, custom_loss: bool) -> Iterator[Callable[[Callable[[], Any]], Any]]:
+        """Gives a way to run a function whole on all ranks, with one random stream. Its backward pass may follow."""
+
+        def run(function: Callable[[], Any]) -> Any:
+            def in_lockstep() -> Any:
+                if self.stages:  # It borrows weights that FSDP has only now gathered, and keeps them for the body.
+                    stack.enter_context(self.stages.in_lockstep(Lockstep(self.mesh.pp, self.mesh.device)))
+                with self.accumulator.forward_pass():
+                    result = self._with_whole_head(function, custom_loss=custom_loss)()
+                if self.stages:
+                    self.stages.check_lockstep(result)
+                return result
+
+            return self.fsdp.run(in_lockstep) if self.fsdp else in_lockstep()
+
+        with ExitStack() as stack:
+            stack.enter_context(seeded(seed, self.mesh.device))
+            stack.enter_context(self._running(None, None, custom_loss=custom_loss))
+            yield run
+        if self.fsdp:
+            self.fsdp.reshard()
+        if self.stages and torch.is_grad_enabled():
+            self.stages.share_out_gradients()
+
+    @contextmanager
+    def attending(self) -> Iterator[None]:
         """Around the forward and backward passes of a step."""
-        return self.context.attending() if self.context else nullcontext()
+        with self.context.attending() if self.context else nullcontext(), temporarily(self.hooks, "in_step", True):
+            yield
 
     def train_pipeline(self, forward: Forward, sizes: Sizes) -> None:
         """Run all micro-batches of a step through the schedule, forward and backward."""
@@ -186,7 +226,10 @@ class ParallelModel:
         """Run `function` whole on every rank of a replica. It may call the model in any way, but not train it."""
 
         def in_lockstep() -> Any:
-            with self.stages.in_lockstep(Lockstep(self.mesh.pp, self.mesh.device)) if self.stages else nullcontext():
+            with ExitStack() as stack:
+                if self.stages:
+                    stack.enter_context(torch.no_grad())
+                    stack.enter_context(self.stages.in_lockstep(Lockstep(self.mesh.pp, self.mesh.device)))
                 return self.whole_head.run(function) if self.whole_head else function()
 
         if self.is_running:
@@ -212,11 +255,42 @@ class ParallelModel:
 
         return Shapes(self.stages.assignment.flow, extents, between_blocks, self.sharding.heads)
 
-    def refuse(self, message: str) -> NoReturn:
+    def refuse(self, cause: ValueError | str) -> NoReturn:
         """From inside a step. Raising on one stage would leave the others waiting, so a pipeline does it at the end."""
+        fault = ValueError(cause) if isinstance(cause, str) else cause
         if self.stages:
-            self.stages.abort(message)
-        raise ValueError(message)
+            self.stages.abort(fault)
+        raise fault
+
+    def defer(self, fault: ValueError) -> None:
+        """The pass goes on, and all ranks hear of `fault` at the end of the step."""
+        self._fault = self._fault or fault
+
+    def take_fault(self) -> ValueError | None:
+        fault, of_stages, self._fault = self._fault, self.stages.take_fault() if self.stages else None, None
+        return fault or of_stages
+
+    @contextmanager
+    def _running(
+        self, whole: Mapping[str, Any] | None, most_targets: int | None, *, custom_loss: bool
+    ) -> Iterator[None]:
+        """`whole` is the batch before the collator split it, or None if it did not."""
+        with ExitStack() as stack:
+            stack.enter_context(temporarily(self, "is_running", True))
+            stack.enter_context(temporarily(self.rope, "in_step", True))
+            stack.enter_context(temporarily(self.hooks, "in_step", True))
+            # A user's loss may look at logits on some ranks only, and those of a split head take all ranks to compute.
+            if self.head and not (custom_loss and self.head.is_split):
+                stack.enter_context(temporarily(self.head, "is_lazy", True))
+                stack.enter_context(temporarily(self.head, "most_targets", most_targets))
+            if self.context:
+                stack.enter_context(self.context.active(whole))
+            yield
+
+    def _with_whole_head(self, function: Callable[[], Any], *, custom_loss: bool) -> Callable[[], Any]:
+        if self.whole_head is None:
+            return function
+        return partial(self.whole_head.lending if custom_loss else self.whole_head.run, function)
 
     def _context_length(self, length: int) -> int:
         return shard_length(length, self.mesh.cp.size) if self.context else length

@@ -125,14 +125,10 @@ def flash_calls_of(structure: ModelStructure) -> FlashCalls | None:
 
 
 def partial_output(requests: Mapping[str, Any], config: ParallelConfig) -> str | None:
-    """Why an `output_*` option, of a config or of a call, cannot be met, if one cannot."""
-    axes = sequence_axes(config)
-    for option, causes in {
-        "output_hidden_states": axes,
-        "output_attentions": [*axes, *["tp_size"] * (config.tp_size > 1)],
-    }.items():
-        if causes and (requests.get(option) or requests.get(f"_{option}")):
-            return f"Under {causes[0]}, {option} would cover only a shard. Turn it off, or use {_INSTEAD}."
+    """Why `output_attentions`, of a config or of a call, cannot be met, if it cannot."""
+    causes = [*sequence_axes(config), *["tp_size"] * (config.tp_size > 1)]
+    if causes and (requests.get("output_attentions") or requests.get("_output_attentions")):
+        return f"Under {causes[0]}, output_attentions would cover only a shard. Turn it off, or use {_INSTEAD}."
     return None
 
 

@@ -1,7 +1,8 @@
-"""Running a pipelined model on all its ranks in lockstep, as `generate` needs.
+"""Running a pipelined model on all its ranks in lockstep, as `generate` needs, and a loss that calls it in any way.
 
 Each block is computed by the rank that holds it, which gives the result to the others. So all that lies between the
-blocks, and any loop around the model, sees on every rank what it would see in one process.
+blocks, and any loop around the model, sees on every rank what it would see in one process. In a backward pass,
+that rank gives the others the gradients of the block's inputs.
 """
 
 from collections.abc import Callable
@@ -18,6 +19,17 @@ from hf_parallel.modeling.router_logits import recorded_router_logits
 from hf_parallel.utils.pytree import instances_in, map_instances, map_tensors, tensors_in
 
 _Outline = tuple[type, dict[str, Any]]  # of one layer of a cache: all but the values
+
+
+class NeedsLockstep(ValueError):
+    """A schedule cannot run this, though all ranks in lockstep could."""
+
+    @property
+    def cause(self) -> str:
+        return self.args[0]
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
 
 
 @dataclass(frozen=True)
@@ -44,12 +56,15 @@ class Lockstep:
         if not is_mine:
             tree = map_instances(_Empty, lambda e: torch.empty(e.shape, dtype=e.dtype, device=self._device), outline)
         for tensor in tensors_in(tree):
-            dist.broadcast(tensor.detach().contiguous(), group=self._axis.group, group_src=source)
+            values = tensor.detach().clone() if tensor.requires_grad else tensor  # Autograd would see it change.
+            dist.broadcast(values.contiguous(), group=self._axis.group, group_src=source)
         return tree
 
     def run_block(self, holder: int, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         caches, recorded, message = instances_in(Cache, (args, kwargs)), recorded_router_logits(), None
-        known = len(recorded)
+        known, anchor = len(recorded), None
+        if torch.is_grad_enabled():
+            anchor, args, kwargs = self._sharing_gradients(holder, args, kwargs)
         if holder == self._axis.rank:
             try:
                 output = forward(*args, **kwargs)
@@ -59,6 +74,9 @@ class Lockstep:
             message = map_instances(Cache, lambda cache: _GivenCache(caches.index(cache)), output), recorded[known:]
         if isinstance(message := self.broadcast(message, holder), ValueError):
             raise message
+        if anchor is not None:
+            tied = iter(_Tied.apply(anchor, *tensors_in(message)))
+            message = map_tensors(lambda _: next(tied), message)
         output, recorded[known:] = message
         return map_instances(_GivenCache, lambda given: caches[given.number], output)
 
@@ -74,6 +92,20 @@ class Lockstep:
             for number in sorted(others.keys() - changed.keys()):
                 layers[number : number + 1] = [self._hollow_layer(others[number])]
 
+    def _sharing_gradients(self, holder: int, args: Any, kwargs: Any) -> tuple[Tensor, Any, Any]:
+        """A dict is left as it is, since blocks of one rank may keep notes in it."""
+
+        def each(function: Callable[[Tensor], Any], value: Any) -> Any:
+            return map_tensors(function, value) if isinstance(value, Tensor | tuple) else value
+
+        def shared(tensor: Tensor) -> Tensor:
+            return next(copies) if tensor.requires_grad else tensor
+
+        given = tensors_in([value for value in (*args, *kwargs.values()) if isinstance(value, Tensor | tuple)])
+        start = torch.zeros((), device=self._device, requires_grad=True)
+        copies = iter(_FromHolder.apply(self._axis, holder, start, *(x for x in given if x.requires_grad)))
+        return next(copies), [each(shared, x) for x in args], {name: each(shared, x) for name, x in kwargs.items()}
+
     def _hollow_layer(self, outline: _Outline) -> Any:
         def made(empty: _Empty) -> Tensor:
             if empty.values is not None:
@@ -84,6 +116,36 @@ class Lockstep:
         layer: Any = object.__new__(kind)
         vars(layer).update(map_instances(torch.device, lambda _: self._device, map_instances(_Empty, made, attributes)))
         return layer
+
+
+class _FromHolder(torch.autograd.Function):
+    """A block's inputs, whose gradients only its holder computes. The first is an anchor for `_Tied`."""
+
+    @staticmethod
+    def forward(ctx: Any, axis: Axis, holder: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.axis, ctx.holder = axis, holder
+        return tuple(tensor.clone() for tensor in inputs)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = tuple(gradient.clone(memory_format=torch.contiguous_format) for gradient in gradients)
+        for gradient in gradients:
+            dist.broadcast(gradient, group=ctx.axis.group, group_src=ctx.holder)
+        return None, None, None, *gradients
+
+
+class _Tied(torch.autograd.Function):
+    """A block's outputs. Through the anchor, the backward pass reaches `_FromHolder` also where they were received."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *outputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensor.clone() for tensor in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(
+            each if wanted else None for each, wanted in zip(gradients, ctx.needs_input_grad[1:], strict=True)
+        )
 
 
 def _cache_layers(arguments: Any) -> list[list[Any]]:

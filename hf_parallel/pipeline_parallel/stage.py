@@ -6,7 +6,7 @@ received, and NaN for those that nothing here should need. The pass ends after t
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
@@ -15,10 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from hf_parallel.modeling.introspection import has_users_hook, parameter_slots
-from hf_parallel.modeling.router_logits import recorded_router_logits
+from hf_parallel.modeling.router_logits import (
+    record_call,
+    recorded_hidden_states,
+    recorded_router_logits,
+    start_recording,
+)
 from hf_parallel.pipeline_parallel.assignment import StageAssignment
 from hf_parallel.pipeline_parallel.layer_proxy import LayerProxies, holding
-from hf_parallel.pipeline_parallel.lockstep import Lockstep
+from hf_parallel.pipeline_parallel.lockstep import Lockstep, NeedsLockstep
 from hf_parallel.pipeline_parallel.placeholders import Placeholders, derives_from
 from hf_parallel.pipeline_parallel.stage_io import Shapes
 from hf_parallel.pipeline_parallel.tracer import Result
@@ -27,10 +32,10 @@ from hf_parallel.utils.pytree import map_tensors, tensors_in
 from hf_parallel.utils.rng import draw, seeded
 
 _INSTEAD = "Use dp_shard_size or tp_size."
-_OTHER_SHAPE = f"The loss changes the shape of the batch, or a block has one that stages cannot foresee. {_INSTEAD}"
+_OTHER_SHAPE = "The loss changes the shape of the batch, or a block has one that stages cannot foresee.", _INSTEAD
 _LOST = (
-    "With this batch, a layer or the loss needs a weight or an activation that lies on another stage. "
-    "Move the stage boundary with pp_partition, or use dp_shard_size or tp_size."
+    "With this batch, a layer or the loss needs a weight or an activation that lies on another stage.",
+    "Move the stage boundary with pp_partition, or use dp_shard_size or tp_size.",
 )
 
 
@@ -63,7 +68,9 @@ class Stages:
         self._pass: _Pass | None = None
         self._lockstep: Lockstep | None = None
         self._outside_blocks: list[tuple[int, list[tuple[nn.Module, str]]]] = []  # a holder, and a parameter's places
-        self._fault: str | None = None
+        self._copies: list[tuple[nn.Module, str, int]] = []  # of this rank's parameters there, which others hold too
+        self._fault: ValueError | None = None
+        self._records_hidden_states = False
         self._lost = torch.zeros((), dtype=torch.bool, device=device)
         self._placeholders = Placeholders(model, device)
         self._tower_outputs: dict[nn.Module, Any] = {}
@@ -82,16 +89,20 @@ class Stages:
         """`shapes` gives the shape that each parameter's shard would have."""
         holders, seen = self.holders(), self.assignment.flow.users
         unseen = {parameter for name, parameter in self._model.named_parameters() if name not in seen}
+        copied = {}
         blocks = (*(block.module for block in self._blocks), *self.assignment.flow.towers)
         in_blocks, outside = {module for block in blocks for module in block.modules()}, defaultdict(list)
         for owner, name, parameter in parameter_slots(self._model):
             if owner not in in_blocks and {*holders[parameter]} != {*self.assignment.ranks}:
                 outside[parameter].append((owner, name))
+            if owner not in in_blocks and self._rank in holders[parameter] and len(holders[parameter]) > 1:
+                copied[parameter] = owner, name, len(holders[parameter])
             if self._rank not in holders[parameter]:
                 self._placeholders.drop(owner, name, shapes[parameter])
                 if parameter in unseen:
                     owner.register_forward_pre_hook(self._check_not_needed)
         self._outside_blocks = [(holders[parameter][0], places) for parameter, places in outside.items()]
+        self._copies = list(copied.values())
         self._proxies.drop_all_but(self._my_places())
         for block in self.assignment.flow.towers:
             around_forward(block, partial(self._run_tower_block, block))
@@ -122,16 +133,18 @@ class Stages:
             ):
                 result = function()
                 if running.reached < len(self._blocks) or not is_last:
-                    self.abort(f"The loss was computed without running all of the model's blocks. {_INSTEAD}")
+                    self.abort(NeedsLockstep("The loss does not run all of the model's blocks.", _INSTEAD))
                 if isinstance(result, Tensor) and derives_from(result, self._placeholders.nan):
-                    self.abort(_LOST)
+                    self.abort(NeedsLockstep(*_LOST))
+                if self._records_hidden_states:  # Those of earlier stages are NaN, and may have been detached.
+                    self._check_for_our_nan(running, tensors_in(result))
                 return result
         except _EndOfStage:
             packed = None if is_last else shapes.pack(places.stop, running.results)
         if packed is not None:
             # The schedule runs a backward pass through a frozen stage too, and this gives it a short one.
             return packed + 0 * received[0] if is_frozen and received is not None else packed
-        self._fault = self._fault or _OTHER_SHAPE
+        self._fault = self._fault or NeedsLockstep(*_OTHER_SHAPE)
         nothing = torch.zeros((), device=self._device, requires_grad=True) if received is None else 0 * received.sum()
         return nothing if is_last else nothing.expand(shapes.packed_size(places.stop))
 
@@ -144,29 +157,49 @@ class Stages:
         """In the body all ranks can call the model, together. Each borrows the weights that lie outside the blocks."""
         with ExitStack() as stack:
             for holder, places in self._outside_blocks:
-                weight = lockstep.broadcast(getattr(*places[0]), holder)
+                weight = lockstep.broadcast(mine := getattr(*places[0]), holder)
+                if torch.is_grad_enabled():  # All ranks must have the same graph.
+                    is_trained = lockstep.broadcast(mine.requires_grad, holder)
+                    weight = weight.detach().requires_grad_(is_trained)
                 for owner, name in places:
                     if name in vars(owner):
                         stack.enter_context(temporarily(owner, name, weight))
             stack.enter_context(holding(self._proxies.lists(self._my_places())))
             stack.enter_context(self._placeholders.with_dtypes())
             stack.enter_context(temporarily(self, "_lockstep", lockstep))
-            stack.enter_context(torch.no_grad())
             yield
+
+    def share_out_gradients(self) -> None:
+        """After a backward pass in lockstep. Each copy of a weight outside the blocks has got the whole gradient."""
+        for owner, name, copies in self._copies:
+            if (gradient := getattr(owner, name).grad) is not None:
+                gradient.div_(copies)
+
+    def check_lockstep(self, result: Any) -> None:
+        """Other ranks' blocks have no weights even there."""
+        if any(derives_from(tensor, self._placeholders.nan) for tensor in tensors_in(result)):
+            self._fault = self._fault or ValueError(" ".join(_LOST))
+
+    def record_hidden_states(self) -> None:
+        """Transformers would look for blocks to record when some are missing."""
+        if not self._records_hidden_states:
+            with self.all_modules():
+                start_recording(self._model)
+        self._records_hidden_states = True
 
     def first_trained_here(self) -> int:
         """The first stage that needs a parameter which this rank trains."""
         places = [self._first_users[name] for name, p in self._model.named_parameters() if p.requires_grad]
         return self.assignment.stage_of(min(places, default=len(self._blocks)))
 
-    def abort(self, fault: str) -> NoReturn:
+    def abort(self, fault: ValueError) -> NoReturn:
         if self._pass is None:
-            raise ValueError(fault)
+            raise fault
         self._fault = self._fault or fault
         raise _EndOfStage
 
-    def take_fault(self) -> str | None:
-        fault, self._fault = self._fault or (_LOST if self._lost else None), None
+    def take_fault(self) -> ValueError | None:
+        fault, self._fault = self._fault or (NeedsLockstep(*_LOST) if self._lost else None), None
         self._lost.zero_()
         return fault
 
@@ -178,25 +211,21 @@ class Stages:
         if running is None:
             return self._run_in_lockstep(place, args, kwargs)
         if place != running.reached:
-            self.abort(
-                "The loss calls the model more than once for each batch, which a pipeline cannot do. "
-                "Join the inputs into one batch in the collator, or use dp_shard_size or tp_size."
-            )
+            self.abort(NeedsLockstep("The loss calls the model more than once for each batch.", _INSTEAD))
         hidden = tensors_in((args, kwargs))[0]
         starts_a_stack = place == 0 or block.stack is not self._blocks[place - 1].stack
         if starts_a_stack and block.takes is not None and hidden.shape != running.shapes.whole(block.takes):
-            self.abort(_OTHER_SHAPE)
+            self.abort(NeedsLockstep(*_OTHER_SHAPE))
         running.reached += 1
         # Each block has its own stream, so that what lies between blocks draws alike on every stage that runs it.
         seed = draw()
         if place < running.places.start:
-            return self._received(place, running, hidden.dtype)
+            record_call(block.module, args, output := self._received(place, running, hidden.dtype))
+            return output
 
         if running.forbids_hooks and any(map(has_users_hook, block.module.modules())):
-            self.abort(
-                f"{block.name} has a forward hook, and a loss of your own might use what it sees, but the loss runs "
-                "on another stage. Remove the hook, or use dp_shard_size."
-            )
+            cause = f"{block.name} has a forward hook, and a loss of your own might use what it sees, but the loss"
+            self.abort(ValueError(f"{cause} runs on another stage. Remove the hook, or use dp_shard_size."))
         self._check_for_our_nan(running, tensors_in((args, kwargs)))
         recorded = recorded_router_logits()
         known = len(recorded)
@@ -217,10 +246,19 @@ class Stages:
         before, after = stacks[place], stacks[place + 2]
         if before is not block.stack:
             self._lockstep.note_caches((args, kwargs))
-        output = self._lockstep.run_block(self.assignment.rank_of(place), block.module, args, kwargs)
+        recorded = recorded_hidden_states()
+        known = len(recorded)
+        with self._own_stream(block.module):
+            output = self._lockstep.run_block(self.assignment.rank_of(place), block.module, args, kwargs)
+        del recorded[known:]  # Its holder too must record what all ranks have.
+        record_call(block.module, args, output)
         if after is not block.stack:
             self._lockstep.align_caches((args, kwargs))
         return output
+
+    def _own_stream(self, block: nn.Module) -> AbstractContextManager[None]:
+        """Only the holder draws for dropout. A draw outside training would change what `generate` samples."""
+        return seeded(draw(), self._device) if block.training or self._model.training else nullcontext()
 
     def _received(self, place: int, running: _Pass, dtype: torch.dtype) -> Any:
         block = self._blocks[place]
@@ -238,7 +276,8 @@ class Stages:
     def _run_tower_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Only the first stage computes a tower. The others need its shapes, which one call shows."""
         if self._lockstep:
-            return self._lockstep.run_block(self.assignment.ranks[0], forward, args, kwargs)
+            with self._own_stream(block):
+                return self._lockstep.run_block(self.assignment.ranks[0], forward, args, kwargs)
         seed, hidden = draw(), tensors_in((args, kwargs))[0]
         is_first = self._pass is None or self._pass.places.start == 0
         if not is_first and block in self._tower_outputs:
@@ -264,4 +303,4 @@ class Stages:
     def _check_not_needed(self, module: nn.Module, args: object) -> None:
         """Of another rank's layer that the dry run did not run. A later stage may pass it before its blocks."""
         if self._pass is not None and (self._pass.places.start == 0 or self._pass.reached == len(self._blocks)):
-            self.abort(_LOST)
+            self.abort(NeedsLockstep(*_LOST))

@@ -29,7 +29,7 @@ class Region:
         sequence: SequenceParallel | None,
         mixes_tokens: bool,
     ) -> None:
-        self._owner, self._columns, self._axis, self._accumulator = owner, columns, sharding.axis, sharding.accumulator
+        self.owner, self.columns, self._axis, self._accumulator = owner, columns, sharding.axis, sharding.accumulator
         self.splits_tokens = sequence is not None
         # Attention reads the length of its input, so it gets all tokens, without padding, before the columns do.
         self._sequence = sequence if mixes_tokens else None
@@ -64,7 +64,7 @@ class Region:
                 self._whole = all_reduce_grad(narrowed(hidden), self._axis)
             output = forward(self._whole, *args, **kwargs)
         # Under sequence parallelism the whole block has this rank's stream. A compiled region has no dropout.
-        if self._stream is None and self._owner.training and not (self.splits_tokens or torch.compiler.is_compiling()):
+        if self._stream is None and self.owner.training and not (self.splits_tokens or torch.compiler.is_compiling()):
             self._stream = seeded(mix(draw(), self._axis.rank), hidden.device)
             self._stream.__enter__()
         return output
@@ -98,7 +98,7 @@ class Region:
         elif hidden is not self._whole:  # The module has computed something from all tokens.
             self._source, self._whole = None, hidden
         if self._is_fused and self._source is not None and self._accumulator is not None and type(hidden) is Tensor:
-            layers = self._columns[number : number + 1 if self._has_second_input and number == 0 else None]
+            layers = self.columns[number : number + 1 if self._has_second_input and number == 0 else None]
             if all(_takes(layer, hidden) for layer in layers):
                 outputs = column_linears(layers, self._source, self._whole, self._axis, self._accumulator)
                 self._outputs = dict(enumerate(outputs, number))

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from hf_parallel.distributed import collectives
 from hf_parallel.distributed.mesh import Axis
-from hf_parallel.tensor_parallel.linear import linear_obstacle
 from hf_parallel.tensor_parallel.style import Sharding
 from hf_parallel.utils.padding import pad
 from hf_parallel.utils.patching import around_forward, on_input, on_output
@@ -23,6 +23,7 @@ class SequenceParallel:
 
     def __init__(self, axis: Axis) -> None:
         self._axis = axis
+        self.length = 0  # of the running pass's sequences
         self._padding = 0  # Compiled blocks read it, and it takes fewer values than the length.
         self._common_seed = 0
 
@@ -31,12 +32,12 @@ class SequenceParallel:
 
     def expect(self, length: int) -> None:
         """For a pipeline stage that does not run the first block."""
-        self._padding = -length % self._axis.size
+        self.length, self._padding = length, -length % self._axis.size
 
     def _begin(self, hidden: Tensor) -> Tensor:
         """This rank's part of the input of the first block."""
         self.expect(hidden.shape[1])
-        return self._split(hidden)
+        return self.split(hidden)
 
     def all_gather_scatter_grad(self, hidden: Tensor) -> Tensor:
         return self._unpadded(collectives.all_gather_scatter_grad(hidden, self._axis, 1))
@@ -59,17 +60,17 @@ class SequenceParallel:
                     self._give_all_tokens(layer, name)
                     sharding.reseeding.add(layer)
         on_input(blocks[0], self._begin)
-        on_output(blocks[-1], self._all_gather)
+        on_output(blocks[-1], self.all_gather)
 
     def _run_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._common_seed = draw() if block.training else 0  # A draw would change what `generate` samples.
-        state = self._padding, self._common_seed
+        state = self.length, self._padding, self._common_seed
         with seeded(mix(self._common_seed, self._axis.rank), tensors_in((args, kwargs))[0].device):
             output = forward(*args, **kwargs)
 
         def restore(gradient: Tensor) -> None:
             """A checkpointed block is recomputed in the backward pass, perhaps after other batches have run."""
-            self._padding, self._common_seed = state
+            self.length, self._padding, self._common_seed = state
 
         hidden = tensors_in(output)[0]
         if hidden.requires_grad:
@@ -77,10 +78,9 @@ class SequenceParallel:
         return output
 
     def _give_all_tokens(self, layer: nn.Module, name: str) -> None:
-        # A linear layer may be given flattened tokens, and padding cannot disturb it.
-        gather, split = (
-            (self._all_gather, self._split) if linear_obstacle(layer) else (self._all_gather_rows, self._split_rows)
-        )
+        # A linear layer may be given flattened tokens, and padding cannot disturb it, whatever its adapter.
+        is_linear = isinstance(getattr(layer, "base_layer", layer), nn.Linear | Conv1D)
+        gather, split = (self._all_gather_rows, self._split_rows) if is_linear else (self.all_gather, self.split)
 
         def on_all_tokens(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             args, kwargs = map_input(gather, args, kwargs)
@@ -96,10 +96,10 @@ class SequenceParallel:
     def _unpadded(self, hidden: Tensor) -> Tensor:
         return hidden[:, : -self._padding].contiguous() if self._padding else hidden
 
-    def _all_gather(self, hidden: Tensor) -> Tensor:
+    def all_gather(self, hidden: Tensor) -> Tensor:
         return self._unpadded(self._all_gather_rows(hidden))
 
-    def _split(self, hidden: Tensor) -> Tensor:
+    def split(self, hidden: Tensor) -> Tensor:
         return self._split_rows(self._padded(hidden))
 
     def _all_gather_rows(self, hidden: Tensor) -> Tensor:

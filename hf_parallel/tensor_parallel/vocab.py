@@ -74,11 +74,10 @@ class Head:
         self.is_lazy = False  # whether logits are computed only if someone looks at them
         self.most_targets: int | None = None  # that the loss will not ignore, if the host knows
         self.accumulator: GradAccumulator | None = None
-        self.is_split, self.calls = axis.size > 1, 0
+        self.is_split = axis.size > 1
         around_forward(layer, self._logits)
 
     def _logits(self, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-        self.calls += 1
         layer = self._layer
         dtype = autocast_dtype(hidden) or layer.weight.dtype
         hidden = all_reduce_grad(narrowed(hidden), self._axis) if self.is_split else hidden

@@ -16,7 +16,7 @@ from hf_parallel.utils.patching import around_forward, temporarily
 
 
 class WholeHead:
-    """While a `forward` runs that Transformers did not write, reading the head's `weight` or `bias` all-gathers it.
+    """While a user's loss or `forward` runs, reading the head's `weight` or `bias` all-gathers it.
 
     Every rank then computes the same loss, and keeps its rows of the gradient. Calling the head still uses shards.
     A lazy tensor would not do, as kernels and autograd functions need real memory.
@@ -27,12 +27,15 @@ class WholeHead:
         self._model, self._axis, self._layer._whole_head = structure.model, axis, self
         self._sizes = [len(span) for span in balanced(self._layer.out_features, axis.size)]
         self._gathered: dict[tuple[str, bool], Tensor] | None = None
-        self.reads = 0
         around_forward(self._layer, self._with_shards)
         around_forward(self._model, self.run)
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._gathered is not None or not patchers_of(self._model):
+        """Around the model, whose `forward` may have been patched."""
+        return self.lending(function, *args, **kwargs) if patchers_of(self._model) else function(*args, **kwargs)
+
+    def lending(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._gathered is not None:
             return function(*args, **kwargs)
         with (
             temporarily(self, "_gathered", {}),
@@ -45,7 +48,6 @@ class WholeHead:
         shard = vars(self._layer).get(name, self._layer._parameters.get(name))
         if shard is None or self._gathered is None:
             return shard
-        self.reads += 1
         if (key := (name, torch.is_grad_enabled())) not in self._gathered:
             self._gathered[key] = all_gather(shard, self._axis, 0, self._sizes)
         return self._gathered[key]

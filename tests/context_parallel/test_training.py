@@ -9,8 +9,8 @@ from torch import nn
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TrlCollator
 
 from hf_parallel.context_parallel.collator import WHOLE
-from tests.engine.test_loss_weights import with_loss
 from tests.support import models
+from tests.support.losses import with_loss
 from tests.support.parity import LENGTHS, Case, assert_close, assert_parity, largest_share, plugin_for, refusal
 
 

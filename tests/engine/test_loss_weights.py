@@ -5,10 +5,8 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from tests.support import models
+from tests.support.losses import AXES, IN_ORDER, with_loss
 from tests.support.parity import Case, assert_parity, plugin_for, refusal
-
-AXES = ["tp=2", "cp=2", "pp=2", "dp_shard=2", "dp_replicate=2"]
-IN_ORDER = {"train_sampling_strategy": "sequential"}
 
 
 def _with_labels(counts, head="CausalLM"):
@@ -91,16 +89,6 @@ def test_a_users_loss_function(pool, name, layout):
     assert_parity(pool, Case(accumulation=2, trainer_options=lambda model: {"compute_loss_func": loss}), layout)
 
 
-def with_loss(function):
-    """A Trainer subclass whose `compute_loss` is `function(trainer, model, inputs)`, giving the loss and outputs."""
-
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        loss, outputs = function(self, model, dict(inputs))
-        return (loss, outputs) if return_outputs else loss
-
-    return lambda base: type("Custom", (base,), {"compute_loss": compute_loss})
-
-
 def _class_weighted(trainer, model, inputs):
     labels, outputs = inputs.pop("labels"), model(**inputs)
     return torch.nn.CrossEntropyLoss(torch.tensor([1.0, 5.0]))(outputs.logits.view(-1, 2), labels.view(-1)), outputs
@@ -135,14 +123,14 @@ def test_means_over_other_things_than_labels(pool, name, layout):
     assert_parity(pool, OTHER_MEANS[name], layout)
 
 
-def test_a_loss_that_compares_rows_is_refused_unless_batches_stay_whole(pool):
+@pytest.mark.parametrize("layout", ["pp=2", "pp=2,num_microbatches=1"])
+def test_a_loss_that_compares_rows(pool, layout):
     def against_the_other_rows(trainer, model, inputs):
         outputs = model(**inputs)
         return outputs.logits[:, 0].logsumexp(0), outputs
 
     case = Case(head="SequenceClassification", subclass=with_loss(against_the_other_rows))
-    assert "num_microbatches=1" in refusal(pool, case, "pp=2")
-    assert_parity(pool, case, "pp=2,num_microbatches=1")
+    assert_parity(pool, case, layout)
 
 
 def test_one_rank_alone_may_look_at_the_logits(pool):
@@ -227,23 +215,23 @@ def test_a_penalty_on_all_weights_is_refused_where_they_are_sharded(pool, layout
     assert "goes over the model's parameters" in refusal(pool, case, layout)
 
 
-@pytest.mark.parametrize("layout", ["tp=2", "cp=2"])
-def test_a_loss_that_reads_a_shard_through_a_hook_is_refused(pool, layout):
+def test_a_loss_that_reads_split_features_through_a_hook_is_refused(pool):
     def with_penalty(trainer, model, inputs):
         seen = []
         with model.model.layers[1].mlp.up_proj.register_forward_hook(lambda *call: seen.append(call[-1])):
             outputs = model(**inputs)
         return outputs.loss + seen[0].square().mean(), outputs
 
-    assert "reads a shard" in refusal(pool, Case(subclass=with_loss(with_penalty)), layout)
+    assert "reads a shard" in refusal(pool, Case(subclass=with_loss(with_penalty)), "tp=2")
+    assert_parity(pool, Case(subclass=with_loss(with_penalty)), "cp=2")
 
 
-def test_a_loss_that_uses_the_split_head_weight_itself_is_refused(pool):
-    def compute_loss(self, model, inputs, **_):
-        return (model.model(inputs["input_ids"]).last_hidden_state @ model.lm_head.weight.T).logsumexp(-1).mean()
+def test_a_loss_that_uses_the_split_head_weight_itself(pool):
+    def own_head(trainer, model, inputs):
+        outputs = model.model(inputs["input_ids"])
+        return (outputs.last_hidden_state @ model.lm_head.weight.T).logsumexp(-1).mean(), outputs
 
-    case = Case(subclass=lambda base: type("Custom", (base,), {"compute_loss": compute_loss}))
-    assert "does not call the model's head" in refusal(pool, case, "tp=2")
+    assert_parity(pool, Case(subclass=with_loss(own_head)), "tp=2")
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def _mean_over_rows(self, model, inputs, **_):
 def _learned_reduction(case, folder):
     trainer = case.trainer(folder, plugin_for("dp_replicate=2"), max_steps=1)
     trainer.train()
-    return trainer._parallel_notes.engine._weights.reduction
+    return trainer._parallel_notes.engine._in_training.finder.reduction
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,7 @@ PRIVATE_NAMES = {
         "transformers.TrainingArguments._setup_devices",
         "accelerate.PartialState._reset_state()",
     ],
+    "Asking a state that does not exist yet would make one.": ["accelerate.PartialState._shared_state"],
     "`n_gpu` cannot be set, and above 1 it adds nn.DataParallel.": ["transformers.TrainingArguments._n_gpu"],
     "An Accelerator has no public list of what it has prepared.": [
         "accelerate.Accelerator._models",
@@ -62,7 +63,7 @@ PRIVATE_NAMES = {
         "argparse.ArgumentParser._option_string_actions",
         "trl.scripts._hf_argparser.HfArgumentParser",
     ],
-    "TRL's loss records metrics, which only the last stage has and a trial run must not add to.": [
+    "TRL's loss records metrics, which only the last stage has.": [
         "trl.SFTTrainer._metrics",
         "trl.SFTTrainer._total_train_tokens",
     ],
@@ -101,6 +102,7 @@ PRIVATE_NAMES = {
     "Hooks can be added in public, but not listed, copied or set aside.": [
         "torch.nn.Module._forward_hooks",
         "torch.nn.Module._forward_pre_hooks",
+        "torch.nn.Module._backward_pre_hooks",
         "torch.Tensor._backward_hooks",
         "torch.Tensor._post_accumulate_grad_hooks",
     ],
@@ -118,6 +120,7 @@ PRIVATE_NAMES = {
         "torch.Tensor._version",
         "torch.Tensor._base",
     ],
+    "Only the innermost mode can be left for a while.": ["torch.overrides._get_current_function_mode"],
     "The loss scales its gradient in place, unless the graph is retained.": [
         "torch._C._autograd._get_current_graph_task_keep_graph",
     ],
@@ -241,6 +244,14 @@ PATCHED = {
         "transformers.Trainer.current_gradient_accumulation_steps",
         "transformers.TrainingArguments.average_tokens_across_devices",
     ],
+    "A loss that was written for DDP sees a world of one process.": [
+        "torch.distributed.group.WORLD",
+        "torch.distributed.get_rank",
+        "accelerate.PartialState.num_processes",
+        "transformers.TrainingArguments.distributed_state",
+        "transformers.TrainingArguments.local_rank",
+        "transformers.Trainer.is_world_process_zero",
+    ],
     "Blocks are compiled one by one, a scheduler steps once, and the scaler must see the global norm.": [
         "accelerate.utils.TorchDynamoPlugin.backend",
         "accelerate.scheduler.AcceleratedScheduler.split_batches",
@@ -271,13 +282,14 @@ TENSOR_SUBCLASSES_AND_MODES = {
     "LazyTensor": "Transformers loads and initialises a model as usual, and each rank then reads only its shards.",
     "LazyLogits": "A model's own `forward` calls its head, and the loss is still computed in chunks.",
     "ItemCount": "It shows whether a loss divides by `num_items_in_batch`.",
-    "PartlyCounted": "It shows that only some terms of a loss do.",
+    "SealedParameter": "A loss may count or freeze the parameters of a sharded model, but not read them.",
     "_Loss": "It tells the loss from the predictions, in the one function that gathers both.",
     "FakeWeights": "A dry run of a model's own `forward`, with no weight read.",
     "_Tracer": "A dry run that finds what crosses the boundaries of pipeline stages.",
     "_CountWatcher": "A dry run that finds scales by position, which context parallelism would get wrong.",
     "_TargetWatcher": "A dry run that finds whether a loss shifts its labels.",
-    "ClassWeightWatcher": "It finds class weights in a user's loss, which change what a mean divides by.",
+    "LossTracer": "It follows a user's loss from the model's outputs, to see what it divides by.",
+    "_Pointwise": "It shows whether a hook treats all values alike, and so may run on a shard.",
     "OpCounter": "The estimator counts FLOPs and activations in a model's own `forward`.",
     "_AlwaysFused": "The estimator counts attention as a GPU would run it.",
 }

@@ -13,8 +13,8 @@ from hf_parallel.pipeline_parallel.assignment import StageAssigner
 from hf_parallel.pipeline_parallel.partition import Cost
 from hf_parallel.pipeline_parallel.schedules import SCHEDULES
 from hf_parallel.pipeline_parallel.simulator import step_time
-from tests.engine.test_loss_weights import with_loss
 from tests.support import models
+from tests.support.losses import with_loss
 from tests.support.parity import LENGTHS, Case, assert_parity, largest_share, refusal
 
 DEEP = {"num_hidden_layers": 4}
@@ -192,12 +192,16 @@ def test_a_loss_that_reads_from_another_stage_is_refused(pool):
     def by_weight(trainer, model, inputs):
         return (outputs := model(**inputs)).loss + model.model.embed_tokens.weight.norm(), outputs
 
+    def by_block(trainer, model, inputs):
+        return (outputs := model(**inputs)).loss + model.model.layers[0].mlp.up_proj.weight.norm(), outputs
+
     def by_hook(trainer, model, inputs):
         seen = []
         with model.model.layers[0].mlp.register_forward_hook(lambda *call: seen.append(call[-1].sum())):
             return (outputs := model(**inputs)).loss + sum(seen), outputs
 
-    assert "lies on another stage" in refusal(pool, Case(subclass=with_loss(by_weight)), "pp=2,pp_schedule=1f1b")
+    assert_parity(pool, Case(subclass=with_loss(by_weight)), "pp=2,pp_schedule=1f1b")
+    assert "lies on another stage" in refusal(pool, Case(subclass=with_loss(by_block)), "pp=2,pp_schedule=1f1b")
     assert "model.layers.0 has a forward hook" in refusal(pool, Case(subclass=with_loss(by_hook)), "pp=2")
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support import models
+from tests.support.losses import with_loss
 from tests.support.parity import Case, assert_close, assert_parity, plugin_for, refusal
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zbv", "dualpipev"]
@@ -155,20 +156,20 @@ def test_tied_copies_stay_equal_under_adamw(pool, tmp_path, family, layout):
     assert all(torch.equal(first, other) for other in others)
 
 
-def _with_loss(compute_loss):
-    return Case(subclass=lambda base: type("Custom", (base,), {"compute_loss": compute_loss}))
+@pytest.mark.parametrize("layout", BOTH)
+def test_a_loss_that_calls_the_model_twice(pool, layout):
+    def twice(trainer, model, inputs):
+        return model(**inputs).loss + (outputs := model(**inputs)).loss, outputs
+
+    assert_parity(pool, Case(subclass=with_loss(twice)), layout)
 
 
 @pytest.mark.parametrize("layout", BOTH)
-def test_a_loss_that_calls_the_model_twice_is_refused(pool, layout):
-    case = _with_loss(lambda self, model, inputs, **_: model(**inputs).loss + model(**inputs).loss)
-    assert "more than once" in refusal(pool, case, layout)
+def test_a_loss_that_reshapes_the_batch(pool, layout):
+    def shortening(trainer, model, inputs):
+        return (outputs := model(**{name: value[:, :5] for name, value in inputs.items()})).loss, outputs
 
-
-@pytest.mark.parametrize("layout", BOTH)
-def test_a_loss_that_reshapes_the_batch_is_refused(pool, layout):
-    case = _with_loss(lambda self, model, inputs, **_: model(**{k: v[:, :4] for k, v in inputs.items()}).loss)
-    assert "changes the shape of the batch" in refusal(pool, case, layout)
+    assert_parity(pool, Case(subclass=with_loss(shortening), eval_data=models.samples([9] * 4)), layout)
 
 
 def test_an_added_layer_that_runs_before_the_blocks_is_refused(pool):

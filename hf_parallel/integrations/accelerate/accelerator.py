@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
 from hf_parallel.distributed.collectives import all_gather
+from hf_parallel.distributed.mesh import Axis
 from hf_parallel.engine.dataloader import DummyBatch, is_sharded_loader, shard_loader
 from hf_parallel.engine.grad_norm import allow_torch_clipping, gradient_norm, gradients_of, scale_gradients
 from hf_parallel.parallelize import validate
@@ -45,12 +46,16 @@ class DataParallelAccelerator(Accelerator):
         return self.mixed_precision == "no" and not has_half_weights
 
     @property
+    def _data_ranks(self) -> Axis:
+        return self.parallel.one_process.data_ranks
+
+    @property
     def num_processes(self) -> int:
-        return self.weights.mesh.dp.size
+        return self._data_ranks.size
 
     @property
     def process_index(self) -> int:
-        return self.weights.mesh.dp.rank
+        return self._data_ranks.rank
 
     def prepare_model(self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False) -> Any:
         """Mixed precision and compiling only: the model is on its device, and the step reduces its gradients."""
@@ -110,19 +115,20 @@ class DataParallelAccelerator(Accelerator):
         return super().get_state_dict(model, unwrap)
 
     def gather(self, tensor: Any) -> Any:
-        return recursively_apply(self._all_gather_rows, tensor, error_on_other_type=True)
+        self.parallel.one_process.note_gather()
+        return recursively_apply(partial(_all_gather_rows, self._data_ranks), tensor, error_on_other_type=True)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        real = slice(self.real_rows)
+        real, ranks = slice(self.real_rows), self.parallel.one_process.metric_ranks
         if not use_gather_object:
             with suppress(TypeError):  # It holds more than tensors.
                 tensors = recursively_apply(lambda t: torch.atleast_1d(t)[real], input_data, error_on_other_type=True)
-                return self.gather(tensors)
-        return [entry for part in self.weights.mesh.dp.all_gather_object(input_data[real]) for entry in part]
+                return recursively_apply(partial(_all_gather_rows, ranks), tensors)
+        return [entry for part in ranks.all_gather_object(input_data[real]) for entry in part]
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         def reduced(value: Tensor) -> Tensor:
-            stacked = self.weights.mesh.dp.all_gather(value.detach())
+            stacked = self._data_ranks.all_gather(value.detach())
             total = stacked.amax(0) if reduction == "max" else stacked.sum(0)
             total = total / self.num_processes if reduction == "mean" else total
             return total if scale == 1 else total * scale
@@ -133,7 +139,7 @@ class DataParallelAccelerator(Accelerator):
         def padded(value: Tensor) -> Tensor:
             if not -value.ndim <= dim < value.ndim:
                 return value
-            longest = max(self.weights.mesh.dp.all_gather_object(value.shape[dim]))
+            longest = max(self._data_ranks.all_gather_object(value.shape[dim]))
             extended = pad(value, dim, longest, pad_index)
             return extended.roll(longest - value.shape[dim], dim) if pad_first else extended
 
@@ -152,10 +158,11 @@ class DataParallelAccelerator(Accelerator):
                 self.scaler.unscale_(optimizer.optimizer)
         return witness.grad
 
-    def _all_gather_rows(self, tensor: Tensor) -> Tensor:
-        data, tensor = self.weights.mesh.dp, torch.atleast_1d(tensor.detach())
-        lengths = data.all_gather_object(len(tensor))
-        return all_gather(tensor, data, 0, lengths) if any(lengths) else tensor
+
+def _all_gather_rows(ranks: Axis, tensor: Tensor) -> Tensor:
+    tensor = torch.atleast_1d(tensor.detach())
+    lengths = ranks.all_gather_object(len(tensor))
+    return all_gather(tensor, ranks, 0, lengths) if any(lengths) else tensor
 
 
 def _after_update(optimizer: Optimizer, *_: object) -> None:

@@ -16,7 +16,15 @@ from transformers.trainer_pt_utils import nested_concat
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.config.step_shape import StepShape
 from hf_parallel.distributed import launch
-from hf_parallel.engine.dataloader import DummyBatch, agree_on_batches, counted, is_sharded_loader, marked_like
+from hf_parallel.engine.dataloader import (
+    DummyBatch,
+    agree_on_batches,
+    counted,
+    is_sharded_loader,
+    keeping_samples,
+    marked_like,
+    with_samples,
+)
 from hf_parallel.engine.loss_weights import Reduction, watched_count
 from hf_parallel.engine.step import Engine
 from hf_parallel.integrations.accelerate.loop_accelerator import LoopAccelerator
@@ -35,7 +43,7 @@ class Loop:
     def __init__(self, config: ParallelConfig, accelerator: Any, model: Any, optimizer: Optimizer | None) -> None:
         _check(accelerator)
         self._accumulation_steps = batches = accelerator.gradient_accumulation_steps
-        step = StepShape.of(config, model, batches)
+        step = StepShape.of(config, model, batches, recomputes=getattr(model, "is_activation_checkpointing", False))
         timeout = (accelerator.init_handler or InitProcessGroupKwargs()).timeout or default_pg_timeout
         self._model = parallel = prepare_model(
             model, config, accelerator.device, timeout, step, optimizer, accelerator.mixed_precision
@@ -56,7 +64,15 @@ class Loop:
         if self._model.mesh.world.size > 1 and not is_sharded_loader(loader):
             raise ValueError("This loader does not know which ranks share a batch. Give it to accelerator.prepare.")
         batches = iter(loader)
-        while window := list(islice(batches, self._accumulation_steps)):
+
+        def next_window() -> list[Any]:
+            # Until a step has run, it is not known whose loss it takes.
+            with keeping_samples(
+                loader, wanted=not self._engines or any(e.custom_loss for e in self._engines.values())
+            ):
+                return [with_samples(batch, loader) for batch in islice(batches, self._accumulation_steps)]
+
+        while window := next_window():
             self._window = list(window)
             yield window
         self._window = []
@@ -64,7 +80,7 @@ class Loop:
     def backward(self, batches: Sequence[Inputs], loss_function: LossFunction | None = None) -> Tensor:
         """Run one step's batches, add the global batch's gradients to the parameters' `.grad`, and return its loss.
 
-        `loss_function` takes a batch, calls the model once, and returns a mean or a sum. By default it is the model's.
+        `loss_function` takes a batch, calls the model, and returns the loss. By default it is the model's.
         """
         if isinstance(batches, Mapping) or not batches:
             raise ValueError(

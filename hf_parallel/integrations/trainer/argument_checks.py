@@ -37,8 +37,6 @@ def _refused(args: transformers.TrainingArguments, config: ParallelConfig) -> It
         yield "dataloader_in_order=False", "Ranks would read different orders. Remove it."
     if optim.endswith(("lomo", "layerwise")):
         yield f"optim={optim!r}", "It updates weights before gradients are all-reduced. Use another, such as AdamW."
-    if config.cp_size > 1 and args.neftune_noise_alpha is not None:
-        yield "neftune_noise_alpha under cp_size", "Its noise depends on the sequence length. Use tp_size or pp_size."
     if config.cp_size > 1 and args.use_cache:
         yield "use_cache under cp_size", "Remove it: a rank has only some keys."
     if (config.pp_size > 1 or config.uses_fsdp) and "underflow_overflow" in args.debug:

@@ -11,7 +11,7 @@ import transformers
 from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler
 
-from hf_parallel.engine.dataloader import agree_on_batches, counted, is_sharded_loader
+from hf_parallel.engine.dataloader import agree_on_batches, counted, is_sharded_loader, keeping_samples, with_samples
 from hf_parallel.integrations.overrides import Stock, is_overridden, override
 from hf_parallel.utils.patching import temporarily
 
@@ -54,7 +54,9 @@ def set_initial_training_values(trainer: Any, stock: Stock, args: Any, dataloade
 
 @override
 def get_batch_samples(trainer: Any, stock: Stock, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
-    batches = list(islice(epoch_iterator, num_batches))
+    loader = trainer.callback_handler.train_dataloader
+    with keeping_samples(loader, wanted=has_custom_loss(trainer)):
+        batches = [with_samples(batch, loader) for batch in islice(epoch_iterator, num_batches)]
     notes, batches = trainer._parallel_notes, agree_on_batches(batches, trainer._parallel.mesh)
     # Copies, as a subclass may take entries out of a batch.
     notes.loaded, notes.place, notes.collected, notes.step_was_run = list(map(copy, batches)), 0, [], False

@@ -10,10 +10,17 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_pt_utils import nested_concat
 from transformers.trainer_utils import EvalLoopOutput
 
-from hf_parallel.engine.dataloader import agree_on_batches, counted, marked_like, samples_if_short
+from hf_parallel.engine.dataloader import (
+    agree_on_batches,
+    counted,
+    keeping_samples,
+    marked_like,
+    samples_if_short,
+    with_samples,
+)
 from hf_parallel.engine.loss_weights import rows_of, watched_count
 from hf_parallel.integrations.overrides import Stock, is_overridden, override
-from hf_parallel.integrations.trainer.dataloaders import check_loader
+from hf_parallel.integrations.trainer.dataloaders import check_loader, has_custom_loss
 from hf_parallel.integrations.trainer.training_step import as_in_one_process, engine_of
 from hf_parallel.integrations.trl.trainers import adapter_of
 from hf_parallel.utils.patching import temporarily
@@ -28,7 +35,11 @@ def evaluation_loop(trainer: Any, stock: Stock, dataloader: DataLoader, *args: A
     step: Stock = partial(_predict, trainer, trainer.prediction_step, _has_own_step(trainer))
     if trainer.gather_function == accelerator.gather:
         step, trainer.gather_function = partial(_marking_the_loss, step), partial(_gather_as_seq2seq, accelerator)
-    with temporarily(accelerator, "real_rows", None), temporarily(trainer, "prediction_step", step):
+    with (
+        temporarily(accelerator, "real_rows", None),
+        temporarily(trainer, "prediction_step", step),
+        keeping_samples(dataloader, wanted=has_custom_loss(trainer)),
+    ):
         output = stock(dataloader, *args, **kwargs)
     adapter_of(trainer).share_records()
     rows = sum(trainer._parallel.mesh.dp.all_gather_object(notes.evaluated_rows))
@@ -55,6 +66,7 @@ def _predict(
 ) -> tuple[Any, ...]:
     """`prediction_step`, in micro-batches: the loss, the logits and the labels."""
     notes, device = trainer._parallel_notes, trainer.args.device
+    inputs = with_samples(inputs, trainer.callback_handler.eval_dataloader)
     (batch,) = agree_on_batches([marked_like(inputs, trainer._prepare_inputs(inputs))], trainer._parallel.mesh)
     count = trainer._get_num_items_in_batch([batch], device)
 

@@ -81,7 +81,8 @@ def _prepare(trainer: Any, model: nn.Module) -> None:
     optimizer = trainer._parallel_notes.given.get("optimizers", (None, None))[0]
     with adapter_of(trainer).showing_router_loss(model):
         batching = args.gradient_accumulation_steps, args.per_device_train_batch_size
-        step = StepShape.of(plugin, model, *batching, args.activation_checkpointing or None)
+        recomputes = args.activation_checkpointing or getattr(model, "is_activation_checkpointing", False)
+        step = StepShape.of(plugin, model, *batching, recomputes)
         timeout = timedelta(seconds=args.ddp_timeout)
         trainer._parallel = prepare_model(
             model, plugin, args.device, timeout, step, optimizer, trainer.accelerator.mixed_precision

@@ -1,8 +1,11 @@
 """The Trainer's `training_step` and gradient clipping, handed to the `Engine`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from accelerate.utils.memory import clear_device_cache
@@ -14,6 +17,7 @@ from hf_parallel.engine.step import Engine
 from hf_parallel.integrations.overrides import Stock, is_overridden, override
 from hf_parallel.integrations.trainer.dataloaders import has_custom_loss
 from hf_parallel.integrations.trl.trainers import adapter_of
+from hf_parallel.utils.bookmark import bookmark
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.rng import mix
 
@@ -67,7 +71,7 @@ def engine_of(trainer: Any) -> Engine:
             custom_loss=custom_loss,
             full_precision=trainer.accelerator.is_full_precision and not trainer.args.tf32,
             reduction=adapter_of(trainer).reduction,
-            bookmark=adapter_of(trainer).bookmark,
+            bookmark=partial(bookmark, vars(trainer)),
         )
     return notes.engine
 
@@ -82,8 +86,20 @@ def as_in_one_process(trainer: Any, microbatch: dict[str, Any]) -> Iterator[None
         temporarily(trainer.args, "average_tokens_across_devices", False),
         temporarily(trainer, "current_gradient_accumulation_steps", steps),
         trainer.accelerator.for_microbatch(microbatch),
+        ExitStack() as stack,
     ):
+        if (view := trainer._parallel.one_process).gathers and view.hides_ranks:
+            _show_rank_zero(trainer, stack)
         yield
+
+
+def _show_rank_zero(trainer: Any, stack: ExitStack) -> None:
+    """To a loss that finds its rows by its rank. Whether it is the one to log stays as it is."""
+    args, is_main = trainer.args, trainer.is_world_process_zero()
+    state = SimpleNamespace(**vars(args.distributed_state) | {"process_index": 0})
+    stack.enter_context(temporarily(args, "distributed_state", state))
+    stack.enter_context(temporarily(args, "local_rank", 0))
+    stack.enter_context(mock.patch.object(trainer, "is_world_process_zero", lambda: is_main))
 
 
 def _clip(trainer: Any, max_norm: float) -> Tensor:

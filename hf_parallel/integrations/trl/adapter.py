@@ -1,10 +1,9 @@
 """What a trainer needs beyond the stock one. TRL's are known by name, as TRL need not be installed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.engine.loss_weights import Reduction
@@ -21,7 +20,11 @@ _RECORDS = ("_metrics", "_total_train_tokens")  # what `compute_loss` keeps for 
 class TrainerAdapter:
     trainer: Any
     classes: tuple[type, ...]  # of TRL, that it derives from. With none, the adapter does nothing.
-    reduction: ClassVar[Reduction | None] = None  # of its loss, if that is known
+
+    @property
+    def reduction(self) -> Reduction | None:
+        """Of its loss, if that is known."""
+        return None
 
     def refusals(self, layout: ParallelConfig) -> Refusals:
         if self.trainer.args.activation_offloading:
@@ -45,10 +48,6 @@ class TrainerAdapter:
         weight = getattr(config, "router_aux_loss_coef", 0) if weight is None else weight
         is_asked = weight and hasattr(config, "output_router_logits")
         return temporarily(config, "output_router_logits", True) if is_asked else nullcontext()
-
-    def bookmark(self) -> Callable[[], None]:
-        records = deepcopy(self._records())
-        return lambda: vars(self.trainer).update(records)
 
     def share_records(self) -> None:
         """Only the last stage computes them, and a callback may act on them on every rank."""

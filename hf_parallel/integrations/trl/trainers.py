@@ -7,6 +7,8 @@ from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.engine.loss_weights import Reduction
 from hf_parallel.integrations.overrides import is_overridden
 from hf_parallel.integrations.trl.adapter import Refusals, TrainerAdapter
+from hf_parallel.modeling.introspection import patchers_of
+from hf_parallel.modeling.kernels import LIGER
 from hf_parallel.plugin import ParallelPlugin
 
 _NO_PIPELINE = "Use tp_size, cp_size or dp_shard_size."
@@ -18,17 +20,21 @@ _DPO_MEANS_OVER_PAIRS = {
 
 
 class SFT(TrainerAdapter):
-    def refusals(self, layout: ParallelConfig) -> Refusals:
-        yield from super().refusals(layout)
-        has_function = self.trainer._parallel_notes.given.get("compute_loss_func") is not None
-        if layout.pp_size > 1 and (self.trainer.args.label_smoothing_factor or has_function):
-            yield "label smoothing or compute_loss_func under pp_size", f"It then runs the model twice. {_NO_PIPELINE}"
+    @property
+    def reduction(self) -> Reduction | None:
+        trainer, model = self.trainer, self.trainer._parallel.structure.model
+        is_stock = type(model).__module__.startswith("transformers.models.") and patchers_of(model) <= {"trl", LIGER}
+        has_function = trainer.compute_loss_func is not None or "_loss_function" in vars(model)
+        is_own = has_function or trainer.label_smoother or is_overridden(trainer, "compute_loss", self.classes[:1])
+        return Reduction() if is_stock and not is_own else None
 
 
 class Reward(TrainerAdapter):
     """A batch holds all chosen rows, and then all rejected ones, so it stays whole."""
 
-    reduction = Reduction("rows")
+    @property
+    def reduction(self) -> Reduction | None:
+        return Reduction("rows")
 
     def refusals(self, layout: ParallelConfig) -> Refusals:
         yield from super().refusals(layout)

@@ -45,6 +45,7 @@ WORK = """
     train_sampling_strategy length_column_name ddp_find_unused_parameters ddp_backend ddp_timeout skip_memory_metrics
     do_train do_eval do_predict resume_from_checkpoint local_rank sortish_sampler predict_with_generate
     generation_max_length generation_num_beams generation_config use_liger_kernel liger_kernel_config
+    neftune_noise_alpha
 """.split()  # noqa: SIM905
 ONLY_WITH_A_REFUSED_ONE = ["fsdp_config"]
 # The attributes to set, and a layout under which that is refused.
@@ -55,7 +56,6 @@ REFUSED = {
     "auto_find_batch_size": ({"auto_find_batch_size": True}, {}),
     "dataloader_in_order": ({"dataloader_in_order": False}, {}),
     "optim": ({"optim": transformers.training_args.OptimizerNames.LOMO}, {}),
-    "neftune_noise_alpha": ({"neftune_noise_alpha": 5}, {"cp_size": 2}),
     "use_cache": ({"use_cache": True}, {"cp_size": 2}),
     "bf16_full_eval": ({"bf16_full_eval": True}, {"pp_size": 2}),
     "fp16_full_eval": ({"fp16_full_eval": True}, {"dp_shard_size": 2}),

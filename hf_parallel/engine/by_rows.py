@@ -1,0 +1,131 @@
+"""Sharing out the rows of a whole global batch, each time that a loss calls the model's backbone.
+
+A rank runs its rows, and all-gathers the outputs. If its rows are more than one micro-batch, they first run without
+gradients, and again when their gradient comes back, as in GradCache.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import Cache
+
+from hf_parallel.distributed.collectives import all_gather_scatter_grad
+from hf_parallel.modeling.packing import must_stay_whole
+from hf_parallel.parallelize.model import ParallelModel
+from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.pytree import instances_in, map_instances, map_tensors, tensors_in
+from hf_parallel.utils.rng import draw, mix, seeded
+
+_BY_ROW = ("input_ids", "inputs_embeds", "pixel_values", "input_features")
+_CHANGED = (
+    "The model gave other outputs when a micro-batch ran again for its gradient, so the loss has changed a weight or "
+    "a setting in between. Leave the model as it is, or use no accumulation and no pp_size."
+)
+
+
+@dataclass
+class ByRows:
+    """Runs around each call of a backbone. Each data rank computes the same loss, so a gradient is a term of a sum."""
+
+    model: ParallelModel
+    microbatches: int  # on each rank
+    tolerance: float
+    _changes: list[Tensor] = field(default_factory=list)
+
+    def __call__(self, backbone: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        names = list(inspect.signature(type(backbone).forward).parameters)[1:]
+        inputs, data = dict(zip(names, args, strict=False), **kwargs), self.model.mesh.dp
+        rows = _rows_if_separable(backbone, inputs) if len(inputs) == len(args) + len(kwargs) else 0
+        # A hook may keep what it sees for the loss, or compare rows.
+        if not rows or data.size * self.microbatches == 1 or self.model.hooks.are_inside_backbones():
+            return forward(*args, **kwargs)
+        size = -(-rows // (data.size * self.microbatches))
+        count = -(-rows // (data.size * size))
+        # All ranks run equal shapes, equally often. Rows that fill up for that are dropped again.
+        mine = (torch.arange(count * size, device=self.model.mesh.device) + data.rank * count * size) % rows
+        run = self._recomputed(backbone) if count > 1 and torch.is_grad_enabled() else _run
+        seed, outputs = draw(), []
+        for number, chosen in enumerate(mine.split(size)):
+            taken = {name: map_tensors(partial(_take, name, rows, chosen), value) for name, value in inputs.items()}
+            with seeded(mix(seed, data.rank, number), self.model.mesh.device):
+                outputs.append(run(forward, taken))
+        columns = zip(*map(tensors_in, outputs), strict=True)
+
+        def of_all_rows(first: Tensor) -> Tensor:
+            whole = all_gather_scatter_grad(torch.cat(next(columns)), data, 0)
+            return whole[: rows * (len(first) // size)]  # Router logits have a row for each token.
+
+        return map_tensors(of_all_rows, outputs[0])
+
+    def fault(self) -> ValueError | None:
+        return ValueError(_CHANGED) if self._changes and torch.stack(self._changes).any() else None
+
+    def _recomputed(self, backbone: nn.Module) -> Callable[..., Any]:
+        """The loss may switch adapters or dropout between two calls, so each runs again with its own settings."""
+        settings = [(module, _settings_of(module)) for module in backbone.modules()]
+
+        def run(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+            first: list[Any] = []
+
+            def on_tensors(anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+                given = iter(tensors)
+                if first and self.model.fsdp:
+                    self.model.fsdp.expect_forward()
+                with _having(settings):
+                    output = _run(forward, map_tensors(lambda _: next(given), inputs))
+                first.append(map_tensors(Tensor.detach, output))
+                for before, now in zip(tensors_in(first[0]), tensors_in(first[-1]), strict=True) if first[1:] else ():
+                    self._changes.append((before - now).float().norm() > 5 * self.tolerance * before.float().norm())
+                del first[1:]
+                return *tensors_in(output), anchor.clone()  # A frozen backbone alone would leave nothing to go back to.
+
+            # The reentrant kind recomputes at the same point on every rank, whatever each has had to keep.
+            anchor = torch.zeros((), device=self.model.mesh.device, requires_grad=True)
+            results = iter(checkpoint(on_tensors, anchor, *tensors_in(inputs), use_reentrant=True))
+            return map_tensors(lambda _: next(results), first[0])
+
+        return run
+
+
+def _rows_if_separable(backbone: nn.Module, inputs: dict[str, Any]) -> int:
+    """Or else 0."""
+    rows = next((len(inputs[name]) for name in _BY_ROW if isinstance(inputs.get(name), Tensor)), 0)
+    sizes = {x.shape[_row_dim(name, x)] for name, value in inputs.items() for x in tensors_in(value) if x.ndim}
+    has_cache = inputs.get("use_cache") or instances_in(Cache, inputs)
+    return rows if sizes <= {1, rows} and not (has_cache or must_stay_whole(backbone, inputs)) else 0
+
+
+def _row_dim(name: str, tensor: Tensor) -> int:
+    """Multimodal positions have their axes first."""
+    return int(name == "position_ids" and tensor.ndim == 3)
+
+
+def _take(name: str, rows: int, chosen: Tensor, tensor: Tensor) -> Tensor:
+    dim = _row_dim(name, tensor)
+    return tensor.index_select(dim, chosen) if tensor.ndim and tensor.shape[dim] == rows else tensor
+
+
+def _run(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+    """Without the cache that a model makes unasked, which would hold only these rows."""
+    return map_instances(Cache, lambda _: None, forward(**inputs))
+
+
+def _settings_of(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if type(value) in (bool, int, float, str, list)}
+
+
+@contextmanager
+def _having(settings: list[tuple[nn.Module, dict[str, Any]]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module, values in settings:
+            for name, value in values.items():
+                if vars(module).get(name, value) is not value:
+                    stack.enter_context(temporarily(module, name, value))
+        yield

@@ -1,0 +1,185 @@
+"""Following a user's loss from the model's outputs to its value, to see what it divides by.
+
+That costs next to nothing, so every micro-batch is traced. It shows when a loss has changed, or treats this batch in
+a way that earlier ones did not show.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from hf_parallel.utils.host_copy import to_host
+from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.pytree import tensors_in
+from hf_parallel.utils.torch_function import METADATA, changes_in_place, function_name
+
+Number = Any  # a float, or until `with_floats` a tensor
+_SUMS = {"add", "radd", "sub", "rsub", "neg", "stack", "sum", "mean"}
+_COPIES = {"to", "float", "double", "type_as", "clone", "detach", "as_subclass", "view", "reshape", "squeeze"}
+_PRODUCTS, _QUOTIENTS = {"mul", "rmul"}, {"div", "truediv", "true_divide"}
+_ARITHMETIC = {"add", "radd", "sub", "rsub", "rdiv", "pow", *_PRODUCTS, *_QUOTIENTS}
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Of the operations that lead from the model's outputs to one micro-batch's loss."""
+
+    value: Number
+    operations: tuple[str, ...]  # the one that took each of the `scalars`, and that gave each of the `terms`
+    scalars: tuple[Number, ...]  # numbers that entered: coefficients, denominators, and the counts inside means
+    terms: tuple[Number, ...]  # each result of reducing outputs to one number
+    is_linear: bool  # whether terms were only scaled and added
+    class_weights: Any  # of a cross-entropy
+    ignored: tuple[int, ...]  # its `ignore_index`
+
+
+@dataclass(eq=False)
+class _Operation:
+    name: str
+    parents: list["_Operation"]
+    scalars: list[Number] = field(default_factory=list)
+    terms: list[Tensor] = field(default_factory=list)
+    is_linear: bool = True
+    options: dict[str, Any] = field(default_factory=dict)  # of a cross-entropy
+
+
+class LossTracer(TorchFunctionMode):
+    """If it `may_silence`, setting `is_silenced` gives the model zeros for a gradient, even if the loss is 0 / 0.
+
+    A router loss is a term of each micro-batch, as in the stock Trainer. So it is not traced, and a trial drops it.
+    """
+
+    def __init__(self, *, may_silence: bool = False, drops_router_loss: bool = False) -> None:
+        super().__init__()
+        self._made_by = WeakTensorKeyDictionary()  # holds all that derives from the model's outputs
+        self._routed, self._drops_router_loss = WeakTensorKeyDictionary(), drops_router_loss
+        self._may_silence, self.is_silenced, self._is_paused = may_silence, False, False
+        self.differentiates = False  # whether the loss takes gradients itself
+        self.operation_failed = False
+        self.outputs: list[Tensor] = []  # of the model's parts: an empty slice of each, which has its graph
+
+    def passing_over(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Around a part of the model, which runs at full speed."""
+        if self._is_paused:
+            return forward(*args, **kwargs)
+        if is_on_top := _get_current_function_mode() is self:
+            self.__exit__(None, None, None)
+        try:
+            with temporarily(self, "_is_paused", True):
+                output = forward(*args, **kwargs)
+            self._routed.update(dict.fromkeys(tensors_in(getattr(output, "router_logits", None))))
+            made = [tensor for tensor in tensors_in(output) if tensor not in self._routed]
+            self.outputs += [x[:0].clone() for x in made[:1] if type(x) is Tensor and x.ndim]
+            self._mark(made, _Operation("model", self._parents(tensors_in((args, kwargs)))))
+            return output
+        finally:
+            if is_on_top:
+                self.__enter__()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        try:
+            result, name = func(*args, **kwargs), function_name(func).strip("_")
+        except RuntimeError:
+            self.operation_failed = True
+            raise
+        if self._is_paused or name in METADATA:
+            return result
+        self.differentiates |= func in (torch.autograd.grad, Tensor.backward)
+        given = tensors_in((args, kwargs))
+        made = given[:1] if changes_in_place(func) else tensors_in(result)
+        weights = [tensor for tensor in given if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
+        is_layer = weights and any(tensor.ndim and not isinstance(tensor, nn.Parameter) for tensor in given)
+        if made and (is_layer or self._parents(given)):
+            self._mark(made, self._operation(name, args, kwargs, given, made[0]))
+        elif made and self._routed and any(tensor in self._routed for tensor in given):
+            if self._drops_router_loss and made[0] is result and not result.ndim:
+                made = [result := torch.zeros_like(result)]
+            self._routed.update(dict.fromkeys(made))
+        return result
+
+    def trace(self, loss: Tensor) -> Trace:
+        """What was computed on the side, such as a metric, is left out."""
+        operations, waiting = dict[_Operation, None](), self._parents([loss])
+        while waiting:
+            if (operation := waiting.pop()) not in operations:
+                operations[operation] = None
+                waiting += operation.parents
+        options = [operation.options for operation in operations if operation.options]
+        return Trace(
+            _number(loss.reshape(())),
+            tuple(operation.name for operation in operations for _ in (*operation.scalars, *operation.terms)),
+            tuple(scalar for operation in operations for scalar in operation.scalars),
+            tuple(term for operation in operations for term in operation.terms),
+            all(operation.is_linear for operation in operations),
+            next((each["weight"] for each in options if each["weight"] is not None), None),
+            tuple(each["ignore_index"] for each in options),
+        )
+
+    def _parents(self, given: Sequence[Tensor]) -> list[_Operation]:
+        return [self._made_by[tensor] for tensor in given if tensor in self._made_by]
+
+    def _mark(self, made: Sequence[Tensor], operation: _Operation) -> None:
+        for tensor in made:
+            self._made_by[tensor] = operation
+            if self._may_silence and tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(self._silenced)
+
+    def _silenced(self, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+        return tuple(torch.zeros_like(each) if self.is_silenced and each is not None else each for each in gradients)
+
+    def _operation(self, name: str, args: Any, kwargs: dict[str, Any], given: list[Tensor], made: Tensor) -> _Operation:
+        operation, outputs = _Operation(name, self._parents(given)), [x for x in given if x in self._made_by]
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, Tensor) and not (value.ndim or value in self._made_by or value in self._routed):
+                operation.scalars.append(_number(value))
+            elif type(value) in (int, float) and name in _ARITHMETIC:
+                operation.scalars.append(value)
+        if name in ("cross_entropy", "nll_loss"):
+            operation.options = {"weight": None, "ignore_index": -100} | kwargs
+        if name == "mean":
+            operation.scalars.append(given[0].numel() / max(made.numel(), 1))
+        elif (reduction := kwargs.get("reduction")) in ("mean", "batchmean"):
+            operation.scalars.append(len(given[0]) if reduction == "batchmean" else _count(given, operation.options))
+        if terms := [tensor for tensor in outputs if not tensor.ndim]:
+            scales = len(outputs) == 1 and (name in _PRODUCTS or (name in _QUOTIENTS and terms[0] is given[0]))
+            operation.is_linear = scales or (name in _SUMS | _COPIES and len(terms) == len(outputs))
+        elif not made.ndim and not name.startswith("new"):
+            operation.terms.append(_number(made))
+        return operation
+
+
+def with_floats(traces: Sequence[Trace]) -> list[Trace]:
+    """For one wait in all."""
+    numbers = to_host([(trace.value, trace.scalars, trace.terms, trace.class_weights) for trace in traces])
+    return [
+        replace(
+            trace,
+            value=float(value),
+            scalars=tuple(map(float, scalars)),
+            terms=tuple(map(float, terms)),
+            class_weights=None if class_weights is None else tuple(class_weights.tolist()),
+        )
+        for trace, (value, scalars, terms, class_weights) in zip(traces, numbers, strict=True)
+    ]
+
+
+def _number(tensor: Tensor) -> Tensor:
+    return tensor.as_subclass(Tensor).detach().clone()
+
+
+def _count(given: Sequence[Tensor], options: dict[str, Any]) -> Number:
+    """What one of torch's loss functions divides by."""
+    inputs, targets = given[:2]
+    if not options:
+        return inputs.numel()
+    if targets.is_floating_point():
+        return inputs.numel() / inputs.shape[min(1, inputs.ndim - 1)]
+    is_counted = targets != options["ignore_index"]
+    weights = 1 if options["weight"] is None else options["weight"].detach().float()[targets * is_counted]
+    return _number((is_counted * weights).sum())

@@ -1,0 +1,54 @@
+"""sentence-transformers' trainer runs unedited, with in-batch negatives from the whole global batch."""
+
+import datasets
+import pytest
+import torch
+
+from tests.support import models
+from tests.support.losses import AXES
+from tests.support.parity import assert_close, data_ranks, installed, plugin_for, saved_weights
+
+WORDS = ["apple", "bread and butter", "cloud", "a long day", "egg", "fig tree", "go", "hill top", "ink", "jam", "kite"]
+PAIRS = {"anchor": WORDS, "positive": [f"about {word[::-1]}" for word in WORDS]}
+
+
+def _train(layout, source, folder, gathers):
+    import sentence_transformers as st
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    plugin = layout and plugin_for(layout)
+    ranks, accumulation = (data_ranks(plugin, 2), 2) if plugin else (1, 1)
+    with installed(plugin):
+        model = st.SentenceTransformer(str(source), device="cpu")
+        args = st.SentenceTransformerTrainingArguments(
+            str(folder),
+            **{"per_device_train_batch_size": 8 // ranks // accumulation, "gradient_accumulation_steps": accumulation},
+            **{"per_device_eval_batch_size": 4 // ranks, "num_train_epochs": 1, "optim": "sgd", "learning_rate": 0.01},
+            **{"max_grad_norm": 0, "logging_steps": 1, "use_cpu": True, "disable_tqdm": True, "report_to": []},
+        )
+        args.dataloader_drop_last = False  # Its default under a launcher is not that of one process.
+        data, loss = (
+            datasets.Dataset.from_dict(PAIRS),
+            MultipleNegativesRankingLoss(model, gather_across_devices=gathers),
+        )
+        trainer = st.SentenceTransformerTrainer(model, args, data, data, loss)
+        trainer.train()
+        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+        trainer.save_model()
+        return [*losses, trainer.evaluate()["eval_loss"]]
+
+
+@pytest.mark.parametrize("layout", AXES)
+@pytest.mark.parametrize("gathers", [False, True])
+@pytest.mark.sampled(every_axis=False)
+def test_in_batch_negatives(pool, tmp_path, layout, gathers):
+    source, alone, parallel = (tmp_path / name for name in ("source", "alone", "parallel"))
+    models.tiny_model("bert").bert.save_pretrained(source)
+    models.tiny_tokenizer().save_pretrained(source)
+    (expected,) = pool.run(1, _train, None, source, alone, False)
+    for losses in pool.run(2, _train, layout, source, parallel, gathers):
+        assert_close(torch.tensor(losses), torch.tensor(expected), "losses")
+    saved = saved_weights(parallel)
+    for name, tensor in saved_weights(alone).items():
+        if "pooler" not in name:  # It is made anew, and not used.
+            assert_close(saved[name], tensor, name)
