@@ -13,11 +13,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from hf_parallel.data_parallel.unreached_blocks import UnreachedBlocks
+from hf_parallel.data_parallel.unused_parameters import UnusedParameters
 from hf_parallel.distributed.mesh import Mesh
 from hf_parallel.modeling.introspection import parameter_slots
 from hf_parallel.modeling.structure import ModelStructure
-from hf_parallel.utils import torch_compat
-from hf_parallel.utils.patching import around_forward, replace_own_forward, temporarily
+from hf_parallel.utils.patching import around_forward, packages_behind, replace_own_forward, temporarily
 from hf_parallel.utils.pytree import map_input, tensors_in
 
 
@@ -65,19 +66,14 @@ class FullySharded:
 
         def shard(unit: nn.Module, dtype: torch.dtype | None = None, *, reshards: bool = False) -> Any:
             policy = MixedPrecisionPolicy(dtype, torch.float32 if dtype or is_narrow else None, None, False)
-            others = {p for p in unit.parameters() if p.ndim == 0 or isinstance(p, DTensor)}
             return fully_shard(
-                unit, mesh=ranks, mp_policy=policy, ignored_params=others, reshard_after_forward=reshards
+                unit, mesh=ranks, mp_policy=policy, ignored_params=_left_out(unit), reshard_after_forward=reshards
             )
 
         self._device, self._running, self._frees_ends = mesh.device, False, False
         self._root: Any = _Root(model)
-        # A rank whose batch has no image skips the tower, so a tower cannot be gathered block by block.
-        inner, self._may_skip = structure.model, structure.has_tower
-        self._watched: set[str] = set()
-        self._used: set[str] = set()
-        in_decoder = set(inner.get_decoder().modules()) if self._may_skip else None
-        blocks: list[Any] = [block for block in _blocks(model) if in_decoder is None or block in in_decoder]
+        optional = structure.optional_modules()  # A rank that skipped a unit would leave the others waiting for it.
+        blocks: list[Any] = [block for block in _blocks(model) if block not in optional]
         for block in blocks:
             dtype = autocast if block in structure.blocks and not _needs_fp32(block, structure) else None
             shard(block, dtype, reshards=mesh.pp.size == 1)
@@ -100,10 +96,10 @@ class FullySharded:
                     unit.set_modules_to_forward_prefetch([following])
         if self._root.ends:  # By default the first block would prefetch the embedding. The root is gathered anyway.
             blocks[0].set_modules_to_backward_prefetch([self._root])
-        if self._may_skip:
-            torch_compat.reduce_unused_parameters(self._root, self._root_names)
-            self._root.register_forward_pre_hook(self._watch_gathered_parameters)
-        around_forward(inner, self._called_directly)
+        self._unused = UnusedParameters(self._units())
+        # A pipeline's backward passes do not communicate.
+        self._unreached = UnreachedBlocks(blocks if mesh.pp.size == 1 else [], mesh.fsdp, mesh.device)
+        around_forward(structure.model, self._called_directly)
 
     def run(self, function: Callable[[], Any], *, stock_loss: bool = False) -> Any:
         """Any but the stock loss may read the embedding and the head at any time, so they stay gathered for it."""
@@ -111,8 +107,9 @@ class FullySharded:
         def with_ends() -> Any:
             for end in () if stock_loss else self._root.ends:
                 end()
-            return function()
+            return function() if stock_loss else self._unreached.run(function)
 
+        self._unused.note_trained(earlier_too=not stock_loss)
         with temporarily(self, "_running", True), temporarily(self, "_frees_ends", stock_loss):
             return self._root(with_ends)
 
@@ -141,9 +138,8 @@ class FullySharded:
         return set(map(self._root.get_parameter, self._root_names))
 
     def take_unused(self) -> set[Tensor]:
-        """The parameters that this rank did not use since the last call. FSDP gave them zeros."""
-        unused, self._used = self._watched - self._used, set()
-        return set(map(self._root.get_parameter, unused))
+        """The parameters that this rank did not use since the last call. It sent zeros for them."""
+        return self._unused.take()
 
     def reshard(self) -> None:
         """After forward passes with no backward pass, which would have done it."""
@@ -160,19 +156,9 @@ class FullySharded:
         """Keep weights gathered and gradients local through the body, where a pipeline interleaves its passes."""
         self._set_reducing(False)
         yield
-        self._run_empty_pass()  # Deferred weight gradients came last. FSDP must widen them as it has the others.
         self._set_reducing(True)
-        self._run_empty_pass()
-
-    def _run_empty_pass(self) -> None:
-        """When the root's backward ends, FSDP deals with whatever gradients are outstanding."""
-        self.run(lambda: torch.zeros((), device=self._device, requires_grad=True).clone()).backward()
-
-    def _watch_gathered_parameters(self, root: nn.Module, args: object) -> None:
-        for name in self._root_names - self._watched:
-            if (parameter := root.get_parameter(name)).requires_grad:
-                parameter.register_hook(lambda _, name=name: self._used.add(name))
-                self._watched.add(name)
+        # When the root's backward ends, FSDP deals with whatever gradients are outstanding.
+        self._root(lambda: torch.zeros((), device=self._device, requires_grad=True).clone()).backward()
 
     def _set_reducing(self, reducing: bool) -> None:
         self._root.set_requires_gradient_sync(reducing)
@@ -212,8 +198,16 @@ def _needs_fp32(block: nn.Module, structure: ModelStructure) -> bool:
 
 def _is_lookup(embedding: nn.Module) -> bool:
     """Then its backward pass needs no weights. That of an adapter does."""
-    is_stock = type(embedding).__module__.startswith(("torch.nn.modules.", "transformers."))
-    return isinstance(embedding, nn.Embedding) and is_stock
+    return isinstance(embedding, nn.Embedding) and packages_behind(type(embedding).forward) <= {"torch", "transformers"}
+
+
+def _left_out(unit: nn.Module) -> set[nn.Parameter]:
+    """Those of other units, and those that FSDP cannot shard: it wants a dimension, and one dtype for all it trains."""
+    free = [p for p in unit.parameters() if p.ndim and not isinstance(p, DTensor)]
+    largest = max((p for p in free if p.requires_grad), key=Tensor.numel, default=None)
+    return set(unit.parameters()) - {
+        p for p in free if largest is None or not p.requires_grad or p.dtype == largest.dtype
+    }
 
 
 def _untied_ends(structure: ModelStructure) -> list[nn.Module]:

@@ -1,5 +1,7 @@
 """The parts of a model that parallelism cares about, found once."""
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -8,6 +10,7 @@ from transformers import PreTrainedModel
 from hf_parallel.modeling.introspection import embedding_of, without_adapters
 
 _OTHER_MIXERS = nn.Conv1d | nn.RNNBase | nn.MultiheadAttention
+_PARTS_OF_A_BLOCK = re.compile("attention|attn|mixer", re.IGNORECASE), re.compile("norm", re.IGNORECASE)
 
 
 class ModelStructure:
@@ -17,19 +20,24 @@ class ModelStructure:
         self.model = inner = without_adapters(model)
         self.names: dict[nn.Module, str] = {module: name for name, module in inner.named_modules()}
         self.embedding, self.head = embedding_of(inner, "input"), embedding_of(inner, "output")
-        self.stacks = _stacks_of(inner)
+        self._branches = _branches_of(inner)
+        self.stacks = [stack for stack in _stacks_of(inner) if stack not in self._branches]
         self.blocks = {block: stack for stack in self.stacks for block in stack}  # each with its list
         # The layers that mix tokens, other than the model's attention.
         self.mixers = [layer for block in self.blocks for layer in block.modules() if isinstance(layer, _OTHER_MIXERS)]
-        config = getattr(inner, "config", None)
-        self.has_tower = hasattr(config, "text_config") and any(
-            hasattr(config, f"{x}_config") for x in ("vision", "audio")
-        )
 
     def body(self, stack: nn.ModuleList) -> Any:
         """The innermost Transformers model that holds a list of blocks, if there is one."""
         bodies = [part for part in self.names if isinstance(part, PreTrainedModel) and stack in part.modules()]
         return bodies[-1] if bodies else None
+
+    def optional_modules(self) -> set[nn.Module]:
+        """Those that one batch may run and another skip: a user's heads, or a tower where there is only text."""
+        optional = {module for branches in self._branches for module in branches.modules()}
+        for part in self.names:
+            if isinstance(part, PreTrainedModel) and _has_tower(part.config):
+                optional |= set(part.modules()) - set(part.get_decoder().modules())
+        return optional
 
 
 def kind_of(block: nn.Module) -> tuple[Any, ...]:
@@ -43,6 +51,32 @@ def kind_of(block: nn.Module) -> tuple[Any, ...]:
         )
         for layer in block.modules()
     )
+
+
+def _has_tower(config: Any) -> bool:
+    return hasattr(config, "text_config") and any(hasattr(config, f"{x}_config") for x in ("vision", "audio"))
+
+
+def _branches_of(model: nn.Module) -> set[nn.ModuleList]:
+    """A user's lists of heads or experts: those that are unlike blocks, beside one that surely holds blocks."""
+    unsure = {layers for layers in _own_lists(model) if not any(map(_is_like_a_transformer_block, layers.children()))}
+    has_blocks = not unsure.issuperset(_stacks_of(model))
+    return {layers for layers in unsure if has_blocks or not any(map(_is_block, layers.children()))}
+
+
+def _own_lists(module: nn.Module, is_own: bool = True) -> Iterator[nn.ModuleList]:
+    """Those that Transformers' code does not go through."""
+    if not type(module).__module__.startswith("torch."):
+        is_own = not type(module).__module__.startswith("transformers.")
+    if is_own and isinstance(module, nn.ModuleList):
+        yield module
+    for child in module.children():
+        yield from _own_lists(child, is_own)
+
+
+def _is_like_a_transformer_block(module: nn.Module) -> bool:
+    words = " ".join(f"{name} {type(layer).__name__}" for name, layer in module.named_modules())
+    return all(part.search(words) for part in _PARTS_OF_A_BLOCK)
 
 
 def _stacks_of(module: nn.Module) -> list[nn.ModuleList]:

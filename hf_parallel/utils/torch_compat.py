@@ -1,7 +1,6 @@
 """What differs between the releases of torch that are supported."""
 
 import inspect
-from collections.abc import Collection
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -29,19 +28,6 @@ def reduce_scatter_single(part: Tensor, whole: Tensor, group: Any, *, async_op: 
     return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(
         part, whole, group=group, async_op=async_op
     )
-
-
-def reduce_unused_parameters(unit: Any, names: Collection[str]) -> None:
-    """Have an FSDP unit, whose own parameters have these `names`, reduce zeros for those that a rank did not use."""
-    if hasattr(unit, "set_reduce_scatter_unused_params"):
-        return unit.set_reduce_scatter_unused_params(True, recurse=False)
-
-    def start_from_zeros(*_: object) -> None:
-        for parameter in map(unit.get_parameter, names):  # FSDP's own hook has gathered them.
-            if torch.is_grad_enabled() and parameter.requires_grad and parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-
-    unit.register_forward_pre_hook(start_from_zeros)
 
 
 class PipelineStage(pipelining.PipelineStage):
