@@ -5,6 +5,7 @@ from functools import cache, partial
 from itertools import accumulate, pairwise
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.config.step_shape import StepShape
@@ -107,11 +108,19 @@ class StageAssigner:
 
 
 def _users(model: nn.Module, flow: Dataflow) -> dict[str, set[int]]:
-    """What the dry run did not use goes first if it is part of the body, like a tower, and else with the head."""
-    body = set(getattr(model, "base_model", model).parameters())
+    """What the dry run did not use goes first if it is part of a body, like a tower, and else with the head.
+
+    A user's own layer may be for either end, as one task's prefix or head is, and so it goes to both.
+    """
+    last, parts = len(flow.blocks), [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    stock = [part for part in parts if type(part).__module__.startswith("transformers.")]
+    bodies = [part.base_model for part in parts if part in stock or part.base_model is not part]
+    unused = {parameter: {0, last} for parameter in model.parameters()}
+    for place, modules in ((last, stock), (0, [*bodies, *flow.towers])):
+        unused |= {parameter: {place} for module in modules for parameter in module.parameters()}
     names = {parameter: name for name, parameter in model.named_parameters()}
     users = {name: set(flow.users.get(name, ())) for name in names.values()}
     for place, block in enumerate(flow.blocks):
         for parameter in block.module.parameters():
             users[names[parameter]].add(place)
-    return {name: users[name] or {0 if parameter in body else len(flow.blocks)} for parameter, name in names.items()}
+    return {name: users[name] or unused[parameter] for parameter, name in names.items()}

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_parallel.modeling.dry_run import EndOfDryRun, FakeWeights, dry_run, example_inputs
+from hf_parallel.modeling.extra_columns import extra_columns
 from hf_parallel.modeling.introspection import arguments_of, embedding_of, is_stock
 from hf_parallel.modeling.router_logits import recorded_router_logits
 from hf_parallel.modeling.structure import ModelStructure
@@ -88,8 +89,8 @@ def trace(structure: ModelStructure) -> Dataflow:
 def _follow(model: nn.Module, blocks: list[nn.Module]) -> tuple["_Tracer", "_Tracer"]:
     """A user's own `forward` may do more in training, or with labels: one for each token, or for each row."""
     is_own = not all(map(is_stock, model.modules()))
-    takes_labels = is_own and "labels" in arguments_of(model)
-    for label_dims in (2, 1, 0) if takes_labels else (0,):
+    lacks_labels = is_own and "labels" in arguments_of(model) and "labels" not in extra_columns(model, **_TRIALS[0])
+    for label_dims in (2, 1, 0) if lacks_labels else (0,):
         inputs = [example_inputs(model, **trial) for trial in _TRIALS]
         for batch, trial in zip(inputs, _TRIALS, strict=True) if label_dims else ():
             length = trial["target" if "decoder_input_ids" in batch else "source"]

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from hf_parallel.context_parallel.collator import IGNORED_LABEL
 from hf_parallel.modeling.dry_run import example_inputs
+from hf_parallel.modeling.extra_columns import extra_columns
 from hf_parallel.modeling.introspection import embedding_of, without_adapters
+from hf_parallel.utils.pytree import map_tensors
 from hf_parallel.verify.shrink_sizes import special_tokens
 
 Batch = dict[str, Tensor]
@@ -36,8 +38,13 @@ def offers(model: Any, rows: int) -> Iterator[dict[str, Batch]]:
     forms = [_answers] if "start_positions" in accepted else [_token_labels, _row_labels]
     if "decoder_input_ids" in accepted and embedding_of(inner, "output") is not None:
         forms = [_target_text]
+    extra = extra_columns(inner, rows, _LENGTH, _TARGET_LENGTH)
+    if extra and (vocabulary := getattr(inner.config.get_text_config(), "vocab_size", None)):  # They may be tokens.
+        extra = map_tensors(lambda each: each.clamp(max=vocabulary - 1) if each.dtype == torch.long else each, extra)
     for form in forms:
-        yield {name: {**batch, **form(inner, labelled)} for name, (batch, labelled) in inputs.items()}
+        yield {name: {**extra, **batch, **form(inner, labelled)} for name, (batch, labelled) in inputs.items()}
+    if extra:  # Its targets may be of another form, or have another name.
+        yield {name: {**extra, **batch} for name, (batch, _) in inputs.items()}
 
 
 def _padded(model: Any, rows: int) -> tuple[Batch, Tensor]:

@@ -13,6 +13,7 @@ from hf_parallel.integrations.overrides import Notes, Stock, always_override, ov
 from hf_parallel.integrations.prepare import check_unsharded_or_same, prepare_model, prepared
 from hf_parallel.integrations.trainer import argument_checks, auto_layout
 from hf_parallel.integrations.trainer.arguments import join_ranks
+from hf_parallel.integrations.trainer.first_batch import showing_columns
 from hf_parallel.integrations.trainer.plugin_selection import Automatic, choose_plugin
 from hf_parallel.integrations.trainer.preemption import checkpoint_together
 from hf_parallel.integrations.trl.trainers import adapter_of
@@ -47,14 +48,16 @@ def create_accelerator_and_postprocess(trainer: Any, stock: Stock) -> None:
     # It gathers tensors as tensors and all else as objects, which is what `eval_use_gather_object` gives one process.
     trainer.gather_function = trainer.accelerator.gather_for_metrics
     if trainer.model is not None:
-        _transform(trainer, trainer.model)
+        with showing_columns(trainer, trainer.model):
+            _transform(trainer, trainer.model)
 
 
 @always_override
 def call_model_init(trainer: Any, stock: Stock, trial: Any = None) -> nn.Module:
     model = stock(trial)
     if getattr(trainer, "parallel_plugin", None) is not None:
-        _transform(trainer, model)
+        with showing_columns(trainer, model):
+            _transform(trainer, model)
     return model
 
 
