@@ -11,9 +11,12 @@ from hf_parallel.distributed.shard_spec import Shards, balanced
 from hf_parallel.tensor_parallel.column_row import side_by_side
 from hf_parallel.tensor_parallel.linear import too_few
 from hf_parallel.tensor_parallel.style import Sharding, Style
-from hf_parallel.utils.patching import around_forward
+from hf_parallel.utils.padding import pad
+from hf_parallel.utils.patching import around_forward, temporarily
 from hf_parallel.utils.precision import narrowed
 from hf_parallel.utils.pytree import map_tensors
+
+_WORD = 16  # Grouped matrix products want rows of whole words of so many bytes.
 
 
 class Experts(Style):
@@ -33,12 +36,13 @@ class Experts(Style):
 
     def shard(self, module: Any, sharding: Sharding) -> None:
         axis, features = sharding.axis, module.down_proj.shape[2]
-        # Grouped matrix products want rows of whole 16-byte words.
         unit = next(unit for unit in (8, 4, 1) if features % unit == 0 and features // unit >= axis.size)
         spans = tuple((range(part.start * unit, part.stop * unit),) for part in balanced(features // unit, axis.size))
         sharding.shard(module.gate_up_proj, Shards(1, side_by_side(spans, 2 * features)))
         sharding.shard(module.down_proj, Shards(2, spans))
 
+        if unit < 8:
+            around_forward(module, partial(_in_whole_words, module))
         enter = partial(all_reduce_grad, axis=axis)
 
         def on_my_features(forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
@@ -49,3 +53,14 @@ class Experts(Style):
             return all_reduce(narrowed(output), axis).to(output.dtype)
 
         around_forward(module, on_my_features)
+
+
+def _in_whole_words(experts: Any, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    """Features whose weights are zero add nothing. How many are needed depends on the dtype in which FSDP gathers."""
+    down = experts.down_proj
+    if not (missing := -down.shape[2] % (_WORD // down.element_size())):
+        return forward(*args, **kwargs)
+    width, halves = down.shape[2] + missing, experts.gate_up_proj.unflatten(1, (2, -1))
+    padded = {"gate_up_proj": pad(halves, 2, width).flatten(1, 2), "down_proj": pad(down, 2, width)}
+    with temporarily(experts, "_parameters", padded):
+        return forward(*args, **kwargs)
