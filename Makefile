@@ -6,7 +6,7 @@ ENVS ?= .venvs
 # Ranks often wait for each other, so a second worker finds a third of two cores free.
 PYTEST := pytest -q --numprocesses 2 --dist worksteal
 
-.PHONY: train test sweep lint docs benchmark models two-hosts test-install test-versions test-oldest test-newest
+.PHONY: train test sweep lint docs benchmark models two-hosts launches test-install test-versions test-oldest test-newest
 
 train: $(VENV)/.installed
 	$(BIN)/accelerate launch --config_file configs/accelerate/one_node.yaml recipes/llama.py --parallel_config $(LAYOUT) $(FLAGS)
@@ -40,6 +40,9 @@ models: $(VENV)/.installed
 
 two-hosts: $(VENV)/.installed
 	$(BIN)/python tools/two_hosts.py
+
+launches: $(VENV)/.installed
+	$(BIN)/python tools/launches.py $(FLAGS)
 
 test-install:
 	PYTHON=$(PYTHON) tests/packaging/check_install.sh

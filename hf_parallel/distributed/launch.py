@@ -81,6 +81,9 @@ def _wait_for_gloo_workers() -> None:
     If the interpreter begins to finalize first, it ends that thread inside a C++ destructor, which aborts the process.
     `destroy_process_group` leaves the workers running while anything refers to their group. A worker that waits for
     another rank is asleep, so a rank that has failed does not hang here.
+
+    The groups are not destroyed. Under NCCL that may wait for other ranks, and nothing here shows whether this one is
+    leaving early by `sys.exit(1)`. Torch aborts what is left, which waits for nobody.
     """
     time.sleep(0.01)
     while any(map(_is_running_worker, Path("/proc/self/task").glob("*/stat"))):
