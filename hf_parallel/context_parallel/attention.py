@@ -97,6 +97,8 @@ def _attention(
     dtype = autocast_dtype(query) or value.dtype
     # The kernels want one head size, and latent attention has narrower values than keys.
     inputs = [pad(tensor.to(dtype), 3, max(key.shape[3], value.shape[3])) for tensor in (query, key, value)]
+    # They also take it for granted that a head's values are adjacent, and a norm over heads may reorder memory.
+    inputs = [tensor if tensor.stride(3) == 1 else tensor.contiguous() for tensor in inputs]
     dropout, scale = kwargs.get("dropout", 0.0), kwargs.get("scaling") or query.shape[3] ** -0.5
     seed = draw() if dropout and not torch.compiler.is_compiling() else 0
     options = Kernel(scale, dropout=dropout, softcap=kwargs.get("softcap"), seed=seed)

@@ -180,6 +180,10 @@ PRIVATE_NAMES = {
         "torch.distributed.distributed_c10d._world.pg_map",
         "torch.distributed.tensor.debug._clear_sharding_prop_cache()",
     ],
+    "Just before FSDP reduces, a rank must add zeros for the gradients that it lacks, and no hook runs there.": [
+        "torch.distributed.fsdp.FSDPModule._get_fsdp_state()",
+        "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._fsdp_param_group",
+    ],
     "The simulator needs a schedule's order, and placing its transfers is most of the work of building one.": [
         "torch.distributed.pipelining.ScheduleZBVZeroBubble._prepare_schedule_with_comms(actions, format)",
     ],
@@ -269,6 +273,9 @@ PATCHED = {
         "transformers.GenerationMixin.generate",
         "peft.LoraModel.merge_and_unload",
         "peft.LoraModel.unload",
+    ],
+    "Ranks that used different parameters must reduce the same ones.": [
+        "torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup.post_backward",
     ],
     "A check on a tiny model runs without TF32.": [
         "torch.backends.cuda.matmul.fp32_precision",
