@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from hf_parallel.modeling.extra_columns import extra_columns
+from hf_parallel.modeling.extra_columns import needed_columns
 from hf_parallel.modeling.introspection import arguments_of
 from hf_parallel.modeling.kernels import without_kernels
 from hf_parallel.modeling.router_logits import is_recording_hook
@@ -92,7 +92,7 @@ def dry_run(
 def example_inputs(model: Any, rows: int, source: int, target: int) -> dict[str, Any]:
     """A batch for the model's main input, of `source` tokens if that is text, and of `target` for its decoder.
 
-    A user's own model also gets the other columns of a real batch, if one is known.
+    A user's own model also gets those columns of a real batch that it cannot run without.
     """
     accepted, config = arguments_of(model), getattr(model, "config", None)
     main = "input_ids" if "input_ids" in accepted else getattr(model, "main_input_name", next(iter(accepted)))
@@ -113,9 +113,8 @@ def example_inputs(model: Any, rows: int, source: int, target: int) -> dict[str,
     else:
         raise ValueError(f"its input is {main}, and only text, images and spectrograms are known")
     inputs["decoder_input_ids"] = torch.zeros(rows, target, dtype=torch.long)
-    return {name: value for name, value in inputs.items() if name in accepted} | extra_columns(
-        model, rows, source, target
-    )
+    needed = needed_columns(model, rows, source, target)
+    return {name: value for name, value in inputs.items() if name in accepted} | needed
 
 
 def _low_rank_product(values: Tensor, matrix: Tensor, rank: int = 16) -> Tensor:

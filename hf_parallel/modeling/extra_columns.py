@@ -21,6 +21,7 @@ class Columns:
     source: int
     target: int | None = None  # the length of a decoder's sequence
     fixed: Dimension | None = None
+    optional: frozenset[str] = frozenset()  # the model also runs without these
 
     def readings(self) -> Iterator["Columns"]:
         """The likeliest first."""
@@ -69,5 +70,14 @@ def showing(kind: type, columns: Columns) -> Iterator[None]:
 
 
 def extra_columns(model: Any, rows: int, source: int, target: int) -> dict[str, Any]:
+    return _columns_of(model).resized(rows, source, target)
+
+
+def needed_columns(model: Any, rows: int, source: int, target: int) -> dict[str, Any]:
+    columns = extra_columns(model, rows, source, target)
+    return {name: value for name, value in columns.items() if name not in _columns_of(model).optional}
+
+
+def _columns_of(model: Any) -> Columns:
     shown = _shown.get()
-    return shown[1].resized(rows, source, target) if shown and type(model) is shown[0] else {}
+    return shown[1] if shown and type(model) is shown[0] else Columns({}, 0, 0)

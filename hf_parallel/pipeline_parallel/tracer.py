@@ -91,7 +91,7 @@ def _follow(model: nn.Module, blocks: list[nn.Module]) -> tuple["_Tracer", "_Tra
     is_own = not all(map(is_stock, model.modules()))
     lacks_labels = is_own and "labels" in arguments_of(model) and "labels" not in extra_columns(model, **_TRIALS[0])
     for label_dims in (2, 1, 0) if lacks_labels else (0,):
-        inputs = [example_inputs(model, **trial) for trial in _TRIALS]
+        inputs = [example_inputs(model, **trial) | extra_columns(model, **trial) for trial in _TRIALS]
         for batch, trial in zip(inputs, _TRIALS, strict=True) if label_dims else ():
             length = trial["target" if "decoder_input_ids" in batch else "source"]
             batch["labels"] = torch.zeros([trial["rows"], length][:label_dims], dtype=torch.long)

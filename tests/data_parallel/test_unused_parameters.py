@@ -197,18 +197,26 @@ def _with_two_adapters(model):
 
 def _switching_adapters(kind):
     class Switching(kind):
-        def compute_loss(self, model, inputs, *args, **kwargs):
-            task = inputs.pop("task")[0]
-            model.set_adapter("other" if task and model.training else "default")
-            return super().compute_loss(model, inputs, *args, **kwargs)
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss, tasks = 0, inputs.pop("task")
+            for task in tasks.unique():
+                model.set_adapter("other" if task else "default")  # It freezes the one that is not named.
+                rows = {name: column[tasks == task] for name, column in inputs.items()}
+                term, outputs = super().compute_loss(model, rows, True, num_items_in_batch)
+                loss = loss + term
+            if len(tasks.unique()) > 1:
+                model.base_model.set_adapter(["default", "other"])
+            return (loss, outputs) if return_outputs else loss
 
     return Switching
 
 
 def test_each_rank_may_switch_to_an_adapter_of_its_own(pool):
-    data = [{**row, "task": task} for row, task in zip(models.samples([9] * 16), TASKS[:8] + [0] * 8, strict=True)]
-    options = {"subclass": _switching_adapters, "reference_accumulation": 2}
-    assert_parity(pool, _case(_with_two_adapters, train_data=data, eval_data=data[:7], **options), "dp_shard=2")
+    data = [
+        {**row, "task": task} for row, task in zip(models.samples([9] * 16), [0, 0, 1, 1] * 2 + [0] * 8, strict=True)
+    ]
+    options = {"subclass": _switching_adapters, "accumulation": 2}
+    assert_parity(pool, _case(_with_two_adapters, train_data=data, eval_data=data[8:15], **options), "dp_shard=2")
 
 
 class Around(nn.Module):

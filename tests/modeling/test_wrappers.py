@@ -104,9 +104,14 @@ def _train_with_auto(case):
         return case.trainer(folder, Automatic(), max_steps=1).train().training_loss
 
 
-@pytest.mark.parametrize("name", ["required", pytest.param("only with labels", marks=pytest.mark.sweep)])
-def test_auto_plans_for_them(pool, name):
-    first, second = pool.run(2, _train_with_auto, CASES[name])
+class Subclass(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask=None, labels=None, **kwargs):
+        return super().forward(input_ids, attention_mask, labels=labels, **kwargs)
+
+
+@pytest.mark.parametrize("case", [*CASES.values(), Case(prepare=lambda model: Subclass(model.config))])
+def test_auto_plans_for_them(pool, case):
+    first, second = pool.run(2, _train_with_auto, case)
     assert first == second > 0
 
 

@@ -5,6 +5,8 @@ import pickle
 import random
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -98,11 +100,18 @@ def _fitting(model: Any, batch: Mapping[str, Any]) -> Columns | None:
     targets = batch.get("decoder_input_ids", batch.get("labels")) if "decoder_input_ids" in accepted else None
     source = main.shape[1] if "input_ids" in batch else 0
     columns = Columns({name: batch[name] for name in names}, len(main), source, _length_of(targets))
-    for reading in columns.readings():
-        with showing(type(model), reading), suppress(Exception):
-            dry_run(model, example_inputs(model, **_TRIAL), FakeWeights(model), training=True)
-            return reading
-    return columns if required & {*names} else None
+    if (reading := next(filter(partial(_runs, model), columns.readings()), None)) is None:
+        return columns if required & {*names} else None
+    # The planner counts the loss itself, and cannot run every one.
+    fewer = (replace(reading, optional=frozenset(left_out) - required) for left_out in (names, ["labels"]))
+    return next(filter(partial(_runs, model), fewer), reading)
+
+
+def _runs(model: Any, columns: Columns) -> bool:
+    with showing(type(model), columns), suppress(Exception):
+        dry_run(model, example_inputs(model, **_TRIAL), FakeWeights(model), training=True)
+        return True
+    return False
 
 
 def _length_of(targets: Any) -> int | None:
