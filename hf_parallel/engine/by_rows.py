@@ -5,21 +5,21 @@ gradients, and again when their gradient comes back, as in GradCache.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import Cache
 
-from hf_parallel.distributed.collectives import all_gather_scatter_grad
+from hf_parallel.distributed.collectives import all_gather_scatter_grad, refuse_second_order
 from hf_parallel.modeling.packing import must_stay_whole
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.precision import autocast_dtype
 from hf_parallel.utils.pytree import instances_in, map_instances, map_tensors, tensors_in
 from hf_parallel.utils.rng import draw, mix, seeded
 
@@ -49,13 +49,14 @@ class ByRows:
         size = -(-rows // (data.size * self.microbatches))
         count = -(-rows // (data.size * size))
         # All ranks run equal shapes, equally often. Rows that fill up for that are dropped again.
-        mine = (torch.arange(count * size, device=self.model.mesh.device) + data.rank * count * size) % rows
-        run = self._recomputed(backbone) if count > 1 and torch.is_grad_enabled() else _run
+        device = self.model.mesh.device
+        mine = (torch.arange(count * size, device=device) + data.rank * count * size) % rows
+        settings = [(module, _settings_of(module)) for module in backbone.modules()]
         seed, outputs = draw(), []
         for number, chosen in enumerate(mine.split(size)):
             taken = {name: map_tensors(partial(_take, name, rows, chosen), value) for name, value in inputs.items()}
-            with seeded(mix(seed, data.rank, number), self.model.mesh.device):
-                outputs.append(run(forward, taken))
+            call = _Call(forward, taken, settings, mix(seed, data.rank, number), device, autocast_dtype(mine))
+            outputs.append(self._recomputed(call) if count > 1 and torch.is_grad_enabled() else call.run())
         columns = zip(*map(tensors_in, outputs), strict=True)
 
         def of_all_rows(first: Tensor) -> Tensor:
@@ -67,31 +68,65 @@ class ByRows:
     def fault(self) -> ValueError | None:
         return ValueError(_CHANGED) if self._changes and torch.stack(self._changes).any() else None
 
-    def _recomputed(self, backbone: nn.Module) -> Callable[..., Any]:
-        """The loss may switch adapters or dropout between two calls, so each runs again with its own settings."""
-        settings = [(module, _settings_of(module)) for module in backbone.modules()]
+    def _recomputed(self, call: "_Call") -> Any:
+        with torch.no_grad():
+            output = call.run()
 
-        def run(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
-            first: list[Any] = []
+        def again(*tensors: Tensor) -> list[Tensor]:
+            if self.model.fsdp:
+                self.model.fsdp.expect_forward()
+            given = iter(tensors)
+            results = tensors_in(replace(call, inputs=map_tensors(lambda _: next(given), call.inputs)).run())
+            for before, now in zip(tensors_in(output), map(Tensor.detach, results), strict=True):
+                self._changes.append((before - now).float().norm() > 5 * self.tolerance * before.float().norm())
+            return results
 
-            def on_tensors(anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-                given = iter(tensors)
-                if first and self.model.fsdp:
-                    self.model.fsdp.expect_forward()
-                with _having(settings):
-                    output = _run(forward, map_tensors(lambda _: next(given), inputs))
-                first.append(map_tensors(Tensor.detach, output))
-                for before, now in zip(tensors_in(first[0]), tensors_in(first[-1]), strict=True) if first[1:] else ():
-                    self._changes.append((before - now).float().norm() > 5 * self.tolerance * before.float().norm())
-                del first[1:]
-                return *tensors_in(output), anchor.clone()  # A frozen backbone alone would leave nothing to go back to.
+        anchor = torch.zeros((), device=call.device, requires_grad=True)  # Token ids alone would give no graph.
+        results = iter(_Recomputed.apply(again, tensors_in(output), anchor, *tensors_in(call.inputs)))
+        return map_tensors(lambda _: next(results), output)
 
-            # The reentrant kind recomputes at the same point on every rank, whatever each has had to keep.
-            anchor = torch.zeros((), device=self.model.mesh.device, requires_grad=True)
-            results = iter(checkpoint(on_tensors, anchor, *tensors_in(inputs), use_reentrant=True))
-            return map_tensors(lambda _: next(results), first[0])
 
-        return run
+@dataclass(frozen=True)
+class _Call:
+    """Of a backbone on one micro-batch. A loss may switch adapters or dropout between calls, so each has `settings`."""
+
+    forward: Callable[..., Any]
+    inputs: dict[str, Any]
+    settings: list[tuple[nn.Module, dict[str, Any]]]
+    seed: int
+    device: torch.device
+    autocast: torch.dtype | None
+
+    def run(self) -> Any:
+        with ExitStack() as stack:
+            stack.enter_context(seeded(self.seed, self.device))
+            stack.enter_context(torch.autocast(self.device.type, self.autocast, self.autocast is not None, False))
+            for module, values in self.settings:
+                for name in (name for name, value in values.items() if vars(module).get(name, value) is not value):
+                    stack.enter_context(temporarily(module, name, values[name]))
+            # A cache that the model makes unasked would hold only these rows.
+            return map_instances(Cache, lambda _: None, self.forward(**self.inputs))
+
+
+class _Recomputed(torch.autograd.Function):
+    """Torch's reentrant checkpoint would give zero gradients, and so weight decay, to a pooler that nothing uses."""
+
+    @staticmethod
+    def forward(ctx: Any, again: Any, outputs: list[Tensor], anchor: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.again = again
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        return tuple(map(Tensor.detach, outputs))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
+        inputs = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in ctx.saved_tensors]
+        with torch.enable_grad():
+            pairs = zip(ctx.again(*inputs), gradients, strict=True)
+        if used := [(output, gradient) for output, gradient in pairs if output.requires_grad and gradient is not None]:
+            torch.autograd.backward(*zip(*used, strict=True))
+        return None, None, None, *(tensor.grad for tensor in inputs)
 
 
 def _rows_if_separable(backbone: nn.Module, inputs: dict[str, Any]) -> int:
@@ -112,20 +147,5 @@ def _take(name: str, rows: int, chosen: Tensor, tensor: Tensor) -> Tensor:
     return tensor.index_select(dim, chosen) if tensor.ndim and tensor.shape[dim] == rows else tensor
 
 
-def _run(forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
-    """Without the cache that a model makes unasked, which would hold only these rows."""
-    return map_instances(Cache, lambda _: None, forward(**inputs))
-
-
 def _settings_of(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if type(value) in (bool, int, float, str, list)}
-
-
-@contextmanager
-def _having(settings: list[tuple[nn.Module, dict[str, Any]]]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for module, values in settings:
-            for name, value in values.items():
-                if vars(module).get(name, value) is not value:
-                    stack.enter_context(temporarily(module, name, value))
-        yield

@@ -22,6 +22,7 @@ from hf_parallel.utils.pytree import map_tensors
 from hf_parallel.utils.rng import mix, seeded
 from hf_parallel.utils.torch_function import changes_in_place, function_name
 
+_MAIN_INPUTS = {"input_ids", "pixel_values", "input_features"}
 # Called in place of a block's `forward`, with the block, that method, and its arguments.
 Watcher = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -86,7 +87,14 @@ def dry_run(
         for block in blocks:
             block.forward = partial(_watched, watcher, block, block.forward)
         with suppress(EndOfDryRun), torch.no_grad(), seeded(0, torch.device("cpu")), weights:
-            return model(**inputs)
+            return _entry_of(model)(**inputs)
+
+
+def _entry_of(model: Any) -> Any:
+    """A wrapper that takes its batch in its own way, as a SentenceTransformer does, runs the model inside it."""
+    if isinstance(model, PreTrainedModel) or not _MAIN_INPUTS.isdisjoint(arguments_of(model)):
+        return model
+    return next((part for part in model.modules() if isinstance(part, PreTrainedModel)), model)
 
 
 def example_inputs(model: Any, rows: int, source: int, target: int) -> dict[str, Any]:
@@ -94,6 +102,7 @@ def example_inputs(model: Any, rows: int, source: int, target: int) -> dict[str,
 
     A user's own model also gets those columns of a real batch that it cannot run without.
     """
+    model = _entry_of(model)
     accepted, config = arguments_of(model), getattr(model, "config", None)
     main = "input_ids" if "input_ids" in accepted else getattr(model, "main_input_name", next(iter(accepted)))
     inputs: dict[str, Any]
