@@ -16,7 +16,6 @@ from hf_parallel.plans.families import FAMILIES
 from hf_parallel.plans.registry import model_type_of, plan_for
 from hf_parallel.plans.resolve import Rule
 from hf_parallel.tensor_parallel.replicated import DataParallel
-from hf_parallel.weights.lazy_tensor import LazyTensor
 
 # Optimizers that update each value from its own history alone, and so work on shards as on whole parameters.
 _ELEMENTWISE_OPTIMIZERS = {
@@ -69,19 +68,10 @@ def check_model(model: Any, structure: ModelStructure, config: ParallelConfig, w
     if "PREFIX_TUNING" in kinds and config.tp_size > 1:
         raise ValueError("Prefix tuning makes keys for all heads, and a rank has only some. Use dp_replicate_size.")
     learns_prompts = any(adapter.is_prompt_learning for adapter in adapters)
-    if learns_prompts and (axes or config.uses_fsdp):
+    if learns_prompts and axes:
         raise ValueError(
-            "Prompt tuning lengthens the sequence and runs its encoder to save, so it takes only dp_replicate_size, "
-            "and tp_size without sequence_parallel."
+            f"Prompt tuning lengthens the sequence, which {axes[0]} does not foresee. Use tp_size, or {_INSTEAD}."
         )
-    if config.shards_matrices:
-        for name, parameter in model.named_parameters():
-            if not isinstance(parameter, LazyTensor) and (
-                parameter._backward_hooks or parameter._post_accumulate_grad_hooks
-            ):
-                raise ValueError(
-                    f"{name} has a gradient hook, which expects the whole parameter. Use pp_size or dp_replicate_size."
-                )
     if (axes or config.uses_fsdp) and any(value for name, value in settings.items() if name.endswith("layerdrop")):
         raise ValueError("With layerdrop, ranks would skip different blocks. Set it to 0, or use dp_replicate_size.")
     norms = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
