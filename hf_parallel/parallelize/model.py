@@ -63,6 +63,7 @@ class ParallelModel:
         step: StepShape,
         optimizer: Optimizer | None = None,
         autocast: torch.dtype | None = None,
+        mesh: Mesh | None = None,
     ) -> None:
         # 1. Decide and refuse, while the model is untouched.
         decisions = decide(model, config, launch.world_size(), step)
@@ -78,7 +79,7 @@ class ParallelModel:
         self.matrix_parameters = (
             model.num_parameters(exclude_embeddings=True) if hasattr(model, "num_parameters") else 0
         )
-        self.mesh = mesh = Mesh(decisions.dims, device, timeout, last_stage_first=not schedule.v_shaped)
+        self.mesh = mesh = mesh or Mesh(decisions.dims, device, timeout, last_stage_first=not schedule.v_shaped)
         materialize.start_from_rank_zero(model, mesh)
         _log(decisions)
 
