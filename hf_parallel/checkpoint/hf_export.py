@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import convert_file_size_to_int
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -15,6 +16,7 @@ from hf_parallel.checkpoint import atomic
 from hf_parallel.distributed.mesh import exchange, wait
 from hf_parallel.distributed.shard_spec import box_shape, index
 from hf_parallel.modeling.introspection import embedding_of
+from hf_parallel.utils.patching import temporarily
 from hf_parallel.weights import safetensors_files
 from hf_parallel.weights.sharded import ShardedWeights
 
@@ -53,7 +55,8 @@ def export(
                     if adapters:
                         gathered = dict(tensors)
                         whole = {n: gathered.get(weights.names[n], t) for n, t in weights.skeleton().items()}
-                        write_rest(staged, _Gathered(whole))
+                        with _whole_prompt_encoders(weights, whole):
+                            write_rest(staged, _Gathered(whole))
                     else:
                         write_rest(staged, _Gathered())
                         _write_weights(weights, staged, skeleton, tensors, file_bytes)
@@ -82,6 +85,7 @@ def save_pretrained_collectively(weights: ShardedWeights) -> None:
         if options.get("variant"):
             raise ValueError("A sharded model cannot be saved as a variant. Save it without, and rename the file.")
         options.pop("is_main_process", None)
+        weights.mesh.check_all_call("save_pretrained")
         export(
             weights,
             Path(save_directory),
@@ -115,6 +119,18 @@ def adapter_names(weights: ShardedWeights, *, with_embeddings: bool) -> set[str]
     trained = {name for name, parameter in weights.parameters().items() if parameter.requires_grad}
     named = (name for name in weights.names if adapters & {*name.split(".")} or name.startswith(prefixes))
     return {weights.names[name] for name in named}.union(*weights.mesh.pp.all_gather_object(trained))
+
+
+@contextmanager
+def _whole_prompt_encoders(weights: ShardedWeights, whole: StateDict) -> Iterator[None]:
+    """PEFT saves a prompt by running its encoder, and passes over the state dict that it is given."""
+    with ExitStack() as swaps:
+        for prefix, layer in weights.model.named_modules():
+            if prefix.startswith("prompt_encoder."):
+                own = [name for name, _ in layer.named_parameters(recurse=False)]
+                gathered = {name: nn.Parameter(whole[f"{prefix}.{name}"].to(weights.mesh.device)) for name in own}
+                swaps.enter_context(temporarily(layer, "_parameters", layer._parameters | gathered))
+        yield
 
 
 def _without_ties(weights: ShardedWeights) -> StateDict:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
+from hf_parallel.distributed import roll_call
 from hf_parallel.distributed.parallel_dims import AXES, WEIGHT_GROUPS, ParallelDims
 from hf_parallel.utils import torch_compat
 
@@ -34,6 +35,7 @@ class Axis:
 
     def all_reduce_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
+            roll_call.count(self.group)
             terms = self.widened(tensor)
             dist.all_reduce(terms, ReduceOp.SUM, self.group)
             if terms is not tensor:
@@ -48,6 +50,7 @@ class Axis:
         """Every rank's tensor, along a new first dimension."""
         if self.size == 1:
             return tensor[None]
+        roll_call.count(self.group)
         stacked = tensor.new_empty(self.size, *tensor.shape)
         torch_compat.all_gather_single(stacked.view(-1), tensor.contiguous().view(-1), self.group)
         return stacked
@@ -55,12 +58,14 @@ class Axis:
     def all_gather_object(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
+            roll_call.count(self.group)
             dist.all_gather_object(values, value, self.group)
         return values
 
     def broadcast_object(self, value: Any, source: int = 0) -> Any:
         box = [value]
         if self.size > 1:
+            roll_call.count(self.group)
             dist.broadcast_object_list(box, group=self.group, group_src=source)
         return box[0]
 
@@ -153,16 +158,14 @@ class Mesh:
         """Some ranks of each pipeline. All ranks must ask, in one order; one that is not among them is alone."""
         return self._axis(self._pipelines[:, list(pp_ranks)])
 
-    @contextmanager
-    def all_ranks_call(self, what: str) -> Iterator[None]:
-        """Around the first collective of something that scripts are used to calling on one rank."""
-        try:
-            yield
-        except RuntimeError as error:
-            error.add_note(
-                f"Under {self.dims}, {what} must be called on every rank, and not on the main process alone."
-            )
-            raise
+    def check_all_call(self, what: str, groups: Sequence[str] = ("world",), remedy: str = "") -> None:
+        """Before the first collective of something that scripts are used to calling on one rank."""
+        for group in groups:
+            if reason := roll_call.absence(self[group].group, what, self._timeout):
+                raise ValueError(
+                    f"Under {self.dims}, {what} must be called on every rank, but {reason}. Take it out from under "
+                    f"`if is_main_process`, `if should_save` or the like. {remedy}".strip()
+                )
 
     def _rows(self, group: str) -> Tensor:
         grid = torch.arange(self.dims.size("world"), device="cpu").view(*self.dims.degrees.values())

@@ -46,8 +46,8 @@ class LoopAccelerator(DataParallelAccelerator):
     def save_state(self, output_dir: str | Path) -> Path:
         """In the Trainer's checkpoint format. The folder appears whole or not at all."""
         folder, optimizer, mesh = Path(output_dir), self._only_optimizer(), self.weights.mesh
-        with mesh.all_ranks_call("save_state"):
-            mesh.world.on_first_rank(_check_replaceable, folder)
+        mesh.check_all_call("save_state")
+        mesh.world.on_first_rank(_check_replaceable, folder)
         states = {
             RANDOM_STATE_NAME: mesh.dp.all_gather_object(random_state()),
             _OBJECTS_NAME: [each.state_dict() for each in self._stateful_objects()],
@@ -61,8 +61,8 @@ class LoopAccelerator(DataParallelAccelerator):
 
     def load_state(self, input_dir: str | Path) -> None:
         folder, optimizer, mesh = Path(input_dir), self._only_optimizer(), self.weights.mesh
-        with mesh.all_ranks_call("load_state"):
-            mesh.world.on_first_rank(atomic.recover, folder.parent)
+        mesh.check_all_call("load_state")
+        mesh.world.on_first_rank(atomic.recover, folder.parent)
         with mesh.world.failing_together():
             saved = sharded_state.Checkpoint(folder, self.weights)
             if len(states := sharded_state.read_plain(folder / _OBJECTS_NAME)) != len(self._stateful_objects()):

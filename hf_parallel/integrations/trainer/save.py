@@ -18,6 +18,7 @@ from hf_parallel.weights.sharded import ShardedWeights
 
 # Without this file the stock Trainer would resume with a fresh optimizer, and say nothing. With it, it stops.
 _NOT_FOR_THE_STOCK_TRAINER = {"state": {}, "param_groups": [], "note": "Resume with hf_parallel.Trainer."}
+_SAVE_ON_ALL = "So must `_save`. `trainer.save_model(folder)` gathers the weights itself, and only one rank writes."
 
 
 @always_override
@@ -37,8 +38,8 @@ def _save(trainer: Any, stock: Stock, output_dir: str | None = None, state_dict:
     elif trainer.model is not weights.model:
         raise ValueError("trainer.model was replaced after it was sharded. Save first, and change the saved model.")
     else:
-        with weights.mesh.all_ranks_call("save_model"):
-            export(weights, folder, write, writes=trainer.args.should_save)
+        weights.mesh.check_all_call("save_model", remedy=_SAVE_ON_ALL)
+        export(weights, folder, write, writes=trainer.args.should_save)
 
 
 @override
