@@ -1,5 +1,6 @@
 """The norm of the whole model's gradient, and refusing torch's own clipping, which would take that of a shard."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from hf_parallel.weights.sharded import ShardedWeights
 _LONGEST_CPU_SUM = 2**14  # A longer one in fp32 loses digits, and by how much would depend on the layout.
 _guard = ExitStack()
 _awaiting_update: dict[int, set[Tensor]] = {}  # the parameters with gradients, for each guarded model
+_used_gradients: set[weakref.ref[Any]] = set()  # for each optimizer that has stepped, the memory of one, while it lasts
 
 
 def gradients_of(weights: ShardedWeights) -> dict[str, Tensor]:
@@ -41,7 +43,7 @@ def scale_gradients(gradients: Mapping[str, Tensor], factor: Tensor) -> None:
 
 
 def refuse_torch_clipping(weights: ShardedWeights) -> None:
-    """Scripts may have imported `clip_grad_norm_` already, so this wraps what it calls, until the update."""
+    """Scripts may have imported `clip_grad_norm_` already, so this wraps what it calls, while there are gradients."""
     stock = clip_grad._clip_grads_with_norm_
 
     def clip(parameters: Sequence[Tensor], *args: Any, **kwargs: Any) -> None:
@@ -59,11 +61,19 @@ def refuse_torch_clipping(weights: ShardedWeights) -> None:
 
 
 def allow_torch_clipping(updated: Iterable[Tensor]) -> None:
-    """A script may have several optimizers, and clip for one after another has stepped. So the last one ends it."""
-    updated = set(updated)
-    for parameters in _awaiting_update.values():
-        parameters -= updated
-    if not any(_awaiting_update.values()):
+    """Once these gradients are gone, and every other optimizer has stepped too. Until then a script may read a norm."""
+    if _awaiting_update:
+        updated = set(updated)
+        for parameters in _awaiting_update.values():
+            parameters -= updated
+        if (gradient := next((p.grad for p in updated if p.grad is not None), None)) is not None:
+            _used_gradients.add(weakref.ref(local(gradient).untyped_storage(), _end_guard_if_idle))
+        _end_guard_if_idle()
+
+
+def _end_guard_if_idle(freed: Any = None) -> None:
+    _used_gradients.discard(freed)
+    if not (_used_gradients or any(_awaiting_update.values())):
         _guard.close()
         _awaiting_update.clear()
 

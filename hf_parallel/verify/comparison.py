@@ -82,6 +82,7 @@ def compare(
             with recording(model) as outputs:
                 loss = engine.train(mine, partial(loss_of, model, count_labels(batch, parallel.shifts_labels)), seed=0)
             comparisons.append(_compare(name, parallel, float(loss), outputs, references.get(name)))
+    model.zero_grad()
     allow_torch_clipping(model.parameters())
     return comparisons
 
