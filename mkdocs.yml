@@ -47,6 +47,7 @@ nav:
       - how-to/choose-a-layout.md
       - how-to/recipes.md
       - how-to/checkpoints.md
+      - how-to/whole-weights.md
       - how-to/accelerate-loop.md
       - how-to/clusters.md
       - how-to/plans.md

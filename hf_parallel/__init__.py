@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from hf_parallel.context_parallel.zigzag import merge_sequence as merge_sequence
     from hf_parallel.context_parallel.zigzag import split_sequence as split_sequence
     from hf_parallel.integrations.trainer.arguments import TrainingArguments as TrainingArguments
+    from hf_parallel.integrations.trainer.full_params import summon_full_params as summon_full_params
     from hf_parallel.integrations.trainer.install import install as install
     from hf_parallel.integrations.trainer.trainer import Seq2SeqTrainer as Seq2SeqTrainer
     from hf_parallel.integrations.trainer.trainer import Trainer as Trainer
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "context_parallel.zigzag": ("merge_sequence", "split_sequence"),
     "integrations.trainer.arguments": ("TrainingArguments",),
+    "integrations.trainer.full_params": ("summon_full_params",),
     "integrations.trainer.install": ("install",),
     "integrations.trainer.trainer": ("Seq2SeqTrainer", "Trainer"),
     "pipeline_parallel.microbatch": ("Batch", "NoChunk", "gather", "scatter"),

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from hf_parallel.distributed.mesh import Mesh
 from hf_parallel.distributed.parallel_dims import WEIGHT_GROUPS
+from hf_parallel.utils.padding import pad
 
 Spans = tuple[tuple[range, ...], ...]  # ranges of indices for each rank of a group
 Box = tuple[range, ...]  # one range of indices for each dimension
@@ -142,6 +143,19 @@ class ShardSpec:
                     math.prod(map(len, holders.values())),
                     all(mesh[group].rank == ranks[0] for group, ranks in holders.items()),
                 )
+
+    def all_gather(self, tensor: Tensor, mesh: Mesh) -> Tensor:
+        """The whole of a tensor that is sharded like the parameter, in new memory, on all ranks of its stage."""
+        values = local(tensor).to(mesh.device)
+        if isinstance(tensor, DTensor):
+            rows = -(-len(tensor) // mesh.fsdp.size)
+            values = mesh.fsdp.all_gather(pad(values, 0, rows)).flatten(0, 1)[: len(tensor)]
+        for group, shards in self.shards.items():
+            dim, ranks = shards.dim, range(mesh[group].size)
+            everyone = mesh[group].all_gather(pad(values, dim, max(map(shards.size, ranks))))
+            parts = {part: everyone[r].narrow(dim, at, len(part)) for r in ranks for part, at in shards.parts(r)}
+            values = torch.cat([parts[part] for part in shards.holders], dim)
+        return values.to(tensor.device, copy=not (self.shards or isinstance(tensor, DTensor)))
 
     def _box(self, spans: Mapping[int, range]) -> Box:
         return tuple(spans.get(dim, range(size)) for dim, size in enumerate(self.shape))

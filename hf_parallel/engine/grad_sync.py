@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,9 @@ from hf_parallel.data_parallel.grad_overlap import GradOverlap
 from hf_parallel.distributed.buckets import buckets, start_all_reduce
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.distributed.shard_spec import box_shape, index, local, overlap
+from hf_parallel.engine.grad_hooks import GradHooks
 from hf_parallel.parallelize.model import ParallelModel
+from hf_parallel.utils.patching import temporarily
 
 Parameters = dict[str, nn.Parameter]
 
@@ -23,19 +26,29 @@ class GradSync:
         self._model, self._weights, self._mesh = model, model.weights, model.mesh
         self._overlap = GradOverlap(model.mesh.replicate, model.accumulator)
         self._with_shared_heads = [name for name, spec in model.weights.specs.items() if any(spec.shared_boxes())]
+        self._hooks = GradHooks(model.weights)
+        self._hooked: Parameters = {}  # those whose gradient has a hook on any rank
 
     @contextmanager
     def earlier_gradients_set_aside(self) -> Iterator[Parameters]:
-        """Gradients that are there were all-reduced already. They are added to the body's at its end."""
+        """Gradients that are there were all-reduced already. They are added to the body's at its end.
+
+        The script's hooks run then too, unless the body has thrown its gradients away.
+        """
         parameters = self._weights.parameters()
         earlier = {parameter: parameter.grad for parameter in parameters.values() if parameter.grad is not None}
         for parameter in earlier:
             parameter.grad = None
+        self._hooked, on_forward = {}, partial(self._hooks.silence, parameters)  # A loss may add hooks.
         try:
-            yield parameters
+            with self._hooks.silenced(parameters), temporarily(self._model.accumulator, "after_forward", on_forward):
+                yield parameters
+            self._hooks.run_on_gradients(self._hooked)
+            reached = {n: p for n, p in parameters.items() if p._post_accumulate_grad_hooks and p.grad is not None}
         finally:
             for parameter, gradient in earlier.items():
                 parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
+        self._hooks.run_after_accumulation(reached)
 
     def overlapping(self, parameters: Parameters, passes: int) -> AbstractContextManager[None]:
         """Around the backward passes of a step, in which replicas all-reduce."""
@@ -49,7 +62,7 @@ class GradSync:
     def finish(self, parameters: Parameters) -> None:
         """All-reduce over the other groups. FSDP has done its part."""
         mesh, specs = self._mesh, self._weights.specs
-        gradients = self._gradients_that_any_rank_has(parameters) if mesh.world.size > 1 else {}
+        gradients = self._gradients_that_any_rank_has(parameters)
         _all_reduce(mesh.tp, (grad for name, grad in gradients.items() if "tp" in specs[name].partial))
         for name in self._with_shared_heads:
             if name in gradients:
@@ -67,7 +80,11 @@ class GradSync:
             (p := parameters.get(name)) is not None and p.grad is not None and not (only_zeros and p in only_zeros)
             for name in names
         ]
-        users = mesh.world.all_reduce_(torch.tensor(mine, dtype=torch.int32, device=mesh.device)).tolist()
+        mine += [name in parameters and bool(parameters[name]._backward_hooks) for name in names]  # in the same call
+        if mesh.world.size > 1:
+            mine = mesh.world.all_reduce_(torch.tensor(mine, dtype=torch.int32, device=mesh.device)).tolist()
+        users, hooks = mine[: len(names)], mine[len(names) :]
+        self._hooked = {n: parameters[n] for n, count in zip(names, hooks, strict=True) if count and n in parameters}
         for parameter, count in ((parameters[n], c) for n, c in zip(names, users, strict=True) if n in parameters):
             if not count or parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter) if count else None

@@ -1,18 +1,25 @@
 """The entry to parallelizing a user's model, once, for whichever Trainer or loop comes to train it."""
 
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
 from hf_parallel.checkpoint.hf_export import save_pretrained_collectively
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.config.step_shape import StepShape
-from hf_parallel.distributed import launch
+from hf_parallel.distributed import launch, roll_call
+from hf_parallel.distributed.shard_spec import local
 from hf_parallel.parallelize.generate import allow_direct_calls
 from hf_parallel.parallelize.model import ParallelModel
+from hf_parallel.parallelize.unprepared import Unprepared
 from hf_parallel.verify.preflight import check_if_untested
+from hf_parallel.weights.as_whole import as_shards, mark_parameters
+from hf_parallel.weights.originals import Originals
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _PREPARED = "_hf_parallel"  # the attribute under which a model remembers what it was turned into
@@ -43,10 +50,10 @@ def prepare_model(
     launch.set_timeout(timeout)
     if (parallel := prepared(model)) is None:
         check_if_untested(model, config, device, timeout, step)
-        parallel = ParallelModel(model, config, device, timeout, step, optimizer, _AUTOCAST.get(mixed_precision))
-        save_pretrained_collectively(parallel.weights)
-        allow_direct_calls(parallel)
-        setattr(model, _PREPARED, parallel)
+        autocast = _AUTOCAST.get(mixed_precision)
+        build = partial(ParallelModel, config=config, device=device, timeout=timeout, step=step, autocast=autocast)
+        parallel = _transform(model, build, optimizer=optimizer)
+        roll_call.start()
     if parallel.module is not model:
         raise ValueError(
             "This model wraps one that a Trainer has prepared already. Add adapters before the first Trainer is "
@@ -54,3 +61,44 @@ def prepare_model(
         )
     parallel.weights.refresh()
     return parallel
+
+
+def _transform(model: Any, build: Callable[..., ParallelModel], **options: Any) -> ParallelModel:
+    originals, unprepared = Originals(model), Unprepared(model)
+    parallel = build(model, **options)
+    originals.hand_over(parallel.weights)
+    save_pretrained_collectively(parallel.weights)
+    allow_direct_calls(parallel)
+    if parallel.weights.is_spread:
+        mark_parameters(parallel.weights)
+        for part in (part for part in model.modules() if isinstance(part, PreTrainedModel)):
+            part.__deepcopy__ = _refuse_to_copy_a_part
+    unprepared.note_changes(parallel.weights)
+    model.__deepcopy__ = partial(_deepcopy, parallel, unprepared, build)
+    setattr(model, _PREPARED, parallel)
+    return parallel
+
+
+@as_shards()
+def _deepcopy(
+    parallel: ParallelModel, unprepared: Unprepared, build: Callable[..., ParallelModel], memo: dict[int, Any]
+) -> Any:
+    """A model that is sharded like the original, or an ordinary one if each rank has all weights."""
+    weights = parallel.weights
+    if not weights.is_spread:
+        return unprepared.copy(weights, memo)
+    weights.mesh.check_all_call("copy.deepcopy(model), which AveragedModel calls too,")
+    weights.refresh()
+    copied = _transform(unprepared.copy(weights, memo), build, mesh=weights.mesh)
+    for name, parameter in weights.parameters().items():
+        local(copied.weights.attribute(name).requires_grad_(parameter.requires_grad)).copy_(local(parameter))
+    for buffer, original in zip(copied.module.buffers(), parallel.module.buffers(), strict=True):
+        buffer.copy_(original)
+    return copied.module
+
+
+def _refuse_to_copy_a_part(memo: object) -> None:
+    raise ValueError(
+        "This is a part of a sharded model, and cannot be copied alone. Copy the whole model, on all ranks, or copy "
+        "the part before the Trainer is built."
+    )

@@ -36,6 +36,7 @@ class GradAccumulator:
         self._postponed: list[Work] | None = None
         self.postponed = Counter[Tensor]()  # the products that each weight's gradient still lacks
         self.on_added: Work = lambda: None  # called after each of those
+        self.after_forward: Work = lambda: None
         self.recomputation = Recomputation()
         self.layers = {layer for layer in model.modules() if is_product(layer) and "forward" not in vars(layer)}
         for layer in model.modules():
@@ -55,6 +56,7 @@ class GradAccumulator:
     def forward_pass(self) -> Iterator[None]:
         with temporarily(self, "_is_ours", False):
             yield
+        self.after_forward()
 
     @contextmanager
     def postponing(self) -> Iterator[list[Work]]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -11,14 +12,20 @@ from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.utils.patching import around_forward
 from hf_parallel.utils.pytree import checksum
 from hf_parallel.utils.rng import default_generators
+from hf_parallel.weights.as_whole import as_shards
+
+_models: WeakSet[ParallelModel] = WeakSet()  # A copy has the mesh of its original.
 
 
 def allow_direct_calls(model: ParallelModel) -> None:
+    _models.add(model)
     inner = without_adapters(model.module)
-    if model.stages:
-        around_forward(inner, partial(_forward, model))
-    if model.config.shards_weights and hasattr(inner, "generate"):
-        inner.generate = update_wrapper(partial(_generate, model, inner.generate), inner.generate)
+    # PEFT runs a prompt's encoder and the embedding before it calls the model.
+    parts = [inner, model.module] if hasattr(model.module, "prompt_encoder") else [inner]
+    for part in parts if model.config.shards_weights else ():
+        around_forward(part, partial(_forward, model))
+        if hasattr(part, "generate"):
+            part.generate = update_wrapper(partial(_generate, model, part.generate), part.generate)
     if model.config.tp_size > 1 and hasattr(model.module, "merge_and_unload"):
         tuner = model.module.base_model
         tuner.merge_and_unload = tuner.unload = _refuse_to_unload
@@ -33,22 +40,28 @@ def _refuse_to_unload(*args: object, **kwargs: object) -> None:
 
 
 def _forward(model: ParallelModel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not model.is_running:
-        if model.module.training and torch.is_grad_enabled():
-            raise ValueError(
-                "This model is partitioned into pipeline stages, which only the Trainer or `loop.backward` can train. "
-                "To look at its outputs, call it under torch.no_grad() or after model.eval(), on all ranks."
-            )
-        _check_same_inputs(model, "The model", (args, kwargs))
-    return model.run_in_lockstep(partial(forward, *args, **kwargs))
+    if model.is_running:
+        return forward(*args, **kwargs)
+    if model.stages and model.module.training and torch.is_grad_enabled():
+        raise ValueError(
+            "This model is partitioned into pipeline stages, which only the Trainer or `loop.backward` can train. "
+            "To look at its outputs, call it under torch.no_grad() or after model.eval(), on all ranks."
+        )
+    with as_shards():
+        _check_call(model, "the model", ("model_parallel" if model.stages else "tp", "fsdp"))
+        if model.stages:
+            _check_same_inputs(model, "The model", (args, kwargs))
+        return model.run_in_lockstep(partial(forward, *args, **kwargs))
 
 
+@as_shards()
 def _generate(model: ParallelModel, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("cache_implementation") == "paged":
         raise ValueError("Continuous batching needs a whole model. Remove cache_implementation='paged'.")
     settings = kwargs.get("generation_config") or (args[1:2] or [getattr(model.module, "generation_config", None)])[0]
     if kwargs.get("max_time") or getattr(settings, "max_time", None):
         raise ValueError("With max_time, ranks would stop at different tokens. Use max_new_tokens.")
+    _check_call(model, "generate", ("model_parallel", "fsdp"))
     _check_same_inputs(model, "generate", (args, kwargs))
     mesh = model.mesh
     # Ranks that compute one sequence must sample the same tokens.
@@ -59,10 +72,18 @@ def _generate(model: ParallelModel, generate: Callable[..., Any], /, *args: Any,
     return model.run_in_lockstep(partial(generate, *args, **kwargs))
 
 
+def _check_call(model: ParallelModel, what: str, groups: tuple[str, ...]) -> None:
+    for other in _models if model.stages and not model.is_running else ():
+        if other.is_running and other.mesh is model.mesh:
+            other.refuse(
+                "Under pp_size the loss cannot call a copy of the sharded model, as stages run it at different times. "
+                "Copy or load the teacher before the Trainer is built, or use dp_shard_size or tp_size."
+            )
+    model.mesh.check_all_call(what, groups)
+
+
 def _check_same_inputs(model: ParallelModel, what: str, inputs: Any) -> None:
-    mesh = model.mesh
-    with mesh.all_ranks_call(what):
-        sums = mesh.model_parallel.all_gather_object(checksum(inputs))
+    sums = model.mesh.model_parallel.all_gather_object(checksum(inputs))
     if len(set(sums)) > 1:
         raise ValueError(
             f"{what} was given different inputs on ranks that hold parts of one model. Give them the same, and split "

@@ -30,7 +30,10 @@ class Placeholders:
         parameter = getattr(owner, name)
         self._dropped.append((owner, name, nn.Parameter(on_meta(parameter), parameter.requires_grad)))
         delattr(owner, name)
-        setattr(owner, name, self.tensor(shard_shape, parameter.dtype))
+        placeholder = self.tensor(shard_shape, parameter.dtype)
+        # A script adds its hooks on every rank. Here they never run, but torch takes this kind only on a leaf.
+        vars(placeholder)["register_post_accumulate_grad_hook"] = placeholder.register_hook
+        setattr(owner, name, placeholder)
 
     @contextmanager
     def as_parameters(self) -> Iterator[None]:

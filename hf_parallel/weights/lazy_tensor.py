@@ -13,6 +13,12 @@ from hf_parallel.utils.torch_function import METADATA, function_name
 
 Reader = Callable[[Box], Tensor]
 _BOOKKEEPING = {"requires_grad_", "grad", "grad_fn", "is_leaf", "is_meta", "is_sparse", "element_size", "__len__"}
+_BOOKKEEPING |= {
+    "register_hook",
+    "register_post_accumulate_grad_hook",
+    "_backward_hooks",
+    "_post_accumulate_grad_hooks",
+}
 
 
 class LazyTensor(Tensor):

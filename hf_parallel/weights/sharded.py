@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Self
+from functools import reduce
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from hf_parallel.distributed.mesh import Mesh
 from hf_parallel.distributed.shard_spec import Block, ShardSpec, index, local, slabs
@@ -28,6 +30,8 @@ class ShardedWeights:
     parameter_names: tuple[str, ...]  # the first names that are not buffers
     # For code that walks the model, as PEFT's saving does: a context in which no stage is missing.
     all_modules: Callable[[], AbstractContextManager[None]] = nullcontext
+    # The names of parameters from before the sharding, of which a script may have kept some.
+    replaced: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     _copies: dict[str, int | None] = field(default_factory=dict)
 
     @classmethod
@@ -81,6 +85,16 @@ class ShardedWeights:
         """The parameters and persistent buffers that this rank holds, by first name."""
         buffers = self.model.named_buffers(remove_duplicate=False)
         return {**{self.names[name]: value for name, value in buffers if name in self.names}, **self.parameters()}
+
+    def attribute(self, name: str) -> Any:
+        """What a script finds under a name: the tensor, or on another pipeline stage its placeholder."""
+        return reduce(getattr, name.split("."), self.model)
+
+    def current(self, tensor: Tensor) -> Tensor:
+        return self.attribute(self.replaced[tensor]) if tensor in self.replaced else tensor
+
+    def holds(self, name: str) -> bool:
+        return self.mesh.pp.rank in self.specs[name].pp_ranks
 
     def blocks(self, name: str, tensor: Tensor) -> Iterator[Block]:
         return self.specs[name].blocks(tensor, self.mesh)

@@ -7,7 +7,15 @@ import transformers
 from hf_parallel.integrations.overrides import OVERRIDES, method_of_subclass
 
 # Importing these fills `OVERRIDES`.
-from hf_parallel.integrations.trainer import dataloaders, evaluation, resume, save, setup, training_step  # noqa: F401
+from hf_parallel.integrations.trainer import (  # noqa: F401
+    callbacks,
+    dataloaders,
+    evaluation,
+    resume,
+    save,
+    setup,
+    training_step,
+)
 from hf_parallel.plugin import ParallelPlugin
 
 
