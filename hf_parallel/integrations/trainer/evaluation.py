@@ -24,11 +24,14 @@ from hf_parallel.integrations.trainer.dataloaders import check_loader, has_custo
 from hf_parallel.integrations.trainer.training_step import as_in_one_process, engine_of
 from hf_parallel.integrations.trl.trainers import adapter_of
 from hf_parallel.utils.patching import temporarily
+from hf_parallel.weights.as_whole import as_shards
 
 
 @override
+@as_shards()
 def evaluation_loop(trainer: Any, stock: Stock, dataloader: DataLoader, *args: Any, **kwargs: Any) -> EvalLoopOutput:
     check_loader(trainer, dataloader)
+    trainer._parallel.mesh.check_all_call("evaluate or predict")
     notes, accelerator = trainer._parallel_notes, trainer.accelerator
     notes.evaluated_rows = 0
     # Ours goes around a subclass's step, which may never call the stock one.
