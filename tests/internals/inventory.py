@@ -103,6 +103,7 @@ PRIVATE_NAMES = {
         "torch.nn.Module._forward_hooks",
         "torch.nn.Module._forward_pre_hooks",
         "torch.nn.Module._backward_pre_hooks",
+        "torch.nn.Module._load_state_dict_post_hooks",
         "torch.Tensor._backward_hooks",
         "torch.Tensor._post_accumulate_grad_hooks",
     ],
@@ -120,7 +121,13 @@ PRIVATE_NAMES = {
         "torch.Tensor._version",
         "torch.Tensor._base",
     ],
-    "Only the innermost mode can be left for a while.": ["torch.overrides._get_current_function_mode"],
+    "Our modes step aside for long calls, and a callback's lets `module.to` ask about a tensor's type.": [
+        "torch.overrides._get_current_function_mode()",
+        "torch._has_compatible_shallow_copy_type",
+    ],
+    "Only this shows that a rank has begun a collective of the script's, and will not come to ours.": [
+        "torch.distributed.ProcessGroup._get_sequence_number_for_group",
+    ],
     "The loss scales its gradient in place, unless the graph is retained.": [
         "torch._C._autograd._get_current_graph_task_keep_graph",
     ],
@@ -220,6 +227,7 @@ PRIVATE_NAMES_OF_OTHER_RELEASES = {
 
 # Private attributes that a module of another library gives to a model's layers. They tell which layers are kernels.
 SET_ON_LAYERS_BY = {"kernels._internals.layer.layer": ["_kernel_repo", "_kernel_funcs"]}
+SET_ON_LAYERS_BY |= {"accelerate.accelerator": ["_original_forward", "_is_accelerate_prepared"]}  # not for a copy
 
 # Attributes with public names that the package replaces, for a while or on one object.
 PATCHED = {
@@ -277,6 +285,9 @@ PATCHED = {
     "Ranks that used different parameters must reduce the same ones.": [
         "torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup.post_backward",
     ],
+    "A script's callbacks run one by one, so that each sees whole weights and an error can name it.": [
+        "transformers.trainer_callback.CallbackHandler.call_event(event, args, state, control, kwargs)",
+    ],
     "A check on a tiny model runs without TF32.": [
         "torch.backends.cuda.matmul.fp32_precision",
         "torch.backends.cudnn.allow_tf32",
@@ -297,6 +308,8 @@ TENSOR_SUBCLASSES_AND_MODES = {
     "_TargetWatcher": "A dry run that finds whether a loss shifts its labels.",
     "LossTracer": "It follows a user's loss from the model's outputs, to see what it divides by.",
     "_Pointwise": "It shows whether a hook treats all values alike, and so may run on a shard.",
+    "AsWhole": "A script's callbacks and hooks compute with whole weights, though a rank holds shards.",
+    "_Reduced": "A callback that was written for FSDP2 calls `full_tensor` on a norm.",
     "OpCounter": "The estimator counts FLOPs and activations in a model's own `forward`.",
     "_AlwaysFused": "The estimator counts attention as a GPU would run it.",
 }
@@ -305,5 +318,6 @@ TENSOR_SUBCLASSES_AND_MODES = {
 OUR_OWN = {
     *("_parallel", "_parallel_notes", "_takes_layout", "_hf_parallel", "_hf_parallel_compiled"),
     *("_hf_parallel_shard_of", "_derives_from", "_is_count", "_whole_head", "_config"),
+    *("_hf_parallel_like", "_hf_parallel_from"),
     "_hooks",  # a part of a name
 }

@@ -221,15 +221,6 @@ def test_what_would_take_shards_for_the_whole_model_is_refused(pool, tmp_path, m
     assert not saved_weights(tmp_path)
 
 
-def test_a_gradient_hook_on_a_parameter_is_refused_where_it_would_be_lost(pool):
-    def hooked(model):
-        model.lm_head.weight.register_hook(lambda gradient: 2 * gradient)
-        return model
-
-    assert "gradient hook" in refusal(pool, Case(prepare=hooked), "tp=2")
-    assert_parity(pool, Case(prepare=hooked), "dp_replicate=2")
-
-
 def test_a_model_whose_dtype_was_changed_is_saved_in_the_new_one(pool, tmp_path):
     pool.run(2, lambda: Case().trainer(tmp_path, plugin_for("tp=2")).model.bfloat16().save_pretrained(tmp_path))
     torch.testing.assert_close(saved_weights(tmp_path), models.tiny_model().bfloat16().state_dict(), rtol=0, atol=0)
