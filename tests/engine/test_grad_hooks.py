@@ -6,6 +6,7 @@ import transformers
 from accelerate import Accelerator
 from torch.nn.utils import clip_grad, clip_grad_norm_
 
+import hf_parallel
 from tests.support import models
 from tests.support.parity import Case, assert_close, assert_parity, plugin_for
 
@@ -124,3 +125,29 @@ def _norm_after_the_update(layout):
 def test_torchs_clipping_is_refused_for_as_long_as_there_are_gradients(pool, layout):
     pool.close()  # Earlier cases have left gradients that no optimizer has used.
     assert pool.run(2, _norm_after_the_update, layout) == [clip_grad.__name__] * 2
+
+
+def _halve_some_rows(weight):
+    weight.grad[:40] *= 0.5
+
+
+def _in_a_loop(layout):
+    """The model is lazy, and the second backward pass adds to the gradients of the first."""
+    plugin, accelerator, batch = plugin_for(layout), Accelerator(), models.collate(models.samples([5, 7]))
+    model = plugin.from_config(transformers.AutoModelForCausalLM, models.tiny_config())
+    model.lm_head.weight.register_hook(lambda gradient: gradient / gradient.norm())
+    model.lm_head.weight.register_post_accumulate_grad_hook(_halve_some_rows)
+    loop = plugin.prepare(accelerator, model)
+    loop.backward([batch])
+    loop.backward([batch])
+    with hf_parallel.summon_full_params(model, with_grads=True) as full:
+        return full["lm_head.weight"].grad
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "pp=2", "dp_shard=2"])
+@pytest.mark.sampled(every_axis=False)
+def test_in_a_hand_written_loop(pool, layout):
+    (expected,) = pool.run(1, _in_a_loop, "tp=1")
+    for gradient in pool.run(2, _in_a_loop, layout):
+        assert_close(gradient, expected, "gradient")
+    assert_close((expected[:40] / 0.75).square().sum() + (expected[40:] / 2).square().sum(), 1.0, "norm")

@@ -60,6 +60,24 @@ def test_an_average_is_updated_evaluated_and_saved(pool, tmp_path, layout, name)
         assert_close(saved[key], tensor, key)
 
 
+def _loss_of_a_copy(family, layout, folder):
+    case, plugin = Case(family), layout and plugin_for(layout)
+    return case.trainer(folder, plugin, deepcopy(case.trainer(folder, plugin).model)).train().training_loss
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        *(("t5", "tp=2"), ("t5", "pp=2"), ("bert", "pp=2"), ("llava", "dp_shard=2"), ("llava", "pp=2")),
+        *(("gpt_bigcode", "tp=2"), ("mixtral", "tp=2"), ("llama", "tp=2,sequence_parallel=true")),
+    ],
+)
+@pytest.mark.sweep
+def test_a_copy_can_be_trained(pool, tmp_path, family, layout):
+    expected = _loss_of_a_copy(family, None, tmp_path)
+    assert_close(pool.run(2, _loss_of_a_copy, family, layout, tmp_path), [expected] * 2, "loss")
+
+
 def _with_a_teacher(trainer_class):
     class Distilling(trainer_class):
         def __init__(self, **options):

@@ -1,5 +1,7 @@
 """Callbacks that touch weights or gradients give one process's result, or are refused by name."""
 
+import io
+
 import pytest
 import torch
 import transformers
@@ -120,6 +122,19 @@ def _norms(trainer, model):
 @pytest.mark.parametrize("layout", ["tp=2", "dp_shard=2", pytest.param("tp=2,dp_shard=2", marks=pytest.mark.sweep)])
 def test_logging_norms(pool, tmp_path, layout):
     _assert_same_figures(pool, layout, tmp_path, _norms)
+
+
+def _moments_and_files(trainer, model):
+    weight, file = model.lm_head.weight, io.BytesIO()
+    torch.save(model.state_dict(), file)
+    saved = torch.load(io.BytesIO(file.getvalue()))["model.layers.0.mlp.down_proj.weight"]
+    momentum = trainer.optimizer.state[weight].setdefault("exp_avg", torch.ones_like(weight))
+    return [saved.tolist(), (momentum * weight).sum(1).tolist(), torch.where(weight > 0, weight, 0).std().item()]
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "dp_shard=2"])
+def test_the_optimizers_state_and_a_saved_state_dict_are_whole(pool, tmp_path, layout):
+    _assert_same_figures(pool, layout, tmp_path, _moments_and_files)
 
 
 def _using_the_model(trainer, model):
