@@ -1,11 +1,13 @@
 """A script's hooks on parameters. In one process they see the whole gradient of the global batch, so here too."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from hf_parallel.weights.as_whole import AsWhole, write_back
 from hf_parallel.weights.sharded import ShardedWeights
@@ -16,8 +18,11 @@ Hook = Callable[[Tensor], Tensor | None]
 class GradHooks:
     """Silent during the passes of a step, and run once when the gradients have been all-reduced."""
 
-    def __init__(self, weights: ShardedWeights) -> None:
+    def __init__(self, weights: ShardedWeights, blocks: Iterable[nn.Module]) -> None:
         self._weights = weights
+        in_blocks = {parameter for block in blocks for parameter in block.parameters()}
+        # While a loss runs, FSDP has put all-gathered parameters of its own in the place of these.
+        self._swapped = [n for n, p in weights.parameters().items() if isinstance(p, DTensor) and p not in in_blocks]
         self._silenced: dict[int, tuple[dict[int, Hook], Hook]] = {}  # by the number of the hook's handle
 
     @contextmanager
@@ -33,6 +38,9 @@ class GradHooks:
 
     def silence(self, parameters: Mapping[str, nn.Parameter]) -> None:
         """Each keeps its place in torch's table, so that it can be removed meanwhile."""
+        for name in self._swapped:
+            if (gathered := self._weights.attribute(name)) is not parameters[name]:
+                _move_hooks(gathered, parameters[name])
         for parameter in parameters.values():
             if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
                 for table in filter(None, _tables(parameter)):
@@ -67,6 +75,19 @@ class GradHooks:
 
 def _tables(parameter: Tensor) -> tuple[Any, Any]:
     return parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+
+
+def _move_hooks(source: Tensor, target: Tensor) -> None:
+    registers = target.register_hook, target.register_post_accumulate_grad_hook
+    for table, register in zip(_tables(source), registers, strict=True):
+        for number, hook in (table or {}).items():
+            if not _is_ours(hook):
+                table[number] = _silent
+                register(_until_removed(table, number, hook))
+
+
+def _until_removed(table: dict[int, Hook], number: int, hook: Hook) -> Hook:
+    return wraps(hook)(lambda tensor: hook(tensor) if number in table else None)
 
 
 def _silent(_: Tensor) -> None:

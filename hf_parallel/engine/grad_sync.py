@@ -26,7 +26,7 @@ class GradSync:
         self._model, self._weights, self._mesh = model, model.weights, model.mesh
         self._overlap = GradOverlap(model.mesh.replicate, model.accumulator)
         self._with_shared_heads = [name for name, spec in model.weights.specs.items() if any(spec.shared_boxes())]
-        self._hooks = GradHooks(model.weights)
+        self._hooks = GradHooks(model.weights, model.structure.blocks)
         self._hooked: Parameters = {}  # those whose gradient has a hook on any rank
 
     @contextmanager

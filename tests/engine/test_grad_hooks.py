@@ -82,14 +82,15 @@ def _hooking_in_the_loss(trainer_class):
         handle = None
 
         def compute_loss(self, model, *args, **kwargs):
-            self.handle = self.handle or model.lm_head.weight.register_hook(lambda gradient: gradient.cumsum(0))
+            self.handle = self.handle or model.lm_head.weight.register_hook(lambda gradient: gradient.cumsum(0).tanh())
             return super().compute_loss(model, *args, **kwargs)
 
     return Hooking
 
 
-def test_a_hook_that_the_loss_adds(pool):
-    assert_parity(pool, Case(subclass=_hooking_in_the_loss, accumulation=2), "tp=2")
+@pytest.mark.parametrize("layout", ["tp=2", "pp=2", "dp_shard=2"])
+def test_a_hook_that_the_loss_adds(pool, layout):
+    assert_parity(pool, Case(subclass=_hooking_in_the_loss, accumulation=2), layout)
 
 
 def _logged_by_the_main_process(layout, folder):
