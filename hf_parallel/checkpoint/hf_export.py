@@ -1,8 +1,10 @@
 """Saving sharded weights as an ordinary Hugging Face folder. No rank holds more than one whole tensor at a time."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from hf_parallel.checkpoint import atomic
 from hf_parallel.distributed.mesh import exchange, wait
 from hf_parallel.distributed.shard_spec import box_shape, index
-from hf_parallel.modeling.introspection import embedding_of
+from hf_parallel.modeling.introspection import embedding_of, modules_by_prefix
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.weights import safetensors_files
 from hf_parallel.weights.sharded import ShardedWeights
@@ -55,7 +57,9 @@ def export(
                     if adapters:
                         gathered = dict(tensors)
                         whole = {n: gathered.get(weights.names[n], t) for n, t in weights.skeleton().items()}
-                        with _whole_prompt_encoders(weights, whole):
+                        # PEFT saves a prompt by running its encoder, and passes over the state dict that it is given.
+                        encoder = {n: t.to(weights.mesh.device) for n, t in whole.items() if n.startswith("prompt_enc")}
+                        with _holding_whole(weights, encoder):
                             write_rest(staged, _Gathered(whole))
                     else:
                         write_rest(staged, _Gathered())
@@ -84,6 +88,8 @@ def save_pretrained_collectively(weights: ShardedWeights) -> None:
             raise ValueError("A sharded model cannot push itself. Use trainer.push_to_hub.")
         if options.get("variant"):
             raise ValueError("A sharded model cannot be saved as a variant. Save it without, and rename the file.")
+        if not _takes_state_dict(stock):
+            return _save_whole_model(weights, Path(save_directory), partial(stock, **options))
         options.pop("is_main_process", None)
         weights.mesh.check_all_call("save_pretrained")
         export(
@@ -121,15 +127,34 @@ def adapter_names(weights: ShardedWeights, *, with_embeddings: bool) -> set[str]
     return {weights.names[name] for name in named}.union(*weights.mesh.pp.all_gather_object(trained))
 
 
+def _takes_state_dict(save: Callable[..., None]) -> bool:
+    return any(p.name == "state_dict" or p.kind is p.VAR_KEYWORD for p in inspect.signature(save).parameters.values())
+
+
+def _save_whole_model(weights: ShardedWeights, folder: Path, save: Callable[[str], None]) -> None:
+    """For a wrapper that saves its parts in its own way, as a SentenceTransformer does. One host holds all weights."""
+    weights.refresh()
+    world, gathered = weights.mesh.world, dict(_whole_tensors(weights, weights.tensors(), {*weights.specs}, [0]))
+    with world.failing_together(), ExitStack() as stack:
+        if world.rank == 0:
+            staged = stack.enter_context(atomic.staging(folder))
+            stack.enter_context(weights.all_modules())
+            stack.enter_context(
+                _holding_whole(weights, {name: gathered[first] for name, first in weights.names.items()})
+            )
+            for part in (part for part in weights.model.modules() if isinstance(part, PreTrainedModel)):
+                stack.enter_context(temporarily(part, "save_pretrained", type(part).save_pretrained.__get__(part)))
+            save(str(staged))
+            _replace_files(staged, folder)
+
+
 @contextmanager
-def _whole_prompt_encoders(weights: ShardedWeights, whole: StateDict) -> Iterator[None]:
-    """PEFT saves a prompt by running its encoder, and passes over the state dict that it is given."""
+def _holding_whole(weights: ShardedWeights, whole: StateDict) -> Iterator[None]:
+    """In the body, the parameters that `whole` names are those tensors."""
     with ExitStack() as swaps:
-        for prefix, layer in weights.model.named_modules():
-            if prefix.startswith("prompt_encoder."):
-                own = [name for name, _ in layer.named_parameters(recurse=False)]
-                gathered = {name: nn.Parameter(whole[f"{prefix}.{name}"].to(weights.mesh.device)) for name in own}
-                swaps.enter_context(temporarily(layer, "_parameters", layer._parameters | gathered))
+        for prefix, layer in modules_by_prefix(weights.model).items():
+            mine = {name: nn.Parameter(whole[prefix + name]) for name in layer._parameters if prefix + name in whole}
+            swaps.enter_context(temporarily(layer, "_parameters", layer._parameters | mine))
         yield
 
 
