@@ -5,7 +5,6 @@ either the same or goes with the weight. And a trial has shown, for traces of th
 two real micro-batches give their loss as one batch. If no weights hold, the loss takes the exact way.
 """
 
-import logging
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +20,6 @@ from hf_parallel.engine.loss_weights import Inputs, Reduction, Size, rows_of
 from hf_parallel.engine.microbatches import MicroBatch
 from hf_parallel.parallelize.model import ParallelModel
 
-logger = logging.getLogger("hf_parallel")
 # Computes the loss of one batch as one process would, given its share of `num_items_in_batch`.
 Trial = Callable[[Inputs, float], Trace]
 _ROUNDING = 1e-5
@@ -36,20 +34,15 @@ class ReductionFinder:
     def __init__(self, model: ParallelModel, tolerance: float) -> None:
         self._model, self._tolerance = model, tolerance
         self.reduction = Reduction()
-        self.is_exact = False  # whether the loss must be given the whole global batch
+        self.exact_because = ""  # why the loss must be given the whole global batch, if it must
         self.hides_data_ranks = False  # whether the loss would otherwise count them
         self._confirmed: dict[Hashable, int] = {}  # each pattern, with the step of its last trial
         self._steps = 0
         self._tried: set[Hashable] = set()  # in this step
 
-    def take_exact_way(self, reason: str) -> None:
-        if not self.is_exact and self._model.mesh.world.rank == 0:
-            logger.warning(
-                "%s So hf_parallel takes a slower, exact way: every rank computes the loss of the whole global batch, "
-                "and holds the model's outputs for it.",
-                reason,
-            )
-        self.is_exact = True
+    @property
+    def is_exact(self) -> bool:
+        return bool(self.exact_because)
 
     def confirms(self, microbatches: Sequence[MicroBatch], traces: Sequence[Trace], trial: Trial) -> bool:
         """Whether the weights were right. If not, the step must run again. `traces` are those of all data ranks."""
@@ -79,7 +72,7 @@ class ReductionFinder:
         bound = min(max(10 * min(errors.values(), default=0), _ROUNDING), self._tolerance)
         found = next((reduction for reduction, error in errors.items() if error <= bound), None)
         if found is None or (found != self.reduction and (found, self.hides_data_ranks) in self._tried):
-            self.take_exact_way(_NOT_ADDITIVE)
+            self.exact_because = _NOT_ADDITIVE
         else:
             self.reduction = found
 

@@ -1,5 +1,6 @@
 """One global batch, from the loader to gradients that are ready for the optimizer. Start at `Engine.train`."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -26,6 +27,11 @@ from hf_parallel.utils.cpu_malloc import keep_freed_memory
 from hf_parallel.utils.pytree import tensors_in
 from hf_parallel.utils.rng import mix
 
+logger = logging.getLogger("hf_parallel")
+_EXACT_WAY = (
+    "So hf_parallel takes a slower, exact way: every rank computes the loss of the whole global batch, and holds the "
+    "model's outputs for it."
+)
 # Takes a micro-batch, which is a `DummyBatch` if it holds no sample, and its share of `num_items_in_batch`.
 LossFunction = Callable[[dict[str, Any], float], Tensor]
 
@@ -47,7 +53,7 @@ class Engine:
         self._reduction = reduction or Reduction()
         self._passes = Passes(model, custom_loss, custom_loss and reduction is None, 1e-4 if full_precision else 1e-2)
         self._in_training, self._in_evaluation = (CheckedLoss(self._passes, bookmark) for _ in range(2))
-        self._grad_sync = GradSync(model)
+        self._grad_sync, self._announces = GradSync(model), model.mesh.world.rank == 0
 
     def train(
         self,
@@ -164,7 +170,7 @@ class Engine:
                 elif isinstance(fault, HookChangesTensors):
                     hooks.change_tensors = True
                 elif isinstance(fault, NeedsLockstep) and checked and not checked.finder.is_exact:
-                    checked.finder.take_exact_way(fault.cause)
+                    checked.finder.exact_because = fault.cause
                 else:
                     undo()
                     raise
@@ -172,6 +178,9 @@ class Engine:
                     self.model.fsdp.reshard()
             undo()
             rewind()
+            if if_unknown.finder.is_exact and self._announces:
+                logger.warning("%s %s", if_unknown.finder.exact_because, _EXACT_WAY)
+                self._announces = False
 
     def _evaluate_exactly(self, batch: Inputs, predict: Predictor, microbatches: int) -> tuple[Any, list[Any]]:
         self.microbatches, model = 1, self.model

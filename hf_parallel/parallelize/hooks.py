@@ -5,6 +5,7 @@ a loss may use what they keep, hooks get whole sequences. Where no whole tensor 
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -153,7 +154,9 @@ class _Hook:
             return copy
 
         are_shards = [self.takes_shard] * (len(given) - self.sees_output) + [self.gives_shard] * self.sees_output
-        result = self.func(module, *(map_tensors(whole, x) if s else x for x, s in zip(given, are_shards, strict=True)))
+        shown = [map_tensors(whole, x) if is_shard else x for x, is_shard in zip(given, are_shards, strict=True)]
+        with states.sequence.with_all_tokens() if states.sequence else nullcontext():
+            result = self.func(module, *shown)
         for shard, copy, version in gathered:
             if _version(copy) != version:
                 shard.copy_(states.shard(copy))
@@ -192,7 +195,9 @@ class _Pointwise(TorchDispatchMode):
     other: object = None  # the first operator that is not
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.pointwise not in func.tags and func.overloadpacket not in _COPIES:
+        # A trained weight needs a gradient from all ranks' shards.
+        is_trained = any(isinstance(tensor, nn.Parameter) and tensor.requires_grad for tensor in tensors_in(args))
+        if is_trained or (torch.Tag.pointwise not in func.tags and func.overloadpacket not in _COPIES):
             self.other = self.other or func.overloadpacket
         return func(*args, **kwargs or {})
 

@@ -5,7 +5,7 @@ blocks, and any loop around the model, sees on every rank what it would see in o
 that rank gives the others the gradients of the block's inputs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from transformers import Cache, EncoderDecoderCache
 
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.modeling.router_logits import recorded_router_logits
+from hf_parallel.pipeline_parallel.placeholders import derives_from
 from hf_parallel.utils.pytree import instances_in, map_instances, map_tensors, tensors_in
 
 _Outline = tuple[type, dict[str, Any]]  # of one layer of a cache: all but the values
@@ -79,6 +80,11 @@ class Lockstep:
             message = map_tensors(lambda _: next(tied), message)
         output, recorded[known:] = message
         return map_instances(_GivenCache, lambda given: caches[given.number], output)
+
+    @staticmethod
+    def has_read(output: Any, weights: Sequence[Tensor]) -> bool:
+        """Whether the block that gave `output` has used one of `weights` without being given it."""
+        return any(derives_from(each, *weights, but_through="_FromHolderBackward") for each in tensors_in(output))
 
     def note_caches(self, arguments: Any) -> None:
         """Before the first block of a list."""

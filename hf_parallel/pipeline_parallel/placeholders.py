@@ -59,10 +59,12 @@ class Placeholders:
                 del part.parameters
 
 
-def derives_from(output: Tensor, leaf: Tensor) -> bool:
+def derives_from(output: Tensor, *leaves: Tensor, but_through: str = "") -> bool:
+    """`but_through` names a kind of autograd node, behind which nothing counts."""
     seen: set[Any] = set()
     nodes: set[Any] = {output.grad_fn} - {None}
     while nodes:
         seen |= nodes
         nodes = {source for node in nodes for source, _ in node.next_functions if source is not None} - seen
-    return any(getattr(node, "variable", None) is leaf for node in seen)
+        nodes = {node for node in nodes if node.name() != but_through}
+    return any(getattr(node, "variable", None) is leaf for node in seen for leaf in leaves)

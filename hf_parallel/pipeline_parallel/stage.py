@@ -250,6 +250,10 @@ class Stages:
         known = len(recorded)
         with self._own_stream(block.module):
             output = self._lockstep.run_block(self.assignment.rank_of(place), block.module, args, kwargs)
+        if any(map(has_users_hook, block.module.modules())):  # Only this rank would get that part of their gradient.
+            borrowed = [vars(owner)[name] for _, ((owner, name), *_) in self._outside_blocks if name in vars(owner)]
+            if Lockstep.has_read(output, [*borrowed, *(getattr(owner, name) for owner, name, _ in self._copies)]):
+                self._fault = self._fault or ValueError(" ".join(_LOST))
         del recorded[known:]  # Its holder too must record what all ranks have.
         record_call(block.module, args, output)
         if after is not block.stack:

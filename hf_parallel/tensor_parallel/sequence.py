@@ -1,20 +1,21 @@
 """Sequence parallelism: between the split layers of a block, each rank holds a part of the tokens."""
 
-from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from hf_parallel.distributed import collectives
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.tensor_parallel.style import Sharding
 from hf_parallel.utils.padding import pad
-from hf_parallel.utils.patching import around_forward, on_input, on_output
-from hf_parallel.utils.pytree import map_input, map_output, tensors_in
+from hf_parallel.utils.patching import around_forward, on_input, on_output, temporarily
+from hf_parallel.utils.pytree import map_input, map_output, map_tensors, tensors_in
 from hf_parallel.utils.rng import draw, mix, seeded
 
 
@@ -26,6 +27,8 @@ class SequenceParallel:
         self.length = 0  # of the running pass's sequences
         self._padding = 0  # Compiled blocks read it, and it takes fewer values than the length.
         self._common_seed = 0
+        self._token_wise: list[nn.Module] = []  # whose own parameters get the gradient of this rank's tokens
+        self._has_all_tokens = False
 
     def shard_length(self, length: int) -> int:
         return -(-length // self._axis.size)
@@ -45,16 +48,25 @@ class SequenceParallel:
     def reduce_scatter(self, hidden: Tensor) -> Tensor:
         return collectives.reduce_scatter(self._padded(hidden), self._axis, 1)
 
+    @contextmanager
+    def with_all_tokens(self) -> Iterator[None]:
+        """Around a user's hook that is given all tokens, and may use layers or weights that it has put in a block."""
+        shared = {id(weight) for layer in self._token_wise for weight in layer.parameters(recurse=False)}
+        with temporarily(self, "_has_all_tokens", True), _SharedGradients(shared, self._axis.size):
+            yield
+
     def attach(self, blocks: nn.ModuleList, handled: Collection[nn.Module], sharding: Sharding) -> None:
         """`handled` holds the layers that take a shard of the tokens already. Call this after all styles."""
         for block in blocks:
             around_forward(block, partial(self._run_block, block))
             sharding.all_reduce_gradients(block.parameters(recurse=False))
+            self._token_wise.append(block)
             for name, layer in block.named_children():
                 if layer in handled:
                     sharding.parallel_inputs.add(layer)
                 elif layer not in sharding.parallel_inputs and _treats_tokens_alone(layer):
                     sharding.all_reduce_gradients(layer.parameters())
+                    self._token_wise.append(layer)
                     sharding.parallel_inputs.add(layer)
                 else:
                     self._give_all_tokens(layer, name)
@@ -83,6 +95,8 @@ class SequenceParallel:
         gather, split = (self._all_gather_rows, self._split_rows) if is_linear else (self.all_gather, self.split)
 
         def on_all_tokens(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if self._has_all_tokens:
+                return forward(*args, **kwargs)
             args, kwargs = map_input(gather, args, kwargs)
             device, is_compiled = tensors_in((args, kwargs))[0].device, torch.compiler.is_compiling()
             with nullcontext() if is_compiled else seeded(mix(self._common_seed, name), device):
@@ -107,6 +121,24 @@ class SequenceParallel:
 
     def _split_rows(self, hidden: Tensor) -> Tensor:
         return collectives.take_shard(hidden, self._axis, -2, [hidden.shape[-2] // self._axis.size] * self._axis.size)
+
+
+class _SharedGradients(TorchFunctionMode):
+    """Every rank computes the whole gradient of these weights, and they are summed. So each keeps its share."""
+
+    def __init__(self, weights: set[int], ranks: int) -> None:
+        super().__init__()
+        self._weights, self._ranks = weights, ranks
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_tensors(self._shared, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def _shared(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self._weights and tensor.requires_grad and torch.is_grad_enabled():
+            tensor = tensor.view_as(tensor)
+            tensor.register_hook(lambda gradient: gradient / self._ranks)
+        return tensor
 
 
 def _treats_tokens_alone(layer: nn.Module) -> bool:

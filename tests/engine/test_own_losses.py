@@ -295,8 +295,10 @@ def _records_and_warnings(layout, folder):
     handler.emit = lambda record: warnings.append(record.getMessage())
     logging.getLogger("hf_parallel").addHandler(handler)
     trainer.train()
+    records, logged = list(trainer.records), trainer.logged
+    trainer.evaluate()
     logging.getLogger("hf_parallel").removeHandler(handler)
-    return trainer.records, trainer.logged, warnings
+    return records, logged, warnings
 
 
 def test_the_exact_way_is_announced_once_and_trials_leave_no_records(pool, tmp_path):

@@ -307,6 +307,7 @@ TENSOR_SUBCLASSES_AND_MODES = {
     "_CountWatcher": "A dry run that finds scales by position, which context parallelism would get wrong.",
     "_TargetWatcher": "A dry run that finds whether a loss shifts its labels.",
     "LossTracer": "It follows a user's loss from the model's outputs, to see what it divides by.",
+    "_SharedGradients": "A hook that sees all tokens may use a weight whose gradient is summed over their shards.",
     "_Pointwise": "It shows whether a hook treats all values alike, and so may run on a shard.",
     "AsWhole": "A script's callbacks and hooks compute with whole weights, though a rank holds shards.",
     "_Reduced": "A callback that was written for FSDP2 calls `full_tensor` on a norm.",

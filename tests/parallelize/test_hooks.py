@@ -6,7 +6,7 @@ import transformers
 
 from tests.support import models
 from tests.support.losses import AXES, token_losses, with_loss
-from tests.support.parity import Case, assert_parity, plugin_for
+from tests.support.parity import Case, assert_parity, plugin_for, refusal
 
 SPLITS = [*AXES, "tp=2,sequence_parallel=true", "pp=2,cp=2", "cp=2,tp=2,sequence_parallel=true"]
 VECTOR = torch.linspace(-1, 1, 24)
@@ -56,6 +56,20 @@ def _keeping(trainer, model, inputs):
     return (losses + seen[0][:, 1:].square().mean(-1) * labelled).sum() / labelled.sum(), outputs
 
 
+def _with_adapters(model):
+    block = model.model.layers[1]
+    block.adapter = torch.nn.Sequential(torch.nn.Linear(24, 5), torch.nn.Tanh(), torch.nn.Linear(5, 24))
+    block.shift, model.model.shift = torch.nn.Parameter(VECTOR.clone()), torch.nn.Parameter(VECTOR.clone())
+    block.mlp.register_forward_hook(lambda _, args, out: out + block.adapter(out) * block.shift + model.model.shift)
+    return model
+
+
+def _with_outer_weight(model):
+    model.model.shift = torch.nn.Parameter(VECTOR.clone())
+    model.model.layers[1].register_forward_hook(lambda _, args, output: output + model.model.shift)
+    return model
+
+
 HOOKS = {
     "a block": _hooked("model.layers.1", steer),
     "the last block": _hooked("model.layers.3", steer),
@@ -78,6 +92,19 @@ HOOKS = {
 @pytest.mark.sampled("name")
 def test_a_hook(pool, name, layout):
     assert_parity(pool, HOOKS[name], layout)
+
+
+@pytest.mark.parametrize("layout", ["tp=2,sequence_parallel=true", "cp=2", "tp=2", "dp_shard=2"])
+@pytest.mark.parametrize("prepare", [_with_adapters, _with_outer_weight])
+@pytest.mark.sampled("prepare", every_axis=False)
+def test_a_hook_with_weights_of_its_own(pool, prepare, layout):
+    assert_parity(pool, Case(prepare=prepare), layout)
+
+
+def test_a_hook_with_a_weight_of_another_stage_is_refused(pool):
+    assert "lies on another stage" in refusal(
+        pool, Case(prepare=_with_outer_weight), {"pp_size": 2, "pp_schedule": "1f1b", "pp_partition": [1, 3]}
+    )
 
 
 def test_a_hook_that_picks_among_split_features_is_refused_by_name(pool, tmp_path):
