@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from accelerate.utils import convert_file_size_to_int
@@ -144,8 +145,14 @@ def _save_whole_model(weights: ShardedWeights, folder: Path, save: Callable[[str
             )
             for part in (part for part in weights.model.modules() if isinstance(part, PreTrainedModel)):
                 stack.enter_context(temporarily(part, "save_pretrained", type(part).save_pretrained.__get__(part)))
+            for module in weights.model.modules():  # It may try the model out for its card, while the others wait.
+                stack.enter_context(mock.patch.object(module, "forward", _refuse_to_run))
             save(str(staged))
             _replace_files(staged, folder)
+
+
+def _refuse_to_run(*args: object, **kwargs: object) -> None:
+    raise ValueError("A sharded model cannot be called while one rank saves it.")
 
 
 @contextmanager

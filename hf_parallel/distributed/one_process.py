@@ -49,8 +49,8 @@ class OneProcess:
                 if (defaults := getattr(function, "__defaults__", None)) and defaults[-1] is world:
                     changes += [(function, "__defaults__", (*defaults[:-1], None))]
         with ExitStack() as stack:
-            for change in changes:
-                stack.enter_context(temporarily(*change))
+            for owner, name, value in changes:
+                stack.enter_context(temporarily(owner, name, value))
             yield
 
     def note_gather(self) -> None:

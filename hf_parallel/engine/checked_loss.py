@@ -3,11 +3,14 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hf_parallel.engine.loss_probe import GradientProbe
 from hf_parallel.engine.loss_reduction import ReductionFinder
 from hf_parallel.engine.loss_trace import LossTracer, Trace, with_floats
 from hf_parallel.engine.loss_weights import Inputs, Reduction, Size, rows_of, with_one_label
@@ -30,9 +33,15 @@ class _CountsOnOtherRanks(Exception):
 class CheckedLoss:
     """In training or in evaluation, as a loss may differ between the two."""
 
-    def __init__(self, passes: Passes, bookmark: Bookmark) -> None:
+    def __init__(self, passes: Passes, bookmark: Bookmark, *, is_training: bool) -> None:
+        self._is_training = is_training
         self._passes, self._model, self._bookmark = passes, passes.model, bookmark
         self.finder = ReductionFinder(passes.model, passes.tolerance)
+        is_gathered_in_passes = self._model.fsdp and not self._model.stages and self._model.mesh.dp.size > 1
+        optional = self._model.structure.optional_modules()
+        self._sharded = [
+            each for each in self._model.backbones.modules if is_gathered_in_passes and each not in optional
+        ]
         self._traces: dict[int, Trace] = {}  # by the identity of a micro-batch
         self._is_split = self._differentiates = self._runs_as_under_ddp = False
 
@@ -45,15 +54,18 @@ class CheckedLoss:
 
     def term(self, microbatch: MicroBatch, predict: Predictor) -> tuple[Tensor | None, Any]:
         """The micro-batch's term of the global loss, and what else `predict` gave."""
-        weight, tracer = microbatch.weight, LossTracer(may_silence=microbatch.size.is_empty)
-        is_void = not weight and torch.is_grad_enabled()
-        inputs = microbatch.for_the_loss(with_one_label(microbatch.inputs) if is_void else None)
+        weight, is_void = microbatch.weight, not microbatch.weight and torch.is_grad_enabled()
+        # Copies, as the step may run again, and a loss may change its batch in place.
+        inputs = map_tensors(Tensor.clone, with_one_label(microbatch.inputs) if is_void else dict(microbatch.inputs))
+        inputs, tracer = microbatch.for_the_loss(inputs), LossTracer(inputs, may_silence=microbatch.size.is_empty)
         try:
             loss, output = self._traced(tracer, predict, inputs, self.finder.reduction.share_of_count(weight))
         except Exception as error:
             is_a_part = self._is_split or not microbatch.size.rows
             if not (is_a_part and tracer.outputs and _may_want_more_rows(error, tracer)):
                 raise
+            if self._sharded:
+                self._keep_in_step(0)
             self._model.defer(NeedsLockstep(f"The loss fails on a part of the batch ({error!r}).", ""))
             # The other ranks still go through the backward pass.
             return torch.stack([each.sum().float() for each in tracer.outputs]).sum(), None
@@ -79,32 +91,56 @@ class CheckedLoss:
         self._runs_as_under_ddp, self.finder.reduction, self.finder.hides_data_ranks = True, Reduction("rows"), False
         return False
 
-    def _traced(self, tracer: LossTracer, predict: Predictor, inputs: dict[str, Any], share: float) -> Any:
-        with temporarily(self._model.backbones, "wrapper", tracer.passing_over), tracer:
+    def _traced(
+        self,
+        tracer: LossTracer,
+        predict: Predictor,
+        inputs: dict[str, Any],
+        share: float,
+        probe: GradientProbe | None = None,
+    ) -> Any:
+        def around(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if module in self._sharded:
+                tracer.passing_over(self._keep_in_step, self._sharded.index(module) + 1)
+            return tracer.passing_over(partial(probe.around, module, forward) if probe else forward, *args, **kwargs)
+
+        with temporarily(self._model.backbones, "wrapper", around), tracer:
             result = predict(inputs, share)
+        if self._sharded:
+            self._keep_in_step(0)
         self._differentiates |= tracer.differentiates
         return result
+
+    def _keep_in_step(self, call: int) -> None:
+        """FSDP would hang if a loss called the model for some micro-batches only."""
+        mesh = self._model.mesh
+        if len(set(mesh.dp.all_gather(torch.tensor(call, device=mesh.device)).tolist())) > 1:
+            raise NeedsLockstep("The loss calls the model more often for some batches than for others.", "")
 
     def _trial(self, predict: Predictor, in_lockstep: bool, inputs: Inputs, share: float) -> Trace:
         model, rewind, traces = self._model, self._bookmark(), list[Trace]()
 
         def traced(microbatch: MicroBatch) -> Tensor | None:
-            tracer = LossTracer(drops_router_loss=True)
+            inputs = map_tensors(Tensor.clone, microbatch.for_the_loss())
+            tracer = LossTracer(inputs, drops_router_loss=True)
+            probe = GradientProbe(model.structure.head) if self._is_training and not self._differentiates else None
             try:
-                loss, _ = self._traced(tracer, predict, microbatch.for_the_loss(), share)
+                loss, _ = self._traced(tracer, predict, inputs, share, probe)
             except Exception as error:
                 if not _may_want_more_rows(error, tracer):
                     raise
                 if not (model.one_process.gathers and model.mesh.model_parallel.size == 1):
                     model.defer(NeedsLockstep(f"The loss fails on a part of the batch ({error!r}).", ""))
                 return None
-            traces.append(tracer.trace(loss))
+            traces.append(
+                replace(tracer.trace(loss), gradient=probe and probe.gradient(loss.as_subclass(Tensor), tracer.weights))
+            )
             return loss.as_subclass(Tensor).detach()
 
-        on_device = map_tensors(lambda tensor: tensor.to(model.mesh.device, copy=True), dict(inputs))
+        on_device = map_tensors(lambda tensor: tensor.to(model.mesh.device), dict(inputs))
         microbatch = MicroBatch(on_device, dict(inputs), Size(rows_of(inputs)))
         with model.one_process.shown(), _without_dropout(model.module, model.structure.model):
-            self._passes.infer([microbatch], traced, in_lockstep=in_lockstep, with_graph=self._differentiates)
+            self._passes.infer([microbatch], traced, in_lockstep=in_lockstep, with_graph=self._is_training)
         rewind()
         self._passes.all_reduce_loss([])
         if len(traces := self._of_all_data_ranks(with_floats(traces))) < model.mesh.dp.size:

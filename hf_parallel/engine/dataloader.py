@@ -34,6 +34,7 @@ class LoadedBatch(dict[str, Any]):
 
     collator: Callable[[Any], Any] | None = None
     samples: bytes | None = None  # pickled
+    is_part = False  # of the batch that they made
 
 
 class DummyBatch(LoadedBatch):
@@ -52,7 +53,7 @@ def with_collator_of(batch: object, part: dict[str, Any], *, is_all: bool) -> di
     """For some or all of a batch's rows."""
     if not isinstance(batch, LoadedBatch):
         return part
-    vars(marked := LoadedBatch(part)).update(collator=batch.collator, samples=batch.samples if is_all else None)
+    vars(marked := LoadedBatch(part)).update(collator=batch.collator, samples=batch.samples, is_part=not is_all)
     return marked
 
 

@@ -45,7 +45,7 @@ def exact_loss(
 
     def weighted(batch: dict[str, Any], share: float) -> tuple[Tensor | None, Any]:
         with passes.guarding():
-            loss, output = predict(map_tensors(lambda tensor: tensor.to(mesh.device), batch), 1.0)
+            loss, output = predict(map_tensors(lambda tensor: tensor.to(mesh.device, copy=True), batch), 1.0)
         if loss is None:
             return None, output
         return loss.as_subclass(Tensor).reshape(()) * (1 if isinstance(loss, ItemCount) else share), output

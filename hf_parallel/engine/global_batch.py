@@ -16,7 +16,7 @@ from hf_parallel.modeling.packing import joined_boundaries
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.pipeline_parallel.microbatch import is_media
 from hf_parallel.utils.pytree import checksum, map_tensors
-from hf_parallel.utils.rng import seeded
+from hf_parallel.utils.rng import seeded, seeded_everywhere
 
 
 class Part(NamedTuple):
@@ -28,13 +28,27 @@ class Part(NamedTuple):
 
 def part_of(batch: Inputs) -> Part:
     on_host = map_tensors(lambda tensor: tensor.to("cpu", copy=True), dict(batch.get(WHOLE, batch)))
-    return Part(on_host, batch.samples if isinstance(batch, LoadedBatch) else None)
+    return Part(on_host, batch.samples if isinstance(batch, LoadedBatch) and not batch.is_part else None)
 
 
 def parts_of_all_ranks(batches: Sequence[Inputs], model: ParallelModel) -> list[Part]:
     """In the order in which one process would have read them."""
     mine = [None if isinstance(batch, DummyBatch) else part_of(batch) for batch in batches]
     return [part for turn in zip(*model.mesh.dp.all_gather_object(mine), strict=True) for part in turn if part]
+
+
+def collator_mixes_rows(batch: Inputs) -> bool:
+    """As one does that normalizes weights. Parts of batches cannot be collated again, so a trial would not show it."""
+    if not (isinstance(batch, LoadedBatch) and batch.is_part and batch.collator and batch.samples):
+        return False
+    with seeded_everywhere(0, torch.device("cpu")):
+        once, again, twice = (
+            batch.collator([sample for _ in range(times) for sample in pickle.loads(batch.samples)])
+            for times in (1, 1, 2)
+        )
+    columns = [name for name, x in once.items() if isinstance(x, Tensor) and x.is_floating_point() and x.ndim]
+    steady = [name for name in columns if torch.equal(once[name], again[name])]
+    return any(not torch.allclose(2 * once[name].double().nansum(), twice[name].double().nansum()) for name in steady)
 
 
 def joined(parts: Sequence[Part], mine: Sequence[Inputs], model: ParallelModel) -> list[tuple[dict[str, Any], int]]:

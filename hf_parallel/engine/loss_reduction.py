@@ -14,7 +14,7 @@ from itertools import islice, product
 from torch import Tensor
 
 from hf_parallel.context_parallel.collator import IGNORED_LABEL
-from hf_parallel.engine.global_batch import Part, joined, part_of
+from hf_parallel.engine.global_batch import Part, collator_mixes_rows, joined, part_of
 from hf_parallel.engine.loss_trace import Trace
 from hf_parallel.engine.loss_weights import Inputs, Reduction, Size, rows_of
 from hf_parallel.engine.microbatches import MicroBatch
@@ -24,6 +24,7 @@ from hf_parallel.parallelize.model import ParallelModel
 Trial = Callable[[Inputs, float], Trace]
 _ROUNDING = 1e-5
 _STEPS_BETWEEN_TRIALS = 50
+_MOST_PAIRS = 4
 _MOST_TRIED = 8  # reductions, in one step
 _NOT_ADDITIVE = "The loss depends on how the batch is split, as no weights make its micro-batches add up to the whole."
 
@@ -59,7 +60,13 @@ class ReductionFinder:
         self._steps, self._tried = self._steps + 1, set()
         return True
 
+    def forget_trials(self) -> None:
+        self._confirmed.clear()
+
     def _choose(self, step: "_Step") -> None:
+        if any(self._model.mesh.world.all_gather_object(collator_mixes_rows(step.microbatches[0].inputs))):
+            self.exact_because = "The collator makes each row's values depend on the rest of its batch."
+            return
         if step.differs_in_a_trial() and not self.hides_data_ranks:
             self.hides_data_ranks = True
             return
@@ -107,7 +114,8 @@ class _Step:
         if not all(any(kind[:3]) for kind in kinds):
             return None
         others = [_kind([getattr(sizes[n], name) for n in counted], terms)[:2] for name in ("rows", "labels")]
-        return *(trace.operations for trace in traces[:1]), *kinds, *others, len(counted) < len(sizes)
+        zeros = frozenset(map(_zero_terms, traces))
+        return *(trace.operations for trace in traces[:1]), *kinds, *others, zeros, len(counted) < len(sizes)
 
     def _is_divisor(self, sizes: Sequence[Size]) -> bool:
         """Whether each micro-batch's count of terms is among the numbers that entered its loss."""
@@ -137,10 +145,19 @@ class _Step:
                 yield reduction
 
     def error(self, reduction: Reduction) -> float:
-        """Of the weighted losses of the lightest and the heaviest micro-batch, against their loss as one batch."""
+        """Of the weighted losses of two micro-batches, against their loss as one batch. The most unlike are tried."""
         sizes, terms = self._sizes_by[reduction], self._terms(reduction)
-        by_weight = sorted(range(len(sizes)), key=lambda n: (terms[n], sizes[n].labels, sizes[n].rows))
-        pair = by_weight[0], by_weight[-1]
+        *lighter, heaviest = sorted(range(len(sizes)), key=lambda n: (terms[n], sizes[n].labels, sizes[n].rows))
+        # The lightest of each kind: without a weight, without a label, or with other terms at zero.
+        kinds = {(not terms[n], sizes[n].is_empty, _zero_terms(self.traces[n])): n for n in reversed(lighter)}
+        worst = 0.0
+        for other in sorted(kinds.values())[:_MOST_PAIRS] or [heaviest]:
+            if (worst := max(worst, self._error_of((other, heaviest), reduction))) == math.inf:
+                break
+        return worst
+
+    def _error_of(self, pair: tuple[int, int], reduction: Reduction) -> float:
+        sizes = self._sizes_by[reduction]
         if (together := self._together(*pair)) is None:
             return math.inf
         parts = []
@@ -161,6 +178,8 @@ class _Step:
         for number, term in enumerate(together.terms):
             as_sum, as_mean = zip(*((p.terms[number], p.terms[number] * w / total) for w, p in parts), strict=True)
             errors.append(min(_error(term, as_sum), _error(term, as_mean)) / 10)
+        if together.gradient is not None and all(part.gradient is not None for _, part in parts):
+            errors.append(_gradient_error(together.gradient, [weight * part.gradient for weight, part in parts]) / 3)
         return max(errors)
 
     def _terms(self, reduction: Reduction) -> list[float]:
@@ -215,8 +234,20 @@ def _kind(values: Sequence[float], terms: Sequence[float]) -> tuple[bool, ...]:
     return *constant, all(map(_is_close, values, terms)), not any(values)
 
 
+def _zero_terms(trace: Trace) -> tuple[bool, ...]:
+    return tuple(term == 0 for term in trace.terms)
+
+
 def _is_close(one: float, other: float) -> bool:
     return math.isclose(one, other, rel_tol=_ROUNDING)
+
+
+def _gradient_error(whole: Tensor, parts: Sequence[Tensor]) -> float:
+    if any(part.shape != whole.shape for part in parts):
+        return math.inf
+    scale = max(sum(float(part.norm()) for part in parts), float(whole.norm()), 1e-30)
+    error = float((whole - sum(parts)).norm()) / scale
+    return math.inf if math.isnan(error) else error
 
 
 def _error(whole: float, parts: Sequence[float]) -> float:

@@ -1,4 +1,4 @@
-"""Following a user's loss from the model's outputs to its value, to see what it divides by.
+"""Following a user's loss from the batch and the model's outputs to its value, to see what it divides by.
 
 That costs next to nothing, so every micro-batch is traced. It shows when a loss has changed, or treats this batch in
 a way that earlier ones did not show.
@@ -6,7 +6,7 @@ a way that earlier ones did not show.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -21,27 +21,47 @@ from hf_parallel.utils.torch_function import METADATA, changes_in_place, functio
 Number = Any  # a float, or until `with_floats` a tensor
 _SUMS = {"add", "radd", "sub", "rsub", "neg", "stack", "sum", "mean"}
 _COPIES = {"to", "float", "double", "type_as", "clone", "detach", "as_subclass", "view", "reshape", "squeeze"}
+_COPIES |= {"unsqueeze", "nan_to_num", "contiguous"}
 _PRODUCTS, _QUOTIENTS = {"mul", "rmul"}, {"div", "truediv", "true_divide"}
 _ARITHMETIC = {"add", "radd", "sub", "rsub", "rdiv", "pow", *_PRODUCTS, *_QUOTIENTS}
+_OVER_ALL = {"bincount", "unique", "histc"}
+_ALONG_A_DIMENSION = {
+    "sum",
+    "mean",
+    "std",
+    "var",
+    "max",
+    "min",
+    "amax",
+    "amin",
+    "median",
+    "count_nonzero",
+    "any",
+    "all",
+}
+_ALONG_A_DIMENSION |= {"softmax", "cumsum", "sort", "argsort", "normalize"}
 
 
 @dataclass(frozen=True)
 class Trace:
-    """Of the operations that lead from the model's outputs to one micro-batch's loss."""
+    """Of the operations that lead to one micro-batch's loss."""
 
     value: Number
     operations: tuple[str, ...]  # the one that took each of the `scalars`, and that gave each of the `terms`
     scalars: tuple[Number, ...]  # numbers that entered: coefficients, denominators, and the counts inside means
     terms: tuple[Number, ...]  # each result of reducing outputs to one number
-    is_linear: bool  # whether terms were only scaled and added
+    is_linear: bool  # whether terms were only scaled and added, and no column of the batch mixed its rows
     class_weights: Any  # of a cross-entropy
     ignored: tuple[int, ...]  # its `ignore_index`
+    gradient: Any = None  # in a trial, as a vector that adds up over rows
 
 
 @dataclass(eq=False)
 class _Operation:
     name: str
     parents: list["_Operation"]
+    # What the result derives from: the model, or else another one such as a teacher, or else the batch alone.
+    source: Literal["model", "teacher", "batch"] = "model"
     scalars: list[Number] = field(default_factory=list)
     terms: list[Tensor] = field(default_factory=list)
     is_linear: bool = True
@@ -54,16 +74,18 @@ class LossTracer(TorchFunctionMode):
     A router loss is a term of each micro-batch, as in the stock Trainer. So it is not traced, and a trial drops it.
     """
 
-    def __init__(self, *, may_silence: bool = False, drops_router_loss: bool = False) -> None:
+    def __init__(self, inputs: Any, *, may_silence: bool = False, drops_router_loss: bool = False) -> None:
         super().__init__()
-        self._made_by = WeakTensorKeyDictionary()  # holds all that derives from the model's outputs
+        self._made_by = WeakTensorKeyDictionary()
+        self._made_by.update(dict.fromkeys(tensors_in(dict(inputs)), _Operation("column", [], "batch")))
         self._routed, self._drops_router_loss = WeakTensorKeyDictionary(), drops_router_loss
         self._may_silence, self.is_silenced, self._is_paused = may_silence, False, False
         self.differentiates = False  # whether the loss takes gradients itself
         self.operation_failed = False
+        self.weights: dict[Tensor, None] = {}  # that the loss has used outside the model's parts
         self.outputs: list[Tensor] = []  # of the model's parts: an empty slice of each, which has its graph
 
-    def passing_over(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def passing_over(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Around a part of the model, which runs at full speed."""
         if self._is_paused:
             return forward(*args, **kwargs)
@@ -95,12 +117,15 @@ class LossTracer(TorchFunctionMode):
         made = given[:1] if changes_in_place(func) else tensors_in(result)
         weights = [tensor for tensor in given if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
         is_layer = weights and any(tensor.ndim and not isinstance(tensor, nn.Parameter) for tensor in given)
-        if made and (is_layer or self._parents(given)):
+        self.weights |= dict.fromkeys(weights if is_layer else ())
+        if made and (is_layer or any(map(self._is_output, given))):
             self._mark(made, self._operation(name, args, kwargs, given, made[0]))
         elif made and self._routed and any(tensor in self._routed for tensor in given):
             if self._drops_router_loss and made[0] is result and not result.ndim:
                 made = [result := torch.zeros_like(result)]
             self._routed.update(dict.fromkeys(made))
+        elif made and self._parents(given):
+            self._mark(made, self._operation_on_columns(name, args, kwargs, given, made[0]))
         return result
 
     def trace(self, loss: Tensor) -> Trace:
@@ -121,6 +146,9 @@ class LossTracer(TorchFunctionMode):
             tuple(each["ignore_index"] for each in options),
         )
 
+    def _is_output(self, tensor: Tensor) -> bool:
+        return tensor in self._made_by and self._made_by[tensor].source == "model"
+
     def _parents(self, given: Sequence[Tensor]) -> list[_Operation]:
         return [self._made_by[tensor] for tensor in given if tensor in self._made_by]
 
@@ -134,12 +162,8 @@ class LossTracer(TorchFunctionMode):
         return tuple(torch.zeros_like(each) if self.is_silenced and each is not None else each for each in gradients)
 
     def _operation(self, name: str, args: Any, kwargs: dict[str, Any], given: list[Tensor], made: Tensor) -> _Operation:
-        operation, outputs = _Operation(name, self._parents(given)), [x for x in given if x in self._made_by]
-        for value in (*args, *kwargs.values()):
-            if isinstance(value, Tensor) and not (value.ndim or value in self._made_by or value in self._routed):
-                operation.scalars.append(_number(value))
-            elif type(value) in (int, float) and name in _ARITHMETIC:
-                operation.scalars.append(value)
+        operation = _Operation(name, self._parents(given), scalars=self._numbers_in(name, args, kwargs))
+        outputs = list(filter(self._is_output, given))
         if name in ("cross_entropy", "nll_loss"):
             operation.options = {"weight": None, "ignore_index": -100} | kwargs
         if name == "mean":
@@ -152,6 +176,33 @@ class LossTracer(TorchFunctionMode):
         elif not made.ndim and not name.startswith("new"):
             operation.terms.append(_number(made))
         return operation
+
+    def _operation_on_columns(self, name: str, args: Any, kwargs: Any, given: list[Tensor], made: Tensor) -> _Operation:
+        """A statistic of the batch counts as it is made, since a clamp may hide it by the time that it is used."""
+        parents = self._parents(given)
+        in_teacher = any(p.source == "teacher" for p in parents) or any(isinstance(x, nn.Parameter) for x in given)
+        operation = _Operation(name, parents, "teacher" if in_teacher else "batch")
+        if not made.ndim:
+            if given[0].ndim and (name in ("sum", "mean") or not (in_teacher or name.startswith("new"))):
+                operation.scalars.append(_number(made))
+        elif not in_teacher:
+            operation.scalars = self._numbers_in(name, args, kwargs)
+            operation.is_linear = not _mixes_rows(name, given[0], args, kwargs)
+        return operation
+
+    def _numbers_in(self, name: str, args: Any, kwargs: dict[str, Any]) -> list[Number]:
+        """A vector from elsewhere, such as class weights that were counted in Python, stands for two."""
+        numbers = []
+        for value in (*args, *kwargs.values()):
+            if type(value) in (int, float) and name in _ARITHMETIC:
+                numbers.append(value)
+            elif not isinstance(value, Tensor) or self._is_output(value) or value in self._routed:
+                continue
+            elif not value.ndim:
+                numbers.append(_number(value))
+            elif value.ndim == 1 and type(value) is Tensor and value.is_floating_point() and value not in self._made_by:
+                numbers += [] if value.requires_grad else [value.mean(), value.square().mean()]
+        return numbers
 
 
 def with_floats(traces: Sequence[Trace]) -> list[Trace]:
@@ -167,6 +218,14 @@ def with_floats(traces: Sequence[Trace]) -> list[Trace]:
         )
         for trace, (value, scalars, terms, class_weights) in zip(traces, numbers, strict=True)
     ]
+
+
+def _mixes_rows(name: str, tensor: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:
+    dims = kwargs.get("dim", args[1] if len(args) > 1 else -1)
+    dims = dims if isinstance(dims, tuple | list) else [dims]
+    return name in _OVER_ALL or (
+        name in _ALONG_A_DIMENSION and any(type(d) is int and d in (0, -tensor.ndim) for d in dims)
+    )
 
 
 def _number(tensor: Tensor) -> Tensor:

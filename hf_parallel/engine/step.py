@@ -12,10 +12,11 @@ from torch import Tensor
 
 from hf_parallel.distributed.one_process import FirstGather
 from hf_parallel.engine.checked_loss import CheckedLoss, Predictor
+from hf_parallel.engine.dataloader import counted
 from hf_parallel.engine.exact import exact_loss
 from hf_parallel.engine.grad_norm import refuse_torch_clipping
 from hf_parallel.engine.grad_sync import GradSync
-from hf_parallel.engine.loss_weights import Inputs, Reduction, Size, known_term, with_one_label
+from hf_parallel.engine.loss_weights import Inputs, Reduction, Size, known_term, rows_of, with_one_label
 from hf_parallel.engine.microbatches import MicroBatch, make_microbatches
 from hf_parallel.engine.passes import Passes
 from hf_parallel.engine.rebalance import rebalance
@@ -24,7 +25,7 @@ from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.pipeline_parallel.lockstep import NeedsLockstep
 from hf_parallel.utils.bookmark import Bookmark
 from hf_parallel.utils.cpu_malloc import keep_freed_memory
-from hf_parallel.utils.pytree import tensors_in
+from hf_parallel.utils.pytree import map_tensors, tensors_in
 from hf_parallel.utils.rng import mix
 
 logger = logging.getLogger("hf_parallel")
@@ -47,13 +48,16 @@ class Engine:
         full_precision: bool,
         reduction: Reduction | None = None,
         bookmark: Bookmark = lambda: lambda: None,
+        is_silent: bool = False,
     ) -> None:
         self.model, self._mesh, self.custom_loss, self._bookmark = model, model.mesh, custom_loss, bookmark
         self.microbatches = 0  # of the running step, over all data ranks
         self._reduction = reduction or Reduction()
         self._passes = Passes(model, custom_loss, custom_loss and reduction is None, 1e-4 if full_precision else 1e-2)
-        self._in_training, self._in_evaluation = (CheckedLoss(self._passes, bookmark) for _ in range(2))
-        self._grad_sync, self._announces = GradSync(model), model.mesh.world.rank == 0
+        self._in_training, self._in_evaluation = (
+            CheckedLoss(self._passes, bookmark, is_training=mode) for mode in (True, False)
+        )
+        self._grad_sync, self._announces = GradSync(model), model.mesh.world.rank == 0 and not is_silent
 
     def train(
         self,
@@ -70,6 +74,7 @@ class Engine:
         model, passes = self.model, self._passes
         if self._mesh.device.type == "cpu":
             keep_freed_memory()
+        self._in_evaluation.finder.forget_trials()  # They compare only values, which may have been equal by chance.
 
         def predict(inputs: dict[str, Any], share: float) -> tuple[Tensor, None]:
             return loss_of(inputs, share), None
@@ -82,11 +87,11 @@ class Engine:
             is_split = self.microbatches > 1 or bool(whole_step)
 
             # A loss that no weights can split is given the whole global batch instead.
+            is_surveyed = bool(checked and whole_step and self._is_as_loaded(batches, whole_step))
+            if checked and is_surveyed and not self._survey(checked, batches, whole_step, predict):
+                return None
             if checked and checked.finder.is_exact:
-                self.microbatches, share = 1, len(batches) / len(whole_step or batches)
-                options: dict[str, Any] = {"seed": seed, "loss_scale": loss_scale, "share_of_step": share}
-                with model.accumulator.training():
-                    loss, _ = exact_loss(passes, batches, predict, len(microbatches), **options)
+                loss = self._train_exactly(batches, whole_step, is_surveyed, predict, seed, loss_scale)
                 with self._grad_sync.overlapping(parameters, 1):  # No pass is left to run beside the all-reduce.
                     return loss
 
@@ -110,7 +115,8 @@ class Engine:
 
             # 4. All-reduce the loss. If it is not a stock one, see whether the weights were right.
             loss = passes.all_reduce_loss(losses)
-            return None if checked and is_split and not checked.is_confirmed(microbatches, predict) else loss
+            is_due = checked and is_split and not is_surveyed
+            return None if checked and is_due and not checked.is_confirmed(microbatches, predict) else loss
 
         with self._grad_sync.earlier_gradients_set_aside() as parameters:
             loss = self._until_confirmed(attempt, self._in_training, undo=model.module.zero_grad)
@@ -182,10 +188,53 @@ class Engine:
                 logger.warning("%s %s", if_unknown.finder.exact_because, _EXACT_WAY)
                 self._announces = False
 
+    def _is_as_loaded(self, batches: Sequence[Inputs], whole_step: Sequence[Inputs]) -> bool:
+        """Whether a subclass's `training_step` has passed on one of the step's batches unchanged, on all ranks."""
+        mine = any(_is_same(batches[0], loaded) for loaded in whole_step)
+        return all(self._mesh.world.all_gather_object(mine))
+
+    def _survey(
+        self, checked: CheckedLoss, batches: Sequence[Inputs], whole_step: Sequence[Inputs], predict: Predictor
+    ) -> bool:
+        """Batches that come one at a time cannot be taken back. So at the first, all confirm the weights."""
+        if checked.finder.is_exact or not _is_same(batches[0], whole_step[0]):
+            return True
+        rewind, count = self._bookmark(), self.microbatches
+        microbatches, _ = self._split(whole_step, checked, keep_whole=False)
+        with checked.step(is_split=True):
+            self._passes.infer(microbatches, lambda each: checked.term(each, predict)[0], in_lockstep=False)
+        rewind()
+        self._passes.all_reduce_loss([])
+        is_confirmed, self.microbatches = checked.is_confirmed(microbatches, predict), count
+        return is_confirmed
+
+    def _train_exactly(
+        self,
+        batches: Sequence[Inputs],
+        whole_step: Sequence[Inputs],
+        is_as_loaded: bool,
+        predict: Predictor,
+        seed: int,
+        loss_scale: float,
+    ) -> Tensor:
+        """If batches come one at a time and unchanged, the first stands for them all."""
+        if is_as_loaded and not _is_same(batches[0], whole_step[0]):
+            return self._passes.all_reduce_loss([])
+        batches, share = (whole_step, 1) if is_as_loaded else (batches, len(batches) / len(whole_step or batches))
+        microbatches, _ = self._split(batches, self._in_training, keep_whole=False)
+        self.microbatches, options = 1, {"loss_scale": loss_scale, "share_of_step": share}
+        with self.model.accumulator.training():
+            loss, _ = exact_loss(self._passes, batches, predict, len(microbatches), seed=seed, **options)
+        assert loss is not None
+        return loss
+
     def _evaluate_exactly(self, batch: Inputs, predict: Predictor, microbatches: int) -> tuple[Any, list[Any]]:
         self.microbatches, model = 1, self.model
         loss, output = exact_loss(self._passes, [batch], predict, microbatches)
         if tensors_in(output) and self._mesh.dp.size > 1:  # Each data rank owes the predictions for its own rows.
+            rows, rank = self._mesh.dp.all_gather_object(rows_of(counted(batch))), self._mesh.dp.rank
+            if all(tensor.shape[:1] == (sum(rows),) for tensor in tensors_in(output)):
+                return loss, [map_tensors(lambda x: x.split(rows)[rank] if rows[rank] else x[:1], output)]
             rewind, mine = self._bookmark(), MicroBatch(dict(batch), {}, Size(1))
             with model.one_process.shown():
                 (output,) = self._passes.infer([mine], lambda each: predict(each.inputs, 1.0)[1], in_lockstep=True)
@@ -224,6 +273,15 @@ class Engine:
             return None, None, output
         term = term if microbatch.is_split else term / self._mesh.cp.size  # Each context rank has computed all of it.
         return term, term.detach().float().reshape(()), output
+
+
+def _is_same(batch: Inputs, other: Inputs) -> bool:
+    if batch.keys() != other.keys():
+        return False
+    mine, theirs = (tensors_in([each[name] for name in batch]) for each in (batch, other))
+    return len(mine) == len(theirs) and all(
+        x.shape == y.shape and bool((x == y).all()) for x, y in zip(mine, theirs, strict=True)
+    )
 
 
 def _step_of(checked: CheckedLoss | None, is_split: bool) -> AbstractContextManager[None]:

@@ -9,6 +9,7 @@ import torch
 
 from hf_parallel.modeling.introspection import without_adapters
 from hf_parallel.parallelize.model import ParallelModel
+from hf_parallel.pipeline_parallel.lockstep import NeedsLockstep
 from hf_parallel.utils.patching import around_forward
 from hf_parallel.utils.pytree import checksum
 from hf_parallel.utils.rng import default_generators
@@ -61,6 +62,8 @@ def _generate(model: ParallelModel, generate: Callable[..., Any], /, *args: Any,
     settings = kwargs.get("generation_config") or (args[1:2] or [getattr(model.module, "generation_config", None)])[0]
     if kwargs.get("max_time") or getattr(settings, "max_time", None):
         raise ValueError("With max_time, ranks would stop at different tokens. Use max_new_tokens.")
+    if model.stages and model.is_running and not model.stages.is_in_lockstep:
+        model.refuse(NeedsLockstep("The loss generates.", "Use dp_shard_size or tp_size."))
     _check_call(model, "generate", ("model_parallel", "fsdp"))
     _check_same_inputs(model, "generate", (args, kwargs))
     mesh = model.mesh

@@ -6,7 +6,8 @@ a loss may use what they keep, hooks get whole sequences. Where no whole tensor 
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -38,7 +39,7 @@ class UserHooks:
         sharding: Sharding,
         states: HiddenStates,
         mesh: Mesh,
-        refuse: Callable[[str], NoReturn],
+        refuse: Callable[[ValueError], NoReturn],
         defer: Callable[[ValueError], None],
     ) -> None:
         self._names = {module: name or "the model" for module, name in {model: "", **structure.names}.items()}
@@ -149,16 +150,16 @@ class _Hook:
         def whole(tensor: Tensor) -> Tensor:
             if not states.is_shard(tensor):
                 return tensor
-            copy = states.whole(tensor).clone()
-            gathered.append((tensor, copy, _version(copy)))
+            copy = (before := states.whole(tensor)).clone()
+            gathered.append((tensor, copy, before))
             return copy
 
         are_shards = [self.takes_shard] * (len(given) - self.sees_output) + [self.gives_shard] * self.sees_output
         shown = [map_tensors(whole, x) if is_shard else x for x, is_shard in zip(given, are_shards, strict=True)]
         with states.sequence.with_all_tokens() if states.sequence else nullcontext():
             result = self.func(module, *shown)
-        for shard, copy, version in gathered:
-            if _version(copy) != version:
+        for shard, copy, before in gathered:
+            if copy._version or copy._backward_hooks or not torch.equal(copy, before):
                 shard.copy_(states.shard(copy))
         if not (self.gives_shard if self.returns_output else self.takes_shard):
             return result
@@ -167,38 +168,52 @@ class _Hook:
 
     def _on_shards(self, module: nn.Module, given: tuple[Any, ...], *, is_final: bool) -> Any:
         """Unless this `is_final`, the step can start again and give the hook more."""
-        hooks, versions = self.hooks, {id(tensor): _version(tensor) for tensor in tensors_in(given)}
+        hooks, tensors = self.hooks, [tensor for tensor in tensors_in(given) if type(tensor) is Tensor]
         may_start_again = hooks.in_step and not (is_final or hooks.see_whole)
+        known = {key for tensor in tensors for key in tensor._backward_hooks or ()}
         try:
-            with _Pointwise() as watcher:
+            with _Pointwise(tensors) as watcher:
                 result = self.func(module, *given)
         except (IndexError, RuntimeError):  # It may count on whole sequences.
             if not (may_start_again and (hooks.states.context or hooks.states.sequence)):
                 raise
             hooks.defer(HookChangesTensors())
             return None
-        if watcher.other and any(
-            versions.get(id(tensor)) != _version(tensor) for tensor in tensors_in((given, result))
-        ):
+        for table in filter(None, (tensor._backward_hooks for tensor in tensors)):  # A hook may add one on a gradient.
+            for key in [key for key in table.keys() - known if is_users_hook(table[key])]:
+                table[key] = partial(self._on_gradient, table[key], is_final)
+        is_new = not {*map(id, tensors_in(result))} <= {*map(id, tensors_in(given))}
+        if watcher.other and (is_new or watcher.has_written):
             if is_final:
-                hooks.refuse(
-                    f"The hook {self.name} changes a tensor of which this rank has only a shard, and does not treat "
-                    f"all values alike ({watcher.other}). Put it on the block or on one of the block's own layers, on "
-                    "all ranks. Or use pp_size or dp_shard_size."
+                (hooks.defer if hooks.in_step else hooks.refuse)(
+                    ValueError(
+                        f"The hook {self.name} changes a tensor of which this rank has only a shard, and does not "
+                        f"treat all values alike ({watcher.other}). Put it on the block or on one of the block's own "
+                        "layers, on all ranks. Or use pp_size or dp_shard_size."
+                    )
                 )
             if may_start_again:
                 hooks.defer(HookChangesTensors())
         return result
 
+    def _on_gradient(self, hook: Callable[[Tensor], Any], is_final: bool, gradient: Tensor) -> Any:
+        return replace(self, func=lambda _, each: hook(each))._on_shards(self.module, (gradient,), is_final=is_final)
+
 
 class _Pointwise(TorchDispatchMode):
-    other: object = None  # the first operator that is not
+    def __init__(self, given: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._memory = {tensor.untyped_storage().data_ptr() for tensor in given}
+        self.other: object = None  # the first operator that is not
+        self.has_written = False  # to one of the `given` tensors. Through `.data`, its version would not show that.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A trained weight needs a gradient from all ranks' shards.
         is_trained = any(isinstance(tensor, nn.Parameter) and tensor.requires_grad for tensor in tensors_in(args))
         if is_trained or (torch.Tag.pointwise not in func.tags and func.overloadpacket not in _COPIES):
             self.other = self.other or func.overloadpacket
+        if func.overloadpacket.__name__.endswith("_") and type(args[0]) is Tensor:
+            self.has_written |= args[0].untyped_storage().data_ptr() in self._memory
         return func(*args, **kwargs or {})
 
 
@@ -206,8 +221,3 @@ def _has_any(module: nn.Module) -> bool:
     if not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks):
         return False
     return any(is_users_hook(hook) for table in HOOK_TABLES for hook in getattr(module, table).values())
-
-
-def _version(tensor: Tensor) -> int:
-    """Asking lazy logits would compute them."""
-    return tensor._version if type(tensor) is Tensor and not tensor.is_inference() else 0

@@ -42,7 +42,7 @@ from hf_parallel.tensor_parallel.style import Sharding
 from hf_parallel.tensor_parallel.whole_head import WholeHead
 from hf_parallel.utils.patching import around_forward, temporarily
 from hf_parallel.utils.rewrapping import WrapperKeeper
-from hf_parallel.utils.rng import mix, seeded
+from hf_parallel.utils.rng import mix, seeded, seeded_everywhere
 from hf_parallel.weights import materialize
 from hf_parallel.weights.sharded import ShardedWeights
 
@@ -200,7 +200,7 @@ class ParallelModel:
             return self.fsdp.run(in_lockstep) if self.fsdp else in_lockstep()
 
         with ExitStack() as stack:
-            stack.enter_context(seeded(seed, self.mesh.device))
+            stack.enter_context(seeded_everywhere(seed, self.mesh.device))
             stack.enter_context(self._running(None, None, custom_loss=custom_loss))
             yield run
         if self.fsdp:

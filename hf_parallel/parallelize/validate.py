@@ -117,7 +117,7 @@ def flash_calls_of(structure: ModelStructure) -> FlashCalls | None:
 def partial_output(requests: Mapping[str, Any], config: ParallelConfig) -> str | None:
     """Why `output_attentions`, of a config or of a call, cannot be met, if it cannot."""
     causes = [*sequence_axes(config), *["tp_size"] * (config.tp_size > 1)]
-    if causes and (requests.get("output_attentions") or requests.get("_output_attentions")):
+    if causes and (any(requests.get(f"{prefix}output_attentions") for prefix in ("", "_"))):
         return f"Under {causes[0]}, output_attentions would cover only a shard. Turn it off, or use {_INSTEAD}."
     return None
 

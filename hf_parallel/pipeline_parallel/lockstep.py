@@ -84,7 +84,9 @@ class Lockstep:
     @staticmethod
     def has_read(output: Any, weights: Sequence[Tensor]) -> bool:
         """Whether the block that gave `output` has used one of `weights` without being given it."""
-        return any(derives_from(each, *weights, but_through="_FromHolderBackward") for each in tensors_in(output))
+        return any(
+            derives_from(each, *weights, but_through=f"{_FromHolder.__name__}Backward") for each in tensors_in(output)
+        )
 
     def note_caches(self, arguments: Any) -> None:
         """Before the first block of a list."""

@@ -248,7 +248,7 @@ class Stages:
             self._lockstep.note_caches((args, kwargs))
         recorded = recorded_hidden_states()
         known = len(recorded)
-        with self._own_stream(block.module):
+        with self._own_stream():
             output = self._lockstep.run_block(self.assignment.rank_of(place), block.module, args, kwargs)
         if any(map(has_users_hook, block.module.modules())):  # Only this rank would get that part of their gradient.
             borrowed = [vars(owner)[name] for _, ((owner, name), *_) in self._outside_blocks if name in vars(owner)]
@@ -260,9 +260,9 @@ class Stages:
             self._lockstep.align_caches((args, kwargs))
         return output
 
-    def _own_stream(self, block: nn.Module) -> AbstractContextManager[None]:
+    def _own_stream(self) -> AbstractContextManager[None]:
         """Only the holder draws for dropout. A draw outside training would change what `generate` samples."""
-        return seeded(draw(), self._device) if block.training or self._model.training else nullcontext()
+        return seeded(draw(), self._device) if self._model.training else nullcontext()
 
     def _received(self, place: int, running: _Pass, dtype: torch.dtype) -> Any:
         block = self._blocks[place]
@@ -280,7 +280,7 @@ class Stages:
     def _run_tower_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Only the first stage computes a tower. The others need its shapes, which one call shows."""
         if self._lockstep:
-            with self._own_stream(block):
+            with self._own_stream():
                 return self._lockstep.run_block(self.assignment.ranks[0], forward, args, kwargs)
         seed, hidden = draw(), tensors_in((args, kwargs))[0]
         is_first = self._pass is None or self._pass.places.start == 0

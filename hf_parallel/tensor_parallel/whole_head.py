@@ -50,6 +50,8 @@ class WholeHead:
             return shard
         if (key := (name, torch.is_grad_enabled())) not in self._gathered:
             self._gathered[key] = all_gather(shard, self._axis, 0, self._sizes)
+            hooks = "register_hook", "register_post_accumulate_grad_hook"  # are meant for the parameter
+            vars(self._gathered[key]).update({method: getattr(shard, method) for method in hooks})
         return self._gathered[key]
 
     def _with_shards(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -5,9 +5,11 @@ stretch of code and keep none of our own: activation checkpointing then replays 
 """
 
 import hashlib
+import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import numpy
 import torch
 
 
@@ -41,6 +43,20 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     finally:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
+
+
+@contextmanager
+def seeded_everywhere(seed: int, device: torch.device) -> Iterator[None]:
+    """Python's and NumPy's generators too, for a user's code."""
+    states = random.getstate(), numpy.random.get_state()
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    try:
+        with seeded(seed, device):
+            yield
+    finally:
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
 
 
 def own_stream(device: torch.device, *parts: object, advances: bool = True) -> AbstractContextManager[None]:

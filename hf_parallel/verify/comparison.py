@@ -74,7 +74,7 @@ def compare(
     with on_groups_of_its_own(device):
         parallel = ParallelModel(model, layout, device, timeout, StepShape(batch_split.batches, batch_split.rows))
         parallel.accumulator.least_bytes = 0  # A tiny model must take the way of the one that it stands for.
-        engine = Engine(parallel, custom_loss=parallel.has_own_loss, full_precision=True)
+        engine = Engine(parallel, custom_loss=parallel.has_own_loss, full_precision=True, is_silent=True)
         comparisons = []
         for name, batch in batches.items():
             mine = _my_batches(parallel, send_to_device(batch, device), batch_split)

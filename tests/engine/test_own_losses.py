@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from functools import partial
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -139,6 +140,47 @@ def _unlabelled_half(number, row):
     return {"labels": [-100] * len(row["labels"])} if number % 8 < 4 and number < 8 else {}
 
 
+def _editing_its_labels(trainer, model, inputs):
+    outputs, labelled = model(inputs["input_ids"], inputs["attention_mask"]), inputs["labels"][:, 1:] != -100
+    labels = inputs["labels"].clamp_(min=0)[:, 1:]
+    losses = functional.cross_entropy(outputs.logits[:, :-1].mT, labels, reduction="none") * labelled
+    return (losses.sum(1) / labelled.sum(1)).mean(), outputs
+
+
+def _of_rows(function, columns=lambda number, row: {}, **options):
+    def loss(trainer, model, inputs):
+        outputs = model(inputs["input_ids"], inputs["attention_mask"])
+        return function(functional.cross_entropy(outputs.logits, inputs["labels"], reduction="none"), inputs), outputs
+
+    data = data_with(columns, "SequenceClassification", [9] * 16)
+    return Case(head="SequenceClassification", subclass=with_loss(loss), args=IN_ORDER, **data, **options)
+
+
+def _balanced(losses, inputs):
+    return (losses * (len(losses) / torch.bincount(inputs["labels"]).clamp(min=1))[inputs["labels"]]).mean()
+
+
+def _two_tasks(losses, inputs):
+    is_rare = inputs["w"] > 1
+    return sum((losses * task).sum() / task.sum().clamp(min=1) for task in (is_rare, ~is_rare))
+
+
+def _later(number, row):
+    return {"w": 5.0 if number in (10, 11, 13) else 1.0}
+
+
+def _calling_again_for_some(trainer, model, inputs):
+    losses, labelled, outputs = token_losses(model, inputs)
+    if (chosen := inputs["attention_mask"].sum(1) == 23).any():
+        return losses.sum() / labelled.sum() - model(inputs["input_ids"][chosen]).logits.mean(), outputs
+    return losses.sum() / labelled.sum(), outputs
+
+
+def _on_what_it_generates(trainer, model, inputs):
+    tokens = model.generate(inputs["input_ids"][:, :3], max_new_tokens=2, min_new_tokens=2, use_cache=False)
+    return (outputs := model(tokens)).logits.logsumexp(-1).mean(), outputs
+
+
 # Weights can split these.
 ADDITIVE = {
     "a weight for each row": Case(
@@ -162,6 +204,8 @@ ADDITIVE = {
     "times get_world_size": _times(lambda trainer: _world_size()),
     "an all-reduced count": _counting_across_ranks(_all_reduced),
     "a gathered count": _counting_across_ranks(lambda trainer, count: trainer.accelerator.gather(count).sum()),
+    "labels edited in place": Case(subclass=with_loss(_editing_its_labels)),
+    "weights that add up to 1": _of_rows(lambda losses, x: (losses * (x["w"] / x["w"].sum())).sum(), _later),
     "ignore_index": Case(subclass=with_loss(_ignoring_padding), collator=_labels_padded_like_tokens),
     "another mean from step 2": _of_tokens(
         lambda losses, labelled, trainer: losses.sum() / (len(losses) if trainer.state.global_step else labelled.sum())
@@ -174,6 +218,9 @@ ADDITIVE = {
 }
 NOT_ADDITIVE = {
     "class weights by hand": Case(head="SequenceClassification", subclass=with_loss(_class_weights_by_hand)),
+    "classes balanced in the batch": _of_rows(_balanced, lambda number, row: {"labels": int(number % 8 > 5)}),
+    "a rare task": _of_rows(_two_tasks, _later),
+    "a second call for some rows": Case(subclass=with_loss(_calling_again_for_some)),
     "gathered negatives": _in_batch_negatives(_gather_with_gradient),
     "gathered negatives put back": _in_batch_negatives(_gather_and_put_back),
     "negatives from the accelerator": _in_batch_negatives(_gather_by_accelerator),
@@ -266,6 +313,60 @@ def test_weights_that_differ_only_in_a_later_batch(pool):
     case = Case(
         head="SequenceClassification", subclass=with_loss(_weighted_rows), args=IN_ORDER, accumulation=2, **rows
     )
+    assert_parity(pool, case, "dp_replicate=2")
+
+
+def _with_own_step(loss):
+    class_of = with_loss(loss)
+    return lambda base: type("OwnStep", (class_of(base),), {"training_step": lambda *args: base.training_step(*args)})
+
+
+def _by_torchs_class_weights(trainer, model, inputs):
+    outputs = model(inputs["input_ids"], inputs["attention_mask"])
+    return functional.cross_entropy(outputs.logits, inputs["labels"], CLASSES), outputs
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "pp=2", "dp_shard=2"])
+@pytest.mark.parametrize("loss", [_by_torchs_class_weights, _class_weights_by_hand])
+@pytest.mark.sampled("loss", every_axis=False)
+def test_batches_that_a_subclass_passes_on_one_at_a_time(pool, loss, layout):
+    data = data_with(lambda number, row: {"labels": int(number % 8 > 5)}, "SequenceClassification")
+    options = {"subclass": _with_own_step(loss), "accumulation": 2, "args": IN_ORDER}
+    assert_parity(pool, Case(head="SequenceClassification", **options, **data), layout)
+
+
+@pytest.mark.parametrize("layout", ["pp=2", "dp_shard=2", "tp=2"])
+@pytest.mark.sampled(every_axis=False)
+def test_preferences_whose_losses_all_start_equal(pool, layout):
+    def loss(trainer, model, inputs):
+        losses, _, outputs = token_losses(model, inputs)
+        with torch.no_grad(), model.disable_adapter():
+            reference, *_ = token_losses(model, inputs)
+        chosen, rejected = (reference - losses).sum(1).chunk(2)
+        return functional.softplus(0.1 * (rejected - chosen)).mean(), outputs
+
+    options = {"prepare": partial(models.with_lora, init_lora_weights=True), "collator": _Pairs(), "accumulation": 2}
+    assert_parity(pool, Case(subclass=with_loss(loss), **options), layout)
+
+
+def test_a_collator_that_normalizes_weights(pool):
+    def collate(rows):
+        return (batch := models.collate(rows)) | {"w": batch["w"] / batch["w"].sum()}
+
+    assert_parity(pool, _of_rows(lambda losses, x: losses @ x["w"], _later, collator=collate, accumulation=2), "pp=2")
+
+
+def test_numpy_draws_alike_on_all_ranks_on_the_exact_way(pool):
+    case = _of_tokens(lambda losses, *_: numpy.random.beta(1, 1) * losses.sum(1).std())
+    assert takes_exact_way(pool, case, "pp=2")
+
+
+def test_a_loss_that_generates_in_a_pipeline(pool):
+    assert_parity(pool, Case(subclass=with_loss(_on_what_it_generates)), "pp=2")
+
+
+def test_predictions_need_no_loss_on_a_part_of_the_batch(pool):
+    case = replace(NOT_ADDITIVE["the hardest rows"], predict=True, eval_data=models.samples([13] * 7))
     assert_parity(pool, case, "dp_replicate=2")
 
 

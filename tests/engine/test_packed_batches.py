@@ -5,13 +5,13 @@ from functools import partial
 import pytest
 import torch
 
-from hf_parallel.engine.loss_weights import Reduction
 from hf_parallel.modeling.packing import joined_boundaries
 from hf_parallel.pipeline_parallel.microbatch import scatter_inputs
 from tests.support import models
 from tests.support.gpu_kernels import flash_attention, trainer_within, with_attention
+from tests.support.losses import assert_parity_by_weights, with_loss
 from tests.support.packing import DOCUMENTS, collate_packed, flash_case, packed_samples
-from tests.support.parity import LENGTHS, Case, assert_parity, plugin_for
+from tests.support.parity import LENGTHS, Case, assert_parity
 
 sweep = partial(pytest.param, marks=pytest.mark.sweep)
 ALL = ["positions", "boundaries"]
@@ -68,26 +68,20 @@ def test_a_micro_batch_does_not_begin_to_see_documents_that_flash_ignored_in_the
     assert_parity(pool, flash_case(marks=marks, flatten=False), "dp_replicate=1,num_microbatches=8")
 
 
-def _mean_over_rows(self, model, inputs, **_):
+def _mean_over_rows(trainer, model, inputs):
     labels = inputs.pop("labels")
-    losses = torch.nn.functional.cross_entropy(model(**inputs).logits.mT, labels, reduction="none")
-    return losses.sum(1).mean()
-
-
-def _learned_reduction(case, folder):
-    trainer = case.trainer(folder, plugin_for("dp_replicate=2"), max_steps=1)
-    trainer.train()
-    return trainer._parallel_notes.engine._in_training.finder.reduction
+    losses = torch.nn.functional.cross_entropy((outputs := model(**inputs)).logits.mT, labels, reduction="none")
+    return losses.sum(1).mean() / 30, outputs
 
 
 @pytest.mark.parametrize(
     "marks", [["positions"], ["boundaries"], sweep(["mask", "positions"]), sweep(["mask", *ALL])], ids=" ".join
 )
-def test_the_reduction_of_a_loss_is_found_on_packed_rows(pool, tmp_path, marks):
+def test_weights_are_found_for_a_loss_on_packed_rows(pool, marks):
     case = flash_case(marks=marks)
     plain = case.subclass
-    case.subclass = lambda base: type("OwnLoss", (plain(base),), {"compute_loss": _mean_over_rows})
-    assert pool.run(2, _learned_reduction, case, tmp_path) == [Reduction("rows")] * 2
+    case.subclass = lambda base: with_loss(_mean_over_rows)(plain(base))
+    assert_parity_by_weights(pool, case, "dp_replicate=2")
 
 
 def _with_gaps(rows):

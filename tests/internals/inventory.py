@@ -182,6 +182,10 @@ PRIVATE_NAMES = {
     "oneDNN's product of plain tensors has no public call.": [
         "torch.ops.mkldnn._linear_pointwise(X, W, B, attr, scalars, algorithm)"
     ],
+    "A cast treats all values alike, though it is not tagged as pointwise.": ["torch.ops.aten._to_copy"],
+    "Inside a backward pass, FSDP would take a block's next forward for a recomputation, and lose its gradient.": [
+        "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._training_state",
+    ],
     "The estimator counts operations by name.": ["torch.ops.aten._grouped_mm", "torch.ops.aten._unsafe_view"],
     "A check on a tiny model must destroy the groups that it made, and all that names them.": [
         "torch.distributed.distributed_c10d._world.pg_map",
@@ -257,9 +261,6 @@ PATCHED = {
         "transformers.TrainingArguments.average_tokens_across_devices",
     ],
     "A loss that was written for DDP sees a world of one process.": [
-        "torch.distributed.group.WORLD",
-        "torch.distributed.get_rank",
-        "accelerate.PartialState.num_processes",
         "transformers.TrainingArguments.distributed_state",
         "transformers.TrainingArguments.local_rank",
         "transformers.Trainer.is_world_process_zero",

@@ -24,6 +24,15 @@ def steer_input(module, args):
     return (steer(module, (), args[0]), *args[1:])
 
 
+def steer_through_data(module, args, output):
+    output.data[:, :4] += VECTOR
+
+
+def hook_the_gradient(module, args, output):
+    if output.requires_grad:
+        output.register_hook(lambda gradient: damp_early_gradients(module, [gradient])[0])
+
+
 def center_rows(module, args, output):
     return output - output[:, :1].mean(0)
 
@@ -74,6 +83,8 @@ HOOKS = {
     "a block": _hooked("model.layers.1", steer),
     "the last block": _hooked("model.layers.3", steer),
     "in place": _hooked("model.layers.1", steer_in_place),
+    "through data": _hooked("model.layers.1", steer_through_data),
+    "a tensor's gradient": _hooked("model.layers.1", hook_the_gradient),
     "an input": _hooked("model.layers.2", steer_input, "register_forward_pre_hook"),
     "the first input": _hooked("model.layers.0", steer_input, "register_forward_pre_hook"),
     "the embedding": _hooked("model.embed_tokens", steer),

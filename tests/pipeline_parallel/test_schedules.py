@@ -5,7 +5,7 @@ import torch
 
 from tests.support import models
 from tests.support.losses import with_loss
-from tests.support.parity import Case, assert_close, assert_parity, plugin_for, refusal
+from tests.support.parity import Case, assert_close, assert_parity, plugin_for
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zbv", "dualpipev"]
 BOTH = ["pp=2,pp_schedule=1f1b", "pp=2,pp_schedule=zbv"]
@@ -172,13 +172,13 @@ def test_a_loss_that_reshapes_the_batch(pool, layout):
     assert_parity(pool, Case(subclass=with_loss(shortening), eval_data=models.samples([9] * 4)), layout)
 
 
-def test_an_added_layer_that_runs_before_the_blocks_is_refused(pool):
+def test_an_added_layer_that_runs_before_the_blocks(pool):
     def prepare(model):
         model.extra = torch.nn.Linear(24, 24)
         model.model.embed_tokens.register_forward_hook(lambda _, args, output: model.extra(output))
         return model
 
-    assert "lies on another stage" in refusal(pool, Case(prepare=prepare), BOTH[0])
+    assert_parity(pool, Case(prepare=prepare), BOTH[0])
 
 
 def test_calling_a_stage_directly_is_refused(pool, tmp_path):
