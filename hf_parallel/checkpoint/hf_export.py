@@ -145,8 +145,8 @@ def _save_whole_model(weights: ShardedWeights, folder: Path, save: Callable[[str
             )
             for part in (part for part in weights.model.modules() if isinstance(part, PreTrainedModel)):
                 stack.enter_context(temporarily(part, "save_pretrained", type(part).save_pretrained.__get__(part)))
-            for module in weights.model.modules():  # It may try the model out for its card, while the others wait.
-                stack.enter_context(mock.patch.object(module, "forward", _refuse_to_run))
+            # It may try the model out for its card, while the other ranks wait.
+            stack.enter_context(mock.patch.object(weights.mesh, "check_all_call", _refuse_to_run))
             save(str(staged))
             _replace_files(staged, folder)
 

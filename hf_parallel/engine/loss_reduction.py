@@ -23,7 +23,7 @@ from hf_parallel.parallelize.model import ParallelModel
 # Computes the loss of one batch as one process would, given its share of `num_items_in_batch`.
 Trial = Callable[[Inputs, float], Trace]
 _ROUNDING = 1e-5
-_STEPS_BETWEEN_TRIALS = 50
+_MOST_STEPS_BETWEEN_TRIALS = 50
 _MOST_PAIRS = 4
 _MOST_TRIED = 8  # reductions, in one step
 _NOT_ADDITIVE = "The loss depends on how the batch is split, as no weights make its micro-batches add up to the whole."
@@ -50,7 +50,8 @@ class ReductionFinder:
         step = _Step(self._model, microbatches, traces, trial, self.reduction)
         before = self.reduction, self.hides_data_ranks
         last_trial = self._confirmed.get(pattern := (before, step.pattern(step.sizes)))
-        if last_trial is None or self._steps - last_trial >= _STEPS_BETWEEN_TRIALS:
+        # Early steps are tried more often, as a model that has just been made is unlike any later one.
+        if last_trial is None or self._steps - last_trial >= min(last_trial, _MOST_STEPS_BETWEEN_TRIALS):
             if last_trial is None or step.error(self.reduction) > self._tolerance:
                 self._tried.add(before)
                 self._choose(step)

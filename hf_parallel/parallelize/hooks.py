@@ -67,8 +67,8 @@ class UserHooks:
 
     def wrapping_new(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Around a backbone, for hooks that a loss adds just before it calls the model, or a script outside a step."""
-        if self.see_whole or not self.in_step:  # A pipeline has put stand-ins for its blocks into their lists.
-            self._wrap(filter(_has_any, (*self._in_blocks, *(block for stack in self._stacks for block in stack))))
+        if self.see_whole or not self.in_step:
+            self._wrap(filter(_has_any, (*self._in_blocks, *self._listed())))
         return forward(*args, **kwargs)
 
     def first_in_a_block(self) -> str | None:
@@ -77,10 +77,14 @@ class UserHooks:
     def are_inside_backbones(self) -> bool:
         """Also those that the running loss has added."""
         inside = self._backbones.inside
-        return not inside.isdisjoint(self._hooked()) or any(map(_has_any, inside))
+        return not inside.isdisjoint(self._hooked()) or any(map(_has_any, (*inside, *self._listed())))
 
     def may_gather(self, module: nn.Module) -> bool:
         return self.see_whole and self._everywhere.get(self._names[module], True)
+
+    def _listed(self) -> list[nn.Module]:
+        """A running pipeline has put stand-ins for the blocks into their lists."""
+        return [block for stack in self._stacks for block in stack]
 
     def _hooked(self) -> list[nn.Module]:
         return [module for module, name in self._names.items() if name in self._everywhere]
