@@ -444,3 +444,19 @@ def test_a_collator_that_orders_the_rows_makes_the_global_batch_itself(pool, lay
         return functional.softplus(0.1 * (chosen - rejected)).mean()
 
     assert_parity(pool, _of_tokens(preference, collator=_Pairs(), eval_data=models.samples([9, 5, 7, 8])), layout)
+
+
+@pytest.mark.parametrize("layout", AXES)
+@pytest.mark.parametrize(
+    "name", ["a mean with unlabelled micro-batches", "rows with only a KL term", "a weight for each row"]
+)
+@pytest.mark.sampled(every_axis=False)
+def test_rounding_in_bf16_does_not_force_the_exact_way(pool, name, layout):
+    assert not takes_exact_way(pool, replace(ADDITIVE[name], args={"bf16": True}, accumulation=2), layout)
+
+
+def test_the_hardest_half_is_found_out_in_bf16(pool):
+    case = _of_tokens(
+        lambda losses, *_: losses.sum(1).topk(max(len(losses) // 2, 1)).values.mean(), args={"bf16": True}
+    )
+    assert takes_exact_way(pool, case, "dp_replicate=2")
