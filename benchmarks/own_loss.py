@@ -1,9 +1,9 @@
 """What a loss of the user's own costs: on the fast way with its checks, and on the exact way."""
 
 import argparse
-import statistics
 import tempfile
 import time
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from results import table
 import hf_parallel
 
 LAYOUTS = ["dp_replicate=2", "dp_shard=2", "tp=2", "cp=2", "pp=2"]
-ROWS, LENGTH, STEPS = 8, 256, 5
+ROWS, LENGTH, STEPS = 8, 256, 7
 SHAPE = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4, "num_hidden_layers": 8}
 LOSSES: dict[str, Any] = {"stock": None, "fast way": lambda mean: mean, "exact way": torch.sqrt}
 
@@ -29,7 +29,7 @@ class Clock(transformers.TrainerCallback):
 
 
 def train(layout: str, name: str, accumulation: int) -> tuple[float, int]:
-    """The median seconds of a step after the first, and the peak of memory above that of the bare process."""
+    """The seconds of the fastest step, which has no trial, and the peak of memory above that of the bare process."""
 
     def loss(outputs: Any, labels: torch.Tensor, num_items_in_batch: Any) -> torch.Tensor:
         mean = torch.nn.functional.cross_entropy(outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
@@ -47,9 +47,7 @@ def train(layout: str, name: str, accumulation: int) -> tuple[float, int]:
         trainer = hf_parallel.Trainer(model, args, train_dataset=data, **options)
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
-    return statistics.median(torch.tensor(clock.ends, dtype=torch.float64).diff().tolist()), resident_bytes(
-        "VmHWM"
-    ) - bare
+    return min(end - start for start, end in pairwise(clock.ends)), resident_bytes("VmHWM") - bare
 
 
 def main() -> None:
