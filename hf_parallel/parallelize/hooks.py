@@ -138,7 +138,7 @@ class _Hook:
     @torch.compiler.disable
     def _uncompiled(self, module: nn.Module, given: tuple[Any, ...]) -> Any:
         hooks, states = self.hooks, self.hooks.states
-        sees_tokens_split = states.are_split and (self.takes_shard or self.gives_shard)
+        sees_tokens_split = states.are_split and (self.takes_shard or (self.gives_shard and self.sees_output))
         if self.sees_features_split or not hooks.may_gather(self.module):
             is_final = self.sees_features_split or (sees_tokens_split and (hooks.see_whole or not hooks.in_step))
             return self._on_shards(module, given, is_final=is_final)
