@@ -23,12 +23,12 @@ class Part(NamedTuple):
     """A batch on the host, for other ranks."""
 
     batch: dict[str, Any]
-    samples: bytes | None  # pickled
+    samples: bytes | None  # pickled, of all the loaded batch that it is or comes from
 
 
 def part_of(batch: Inputs) -> Part:
     on_host = map_tensors(lambda tensor: tensor.to("cpu", copy=True), dict(batch.get(WHOLE, batch)))
-    return Part(on_host, batch.samples if isinstance(batch, LoadedBatch) and not batch.is_part else None)
+    return Part(on_host, batch.samples if isinstance(batch, LoadedBatch) else None)
 
 
 def parts_of_all_ranks(batches: Sequence[Inputs], model: ParallelModel) -> list[Part]:
@@ -67,7 +67,7 @@ def joined(parts: Sequence[Part], mine: Sequence[Inputs], model: ParallelModel) 
 
 
 def _joined(parts: Sequence[Part], collator: Callable[[Any], Any] | None, model: ParallelModel) -> dict[str, Any]:
-    """By the collator. If that is random, or the script has changed a batch since, it shows only how to pad."""
+    """By the collator. If that is random, or a batch has been changed or split since, it shows only how to pad."""
     batches, template = [part.batch for part in parts], {}
     if len(parts) == 1:
         return batches[0]
@@ -109,7 +109,7 @@ def _concatenated(batches: Sequence[Inputs], template: Inputs, paddings: Mapping
             if getattr(template.get(name), "shape", None) == shape:
                 padded = template[name].to(values[0].dtype, copy=True)
             else:
-                padded = values[0].new_full(shape, _padding_of(name, holders, paddings))
+                padded = values[0].new_full(shape, _padding_of(name, [*holders, template], paddings))
             for rows, value in zip(padded.split(list(map(len, values))), values, strict=True):
                 rows[:, *(slice(-size, None) if pads_left else slice(size) for size in value.shape[1:])] = value
             whole[name] = padded
@@ -123,7 +123,7 @@ def _is_by_row(value: Any, batch: Inputs) -> bool:
 def _padding_of(name: str, batches: Sequence[Inputs], paddings: Mapping[str, int]) -> float:
     for batch in batches:
         mask = batch.get("attention_mask")
-        if mask is not None and mask.shape == batch[name].shape[:2] and not mask.all():
+        if mask is not None and name in batch and mask.shape == batch[name].shape[:2] and not mask.all():
             return batch[name][mask == 0].flatten()[-1].item()
     if name in paddings or name.endswith(("labels", "mask", "_ids", "_embeds")):
         return paddings.get(name, IGNORED_LABEL if name.endswith("labels") else 0)
