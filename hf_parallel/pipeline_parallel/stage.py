@@ -164,6 +164,8 @@ class Stages:
                 for owner, name in places:
                     if name in vars(owner):
                         stack.enter_context(temporarily(owner, name, weight))
+                        owner._parameters[name] = weight  # A head may ask for the dtype of its first.
+                        stack.callback(owner._parameters.pop, name)
             stack.enter_context(holding(self._proxies.lists(self._my_places())))
             stack.enter_context(self._placeholders.with_dtypes())
             stack.enter_context(temporarily(self, "_lockstep", lockstep))
