@@ -43,8 +43,9 @@ class ByRows:
         names = list(inspect.signature(type(backbone).forward).parameters)[1:]
         inputs, data = dict(zip(names, args, strict=False), **kwargs), self.model.mesh.dp
         rows = _rows_if_separable(backbone, inputs) if len(inputs) == len(args) + len(kwargs) else 0
-        # A hook may keep what it sees for the loss, or compare rows.
-        if not rows or data.size * self.microbatches == 1 or self.model.hooks.are_inside_backbones():
+        # A user's hook or layer may keep what it sees for the loss, compare rows, or read the batch on the side.
+        is_altered = self.model.backbones.have_own_layers or self.model.hooks.are_inside_backbones()
+        if not rows or data.size * self.microbatches == 1 or is_altered:
             return forward(*args, **kwargs)
         size = -(-rows // (data.size * self.microbatches))
         count = -(-rows // (data.size * size))

@@ -132,9 +132,10 @@ class CheckedLoss:
                 if not (model.one_process.gathers and model.mesh.model_parallel.size == 1):
                     model.defer(NeedsLockstep(f"The loss fails on a part of the batch ({error!r}).", ""))
                 return None
-            traces.append(
-                replace(tracer.trace(loss), gradient=probe and probe.gradient(loss.as_subclass(Tensor), tracer.weights))
-            )
+            # A checkpoint of the user's own runs the model again for this.
+            with temporarily(model.backbones, "wrapper", probe and probe.around):
+                gradient = probe and probe.gradient(loss.as_subclass(Tensor), tracer.weights)
+            traces.append(replace(tracer.trace(loss), gradient=gradient))
             return loss.as_subclass(Tensor).detach()
 
         on_device = map_tensors(lambda tensor: tensor.to(model.mesh.device), dict(inputs))
