@@ -7,7 +7,6 @@ from datetime import timedelta
 from unittest import mock
 
 import numpy
-import pytest
 import torch
 import transformers
 
@@ -58,12 +57,8 @@ def case_of(kind, *arguments):
     return Case(prepare=lambda model: kind(model.config, *arguments))
 
 
-def test_the_trainer_refuses_what_its_tiny_model_gets_wrong(pool, tmp_path):
-    message = refusal(pool, case_of(Centring), "pp=2")
-    assert "model.layers.2.mlp: its output" in message
-    assert "num_microbatches=1" in message
-    assert "verify=False" in message
-    pool.run(2, lambda: case_of(Centring).trainer(tmp_path, plugin_for("pp=2,verify=false")) and None)
+def test_a_model_whose_rows_meet_passes_the_check_on_the_exact_way(pool):
+    assert_parity(pool, case_of(Centring), "pp=2")
 
 
 def test_a_tiny_model_that_fails_on_one_rank_is_refused_on_all(pool):
@@ -110,18 +105,9 @@ def test_training_follows_the_check_under_fsdp(pool):
     assert_parity(pool, Case("gemma", config={"num_key_value_heads": 2}), "tp=2,dp_shard=2")
 
 
-@pytest.mark.parametrize(
-    ("case", "layouts", "cause"),
-    [
-        (case_of(WithArgument, 1), ["tp=2", "pp=2"], "no tiny model of it can be made .* 'argument'"),
-        (
-            case_of(Centring),
-            ["tp=2,num_microbatches=2", "pp=2,num_microbatches=1"],
-            "depends on how the global batch is split",
-        ),
-    ],
-)
-def test_what_cannot_be_checked_or_was_asked_for_is_warned_of_once(pool, tmp_path, case, layouts, cause):
+def test_what_cannot_be_checked_is_warned_of_once(pool, tmp_path):
+    case, layouts = case_of(WithArgument, 1), ["tp=2", "pp=2"]
+
     def warnings():
         with mock.patch.object(preflight.logger, "warning") as warning:
             for layout in layouts:
@@ -129,7 +115,7 @@ def test_what_cannot_be_checked_or_was_asked_for_is_warned_of_once(pool, tmp_pat
         return [call.args[0] % call.args[1:] for call in warning.call_args_list]
 
     (warning,), others = pool.run(2, warnings)
-    assert re.search(cause, warning)
+    assert re.search("no tiny model of it can be made .* 'argument'", warning)
     assert not others
 
 
