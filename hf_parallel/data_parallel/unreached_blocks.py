@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_parallel.distributed.mesh import Axis
+from hf_parallel.utils.autograd_graph import nodes_behind
 from hf_parallel.utils.patching import around_forward, temporarily
 from hf_parallel.utils.pytree import tensors_in
 
@@ -31,7 +32,7 @@ class UnreachedBlocks:
             loss = function()
         if not (calls and isinstance(loss, Tensor)):
             return loss
-        reached = _nodes_behind(loss)
+        reached = nodes_behind(loss)
         mine = [node in reached for node, _ in calls]
         users = self._axis.all_reduce_(torch.tensor(mine, dtype=torch.int32, device=self._device)).tolist()
         for (node, zero), count in zip(calls, users, strict=True):
@@ -45,12 +46,3 @@ class UnreachedBlocks:
             hidden = next((tensor for tensor in tensors_in(output) if tensor.grad_fn and tensor.ndim), None)
             self._calls.append((None, None) if hidden is None else (hidden.grad_fn, hidden[:0].sum()))
         return output
-
-
-def _nodes_behind(loss: Tensor) -> set[Any]:
-    seen: set[Any] = set()
-    nodes: set[Any] = {loss.grad_fn} - {None}
-    while nodes:
-        seen |= nodes
-        nodes = {source for node in nodes for source, _ in node.next_functions if source is not None} - seen
-    return seen

@@ -16,6 +16,7 @@ from hf_parallel.engine.loss_trace import LossTracer, Trace, with_floats
 from hf_parallel.engine.loss_weights import Inputs, Reduction, Size, rows_of, with_one_label
 from hf_parallel.engine.microbatches import MicroBatch
 from hf_parallel.engine.passes import Passes
+from hf_parallel.modeling.introspection import is_library_layer
 from hf_parallel.pipeline_parallel.lockstep import NeedsLockstep
 from hf_parallel.utils.bookmark import Bookmark
 from hf_parallel.utils.patching import temporarily
@@ -165,7 +166,6 @@ def _without_dropout(*models: nn.Module) -> Iterator[None]:
     """The model stays in its mode, as do a user's modules, since a loss may ask for it. Stock layers do not."""
     with ExitStack() as stack:
         for module in models[0].modules():
-            is_stock = type(module).__module__.startswith(("torch.", "transformers.", "peft.", "hf_parallel."))
-            if is_stock and module.training and module not in models:
+            if module.training and is_library_layer(module) and module not in models:
                 stack.enter_context(temporarily(module, "training", False))
         yield

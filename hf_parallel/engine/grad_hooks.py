@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from hf_parallel.weights.as_whole import AsWhole, write_back
+from hf_parallel.weights.as_whole import AsWhole
+from hf_parallel.weights.marks import write_back
 from hf_parallel.weights.sharded import ShardedWeights
 
 Hook = Callable[[Tensor], Tensor | None]

@@ -1,6 +1,6 @@
 """Splitting this rank's batches into micro-batches, each with its weight in the loss of the global batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -41,6 +41,15 @@ class MicroBatch:
         return (dict if self.size.rows else DummyBatch)(inputs or self.inputs)
 
 
+@dataclass(frozen=True)
+class PartOfStep:
+    """Says that a batch is not all that this rank has of the global batch. The script may have changed it."""
+
+    whole_step: Sequence[Inputs]  # as it was loaded
+    place: int
+    is_surveyed: Callable[[], bool]  # whether what the first part has seen of the whole step holds for this one
+
+
 class MicroBatches(NamedTuple):
     mine: list[MicroBatch]
     total: Size  # of the global batch
@@ -50,14 +59,14 @@ class MicroBatches(NamedTuple):
 def make_microbatches(
     model: ParallelModel,
     batches: Sequence[Inputs],
-    whole_step: Sequence[Inputs],
+    part: PartOfStep | None,
     reduction: Reduction,
     *,
     keep_whole: bool,
     as_many_on_all: bool,
 ) -> MicroBatches:
-    """All data ranks call this. If `batches` are not all that this rank has of the global batch, `whole_step` is."""
-    data, shifts_labels = model.mesh.dp, model.shifts_labels
+    """All data ranks call this."""
+    data, shifts_labels, whole_step = model.mesh.dp, model.shifts_labels, part.whole_step if part else ()
     chunks = 1 if keep_whole else model.config.chunks(len(batches), router_loss=model.has_router_loss)
     microbatches: list[MicroBatch] = []
     model.wrappers.restore()
@@ -73,17 +82,25 @@ def make_microbatches(
 
     real = [microbatch for microbatch in microbatches if microbatch.size.rows]
     reach = max((_last_position(microbatch.whole) for microbatch in real), default=0) if model.rope.needed else 0
-    parts = [reduction.size(counted(batch), shifts_labels=shifts_labels) for batch in whole_step]
-    mine = len(microbatches), len(real), sum(parts or (microbatch.size for microbatch in microbatches), Size()), reach
-    counts, reals, sizes, reaches = zip(*data.all_gather_object(mine), strict=True)
+    loaded = [reduction.size(counted(batch), shifts_labels=shifts_labels) for batch in whole_step]
+    mine = len(microbatches), len(real), sum((microbatch.size for microbatch in microbatches), Size()), reach, loaded
+    counts, reals, sizes, reaches, loads = zip(*data.all_gather_object(mine), strict=True)
     model.rope.last_position, total = max(reaches), sum(sizes, Size())
+    share = _share_of_step(total, loads, part.place) if part and reduction.over != "nothing" else 1
     if as_many_on_all:
         microbatches += [replace(microbatches[-1], size=Size())] * (max(counts) - len(microbatches))
     return MicroBatches(
-        [replace(microbatch, weight=reduction.weight(microbatch.size, total)) for microbatch in microbatches],
+        [replace(microbatch, weight=share * reduction.weight(microbatch.size, total)) for microbatch in microbatches],
         total,
         sum(reals),
     )
+
+
+def _share_of_step(given: Size, loaded_by_rank: Sequence[Sequence[Size]], place: int) -> float:
+    """By the batches as they were loaded, since what a script will make of later ones is not known yet."""
+    sizes = [sum(at_a_place, Size()) for at_a_place in zip(*loaded_by_rank, strict=True)]
+    amounts = [size.terms if sizes[place].terms or not given.terms else size.rows for size in sizes]
+    return amounts[place] / (sum(amounts) or 1)
 
 
 def _scatter(model: ParallelModel, batch: Inputs, copy: Inputs, chunks: int) -> Iterator[tuple[Any, Any]]:

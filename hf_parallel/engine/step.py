@@ -17,7 +17,7 @@ from hf_parallel.engine.exact import exact_loss
 from hf_parallel.engine.grad_norm import refuse_torch_clipping
 from hf_parallel.engine.grad_sync import GradSync
 from hf_parallel.engine.loss_weights import Inputs, Reduction, Size, known_term, rows_of, with_one_label
-from hf_parallel.engine.microbatches import MicroBatch, make_microbatches
+from hf_parallel.engine.microbatches import MicroBatch, PartOfStep, make_microbatches
 from hf_parallel.engine.passes import Passes
 from hf_parallel.engine.rebalance import rebalance
 from hf_parallel.parallelize.hooks import HookChangesTensors
@@ -59,19 +59,24 @@ class Engine:
         )
         self._grad_sync, self._announces = GradSync(model), model.mesh.world.rank == 0 and not is_silent
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether training has turned to the exact way."""
+        return self._in_training.finder.is_exact
+
     def train(
         self,
         batches: Sequence[Inputs],
         loss_of: LossFunction,
         seed: int,
         loss_scale: float = 1.0,
-        whole_step: Sequence[Inputs] = (),
+        part: PartOfStep | None = None,
     ) -> Tensor:
         """Add the gradient of the global batch, times `loss_scale`, to the parameters'. Returns its loss.
 
-        If `batches` are only a part of the `whole_step`, both are their share of the whole.
+        If `batches` are only a `part` of it, both are their share of the whole.
         """
-        model, passes = self.model, self._passes
+        model, passes, whole_step = self.model, self._passes, part.whole_step if part else ()
         if self._mesh.device.type == "cpu":
             keep_freed_memory()
         self._in_evaluation.finder.forget_trials()  # They compare only values, which may have been equal by chance.
@@ -80,20 +85,21 @@ class Engine:
             return loss_of(inputs, share), None
 
         def attempt(checked: CheckedLoss | None) -> Tensor | None:
+            is_surveyed = bool(checked and part and part.is_surveyed())
+            leads = is_surveyed and part is not None and part.place == 0
+            if checked and checked.finder.is_exact:  # A loss that no weights can split gets the whole global batch.
+                given, share = (whole_step, 1) if leads else (batches, len(batches) / len(whole_step or batches))
+                loss = self._train_exactly(given, predict, seed=seed, loss_scale=loss_scale, share_of_step=share)
+                with self._grad_sync.overlapping(parameters, 1):  # No pass is left to run beside the all-reduce.
+                    return loss
+            if checked and leads and not self._survey(checked, whole_step, predict):
+                return None
+
             # 1. Trim padding and even out the data ranks' work. Split into micro-batches, each with its loss weight.
             is_stock = model.shifts_labels and not (self.custom_loss or checked)
             rebalanced, losses = rebalance(model, batches) if is_stock else None, list[Tensor]()
-            microbatches, _ = self._split(rebalanced or batches, checked, whole_step, keep_whole=rebalanced is not None)
-            is_split = self.microbatches > 1 or bool(whole_step)
-
-            # A loss that no weights can split is given the whole global batch instead.
-            is_surveyed = bool(checked and whole_step and self._is_as_loaded(batches, whole_step))
-            if checked and is_surveyed and not self._survey(checked, batches, whole_step, predict):
-                return None
-            if checked and checked.finder.is_exact:
-                loss = self._train_exactly(batches, whole_step, is_surveyed, predict, seed, loss_scale)
-                with self._grad_sync.overlapping(parameters, 1):  # No pass is left to run beside the all-reduce.
-                    return loss
+            microbatches, _ = self._split(rebalanced or batches, checked, part, keep_whole=rebalanced is not None)
+            is_split = self.microbatches > 1 or part is not None
 
             # 2. Each runs the model's own forward, and its loss is scaled. From here on, everything is a plain sum.
             def objective(microbatch: MicroBatch) -> Tensor:
@@ -188,43 +194,21 @@ class Engine:
                 logger.warning("%s %s", if_unknown.finder.exact_because, _EXACT_WAY)
                 self._announces = False
 
-    def _is_as_loaded(self, batches: Sequence[Inputs], whole_step: Sequence[Inputs]) -> bool:
-        """Whether a subclass's `training_step` has passed on one of the step's batches unchanged, on all ranks."""
-        mine = any(_is_same(batches[0], loaded) for loaded in whole_step)
-        return all(self._mesh.world.all_gather_object(mine))
-
-    def _survey(
-        self, checked: CheckedLoss, batches: Sequence[Inputs], whole_step: Sequence[Inputs], predict: Predictor
-    ) -> bool:
+    def _survey(self, checked: CheckedLoss, whole_step: Sequence[Inputs], predict: Predictor) -> bool:
         """Batches that come one at a time cannot be taken back. So at the first, all confirm the weights."""
-        if checked.finder.is_exact or not _is_same(batches[0], whole_step[0]):
-            return True
-        rewind, count = self._bookmark(), self.microbatches
+        rewind = self._bookmark()
         microbatches, _ = self._split(whole_step, checked, keep_whole=False)
         with checked.step(is_split=True):
             self._passes.infer(microbatches, lambda each: checked.term(each, predict)[0], in_lockstep=False)
         rewind()
         self._passes.all_reduce_loss([])
-        is_confirmed, self.microbatches = checked.is_confirmed(microbatches, predict), count
-        return is_confirmed
+        return checked.is_confirmed(microbatches, predict)
 
-    def _train_exactly(
-        self,
-        batches: Sequence[Inputs],
-        whole_step: Sequence[Inputs],
-        is_as_loaded: bool,
-        predict: Predictor,
-        seed: int,
-        loss_scale: float,
-    ) -> Tensor:
-        """If batches come one at a time and unchanged, the first stands for them all."""
-        if is_as_loaded and not _is_same(batches[0], whole_step[0]):
-            return self._passes.all_reduce_loss([])
-        batches, share = (whole_step, 1) if is_as_loaded else (batches, len(batches) / len(whole_step or batches))
+    def _train_exactly(self, batches: Sequence[Inputs], predict: Predictor, **options: Any) -> Tensor:
         microbatches, _ = self._split(batches, self._in_training, keep_whole=False)
-        self.microbatches, options = 1, {"loss_scale": loss_scale, "share_of_step": share}
+        self.microbatches = 1
         with self.model.accumulator.training():
-            loss, _ = exact_loss(self._passes, batches, predict, len(microbatches), seed=seed, **options)
+            loss, _ = exact_loss(self._passes, batches, predict, len(microbatches), **options)
         assert loss is not None
         return loss
 
@@ -242,14 +226,14 @@ class Engine:
         return loss, [output]
 
     def _split(
-        self, batches: Sequence[Inputs], checked: CheckedLoss | None, whole_step: Sequence[Inputs] = (), **options: bool
+        self, batches: Sequence[Inputs], checked: CheckedLoss | None, part: PartOfStep | None = None, **options: bool
     ) -> tuple[list[MicroBatch], Size]:
         reduction = checked.finder.reduction if checked else self._reduction
         in_step = bool(self.model.fsdp or self.custom_loss or checked)  # Then data ranks talk in each pass.
         microbatches, total, self.microbatches = make_microbatches(
-            self.model, batches, whole_step, reduction, as_many_on_all=in_step, **options
+            self.model, batches, part, reduction, as_many_on_all=in_step, **options
         )
-        if checked and self.microbatches == 1 and not whole_step:
+        if checked and self.microbatches == 1 and part is None:
             microbatches = [replace(each, weight=float(each.size.rows > 0)) for each in microbatches]
         return microbatches, total
 
@@ -273,15 +257,6 @@ class Engine:
             return None, None, output
         term = term if microbatch.is_split else term / self._mesh.cp.size  # Each context rank has computed all of it.
         return term, term.detach().float().reshape(()), output
-
-
-def _is_same(batch: Inputs, other: Inputs) -> bool:
-    if batch.keys() != other.keys():
-        return False
-    mine, theirs = (tensors_in([each[name] for name in batch]) for each in (batch, other))
-    return len(mine) == len(theirs) and all(
-        x.shape == y.shape and bool((x == y).all()) for x, y in zip(mine, theirs, strict=True)
-    )
 
 
 def _step_of(checked: CheckedLoss | None, is_split: bool) -> AbstractContextManager[None]:

@@ -12,6 +12,7 @@ from weakref import WeakSet
 import transformers
 from torch import Tensor
 
+from hf_parallel.engine.in_turn import BatchesInTurn
 from hf_parallel.engine.step import Engine
 
 Stock = Callable[..., Any]
@@ -30,6 +31,7 @@ class Notes:
     loaded: list[Any] = field(default_factory=list)  # the batches of this step, as the loader gave them
     place: int = 0  # among those, of the one that is being trained on
     collected: list[Any] = field(default_factory=list)  # by `training_step`, and not run yet
+    in_turn: BatchesInTurn | None = None  # if a subclass's `training_step` needs each run at once
     step_was_run: bool = False
     # While a micro-batch is evaluated, the items of its global batch.
     predicting: tuple[Tensor | None] | None = None

@@ -18,7 +18,8 @@ from hf_parallel.parallelize.generate import allow_direct_calls
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.parallelize.unprepared import Unprepared
 from hf_parallel.verify.preflight import check_if_untested
-from hf_parallel.weights.as_whole import as_shards, mark_parameters
+from hf_parallel.weights.as_whole import as_shards
+from hf_parallel.weights.marks import mark_parameters
 from hf_parallel.weights.originals import Originals
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}

@@ -58,6 +58,11 @@ def embedding_of(model: Any, which: Literal["input", "output"]) -> nn.Module | N
         return None
 
 
+def is_library_layer(module: nn.Module) -> bool:
+    """Whether its class is not the user's own. A script may still have replaced its `forward`."""
+    return type(module).__module__.partition(".")[0] in {*_STOCK, LIGER, "bitsandbytes"}
+
+
 def is_stock(module: nn.Module) -> bool:
     """Whether the module itself, whatever it holds, computes what torch, Transformers or PEFT wrote. A kernel does."""
     is_known = type(module).__module__.startswith(("torch.", "transformers.", "peft.", f"{LIGER}."))

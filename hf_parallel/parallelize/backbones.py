@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from hf_parallel.modeling.introspection import arguments_of
-from hf_parallel.modeling.kernels import LIGER
+from hf_parallel.modeling.introspection import arguments_of, is_library_layer
 from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.utils.patching import around_forward
 
@@ -20,8 +19,8 @@ class Backbones:
         innermost = [body for body in bodies if not any(part in bodies for part in list(body.modules())[1:])]
         self.modules = [body for body in innermost if "labels" not in arguments_of(body)]
         self.inside = {part for backbone in self.modules for part in backbone.modules() if part is not backbone}
-        libraries = ("torch.", "transformers", "peft.", "hf_parallel.", "bitsandbytes.", LIGER)
-        self.have_own_layers = not all(type(part).__module__.startswith(libraries) for part in self.inside)
+        others = (type(part).__module__ for part in self.inside if not is_library_layer(part))
+        self.have_own_layers = not all(name.startswith("transformers_modules.") for name in others)  # remote code
         # Takes the module, its `forward` and the arguments. It also goes around the head, and blocks of no backbone.
         self.wrapper: Callable[..., Any] | None = None
         self._others = [*([] if self.modules else structure.blocks), *filter(None, [structure.head])]

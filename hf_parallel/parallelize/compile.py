@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hf_parallel.modeling.introspection import has_users_hook
+from hf_parallel.modeling.introspection import has_users_hook, is_library_layer
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.utils.patching import replace_own_forward, temporarily
 from hf_parallel.utils.pytree import map_input
@@ -88,7 +88,7 @@ def _may_draw(block: nn.Module) -> bool:
     for layer in block.modules():
         settings = {**getattr(vars(layer).get("config"), "__dict__", {}), **vars(layer)}
         rates = [value for name, value in settings.items() if _NOISE.search(name) and type(value) is float]
-        is_known = type(layer).__module__.startswith(("torch.", "transformers.", "peft.", "hf_parallel."))
-        if any(rates) or (isinstance(layer, nn.Dropout) and layer.p) or has_users_hook(layer) or not is_known:
+        is_unknown = has_users_hook(layer) or not is_library_layer(layer)
+        if any(rates) or (isinstance(layer, nn.Dropout) and layer.p) or is_unknown:
             return True
     return False

@@ -16,7 +16,7 @@ from transformers import Cache, EncoderDecoderCache
 
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.modeling.router_logits import recorded_router_logits
-from hf_parallel.pipeline_parallel.placeholders import derives_from
+from hf_parallel.utils.autograd_graph import derives_from
 from hf_parallel.utils.pytree import instances_in, map_instances, map_tensors, tensors_in
 
 _Outline = tuple[type, dict[str, Any]]  # of one layer of a cache: all but the values

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,14 +56,3 @@ class Placeholders:
         finally:
             for part in emptied:
                 del part.parameters
-
-
-def derives_from(output: Tensor, *leaves: Tensor, but_through: str = "") -> bool:
-    """`but_through` names a kind of autograd node, behind which nothing counts."""
-    seen: set[Any] = set()
-    nodes: set[Any] = {output.grad_fn} - {None}
-    while nodes:
-        seen |= nodes
-        nodes = {source for node in nodes for source, _ in node.next_functions if source is not None} - seen
-        nodes = {node for node in nodes if node.name() != but_through}
-    return any(getattr(node, "variable", None) is leaf for node in seen for leaf in leaves)

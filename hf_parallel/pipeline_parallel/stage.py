@@ -24,9 +24,10 @@ from hf_parallel.modeling.router_logits import (
 from hf_parallel.pipeline_parallel.assignment import StageAssignment
 from hf_parallel.pipeline_parallel.layer_proxy import LayerProxies, holding
 from hf_parallel.pipeline_parallel.lockstep import Lockstep, NeedsLockstep
-from hf_parallel.pipeline_parallel.placeholders import Placeholders, derives_from
+from hf_parallel.pipeline_parallel.placeholders import Placeholders
 from hf_parallel.pipeline_parallel.stage_io import Shapes
 from hf_parallel.pipeline_parallel.tracer import Result
+from hf_parallel.utils.autograd_graph import derives_from
 from hf_parallel.utils.patching import around_forward, temporarily
 from hf_parallel.utils.pytree import map_tensors, tensors_in
 from hf_parallel.utils.rng import draw, seeded

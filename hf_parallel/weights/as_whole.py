@@ -8,12 +8,10 @@ it is refused.
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from types import FrameType
 from typing import Any, NoReturn
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -22,46 +20,16 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from hf_parallel.distributed.shard_spec import index, local
-from hf_parallel.utils.pytree import map_tensors, on_meta, tensors_in
+from hf_parallel.utils.pytree import map_tensors, tensors_in
 from hf_parallel.utils.torch_function import changes_in_place, function_name
 from hf_parallel.weights import operations
+from hf_parallel.weights.marks import FROM, LIKE, SOURCES, Marks, Reduced, Source, fits, marked, source_of
 from hf_parallel.weights.sharded import ShardedWeights
+from hf_parallel.weights.stage_totals import StageTotals
 
-# Attributes that hold a parameter's name. They last from one callback to the next, and can be pickled.
-_LIKE = "_hf_parallel_like"  # of a tensor that is sharded like that parameter
-_FROM = "_hf_parallel_from"  # of any other that was computed from it
 _KNOWS_OF_SHARDS = ("hf_parallel.", "torch.distributed.")
 _REMEDY = "On all ranks, take it from the mapping that `hf_parallel.summon_full_params(model)` gives."
 Function = Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class _Source:
-    name: str
-    shard: Tensor
-
-
-# The memory of each all-gathered tensor, for as long as the script has a view of it.
-_sources: WeakKeyDictionary[torch.UntypedStorage, _Source] = WeakKeyDictionary()
-
-
-def mark_parameters(weights: ShardedWeights) -> None:
-    parameters = set(weights.parameter_names)
-    for alias, name in weights.names.items():  # Each name of a tied weight has its own placeholder.
-        if name in parameters:
-            setattr(weights.attribute(alias), _LIKE, name)
-
-
-def is_marked(parameter: Tensor) -> bool:
-    return hasattr(parameter, _LIKE)
-
-
-def write_back(weights: ShardedWeights, name: str, shard: Tensor, values: Tensor) -> None:
-    """`values` are whole, or a shard that elementwise operations have made."""
-    if getattr(values, _LIKE, None) and values.shape == shard.shape and type(values) is type(shard):
-        local(shard).copy_(local(values))
-    else:
-        weights.fill(name, shard, values)
 
 
 @contextmanager
@@ -82,10 +50,10 @@ class AsWhole(TorchFunctionMode):
         self._weights, self.who, self._optimizer = weights, who, optimizer
         self._outside: set[FrameType] = set()
         self._parameters: dict[str, Any] | None = None
-        self._read: str | None = None  # the parameter from which Python has got numbers
+        self._marks, self._totals = Marks(weights), StageTotals(self._refuse_total)
 
     def __enter__(self) -> Any:
-        self._outside, self._read = set(_callers()), None
+        self._outside, self._totals = set(_callers()), StageTotals(self._refuse_total)
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
@@ -120,7 +88,7 @@ class AsWhole(TorchFunctionMode):
             for name, parameter in self._parameters.items():
                 for tensor in tensors_in([parameter, parameter.grad, states.get(parameter)]):
                     if tensor.shape == parameter.shape:
-                        setattr(tensor, _LIKE, name)
+                        setattr(tensor, LIKE, name)
 
     def _apply(self, func: Function, call: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         operation = function_name(func)
@@ -129,22 +97,25 @@ class AsWhole(TorchFunctionMode):
         if any(tensor in self._weights.replaced for tensor in tensors_in((args, kwargs))):
             args, kwargs = map_tensors(self._weights.current, (args, kwargs))
         tensors = tensors_in((args, kwargs))
-        if not (names := [name for name in map(self._origin, tensors) if name]):
+        if not (names := [name for name in map(self._marks.origin, tensors) if name]):
             return call(*args, **kwargs)
         if operation in operations.SIZES:
-            name = self._like(tensors[0])
-            shaped = tensors[0] if name is None else self._skeleton(name, tensors[0])
+            shaped = self._marks.skeleton(tensors[0]) if self._marks.like(tensors[0]) else tensors[0]
             return call(shaped, *args[1:], **kwargs)
         if absent := next((name for name in names if not self._weights.holds(name)), None):
             return self._on_another_stage(absent, func, call, args, kwargs)
         if operations.reads_no_values(operation, is_property=func.__name__ in ("__get__", "__set__")):
             return call(*args, **kwargs)
-        self._check_no_total(operation, names, tensors)
+        if operation == "data_ptr" and self._marks.is_shard(tensors[0]):
+            # It tells tied weights apart. No kernel may take it for the address of `numel()` values.
+            return -local(tensors[0]).untyped_storage().data_ptr() - local(tensors[0]).storage_offset()
+        if self._weights.mesh.pp.size > 1:
+            self._totals.check(operation, names, tensors, in_place=_target(func, tensors, kwargs) is not None)
         if func.__name__ == "__set__":
             return self._assign(call, operation, *args)
         if operation == "grad":
-            return _marked(_LIKE, self._like(args[0]), call(*args))
-        views = {tensor: source for tensor in tensors if (source := _source_of(tensor))}
+            return marked(LIKE, self._marks.like(args[0]), call(*args))
+        views = {tensor: source for tensor in tensors if (source := source_of(tensor))}
         for source, view in {id(source): (source, view) for view, source in views.items()}.values():
             self._memory(view, source).copy_(self._all_gather(source.name, source.shard))
         if operation in operations.CONVERSIONS or operations.is_elementwise(operation, len(args)):
@@ -153,55 +124,46 @@ class AsWhole(TorchFunctionMode):
         return self._on_wholes(names[0], operation, call, args, kwargs)
 
     def _on_shards(self, call: Function, args: Any, kwargs: Any, target: Tensor | None) -> Any:
-        shard = next(filter(self._is_shard, tensors_in((args, kwargs))), None)
+        shard = next(filter(self._marks.is_shard, tensors_in((args, kwargs))), None)
         if shard is None:
             raise _NotAligned
-        name = getattr(shard, _LIKE)
-        if target is not None and not self._is_aligned(target, name, shard):
+        name = getattr(shard, LIKE)
+        if target is not None and not self._marks.is_aligned(target, name, shard):
             raise _NotAligned
         args, kwargs = map_tensors(partial(self._aligned, name, shard), (args, kwargs))
-        return _marked(_LIKE, name, call(*args, **kwargs))
-
-    def _is_aligned(self, tensor: Tensor, name: str, shard: Tensor) -> bool:
-        """One that has no mark may have been made from the shard outside a callback, as an average often is."""
-        specs = self._weights.specs
-        if other := self._like(tensor):
-            is_alike = (specs[other].shape, specs[other].shards) == (specs[name].shape, specs[name].shards)
-            return is_alike and self._is_shard(tensor)
-        is_plain = not isinstance(tensor, DTensor)
-        is_whole = is_plain and (isinstance(shard, DTensor) or _fits(tensor, specs[name].shape))
-        return tensor.shape == shard.shape and not (is_whole or self._origin(tensor))
+        return marked(LIKE, name, call(*args, **kwargs))
 
     def _aligned(self, name: str, shard: Tensor, tensor: Tensor) -> Tensor:
-        if tensor.ndim == 0 or self._is_aligned(tensor, name, shard):
+        if tensor.ndim == 0 or self._marks.is_aligned(tensor, name, shard):
             return tensor
         shape = self._weights.specs[name].shape
-        if self._is_shard(tensor) or isinstance(tensor, DTensor) or not _fits(tensor, shape):
+        if self._marks.is_shard(tensor) or isinstance(tensor, DTensor) or not fits(tensor, shape):
             raise _NotAligned
         if tensor.requires_grad and torch.is_grad_enabled():
             raise _NotAligned
         return _shard_of(self._weights, name, shard, tensor.expand(shape))
 
     def _on_wholes(self, name: str, operation: str, call: Function, args: Any, kwargs: Any) -> Any:
-        shards = list(dict.fromkeys(filter(self._is_shard, tensors_in((args, kwargs)))))
-        if shards and operation == "data_ptr":
-            self._refuse(f"takes the address of {name}, of which this rank holds only a shard")
+        shards = list(dict.fromkeys(filter(self._marks.is_shard, tensors_in((args, kwargs)))))
         wholes = {shard: self._whole(shard) for shard in shards}
         if wholes:
             args, kwargs = map_tensors(lambda tensor: wholes.get(tensor, tensor), (args, kwargs))
-        versions = {view: view._version for view in tensors_in((args, kwargs)) if _source_of(view)}
+        versions = {view: view._version for view in tensors_in((args, kwargs)) if source_of(view)}
         result = call(*args, **kwargs)
         for view, version in versions.items():
-            if view._version != version and (source := _source_of(view)):
+            if view._version != version and (source := source_of(view)):
                 self._weights.fill(source.name, source.shard, self._memory(view, source))
         if any(result is whole for whole in wholes.values()):  # An operation in place returns its argument.
             return next(shard for shard, whole in wholes.items() if result is whole)
-        return _marked(_FROM, name, result) if self._weights.mesh.pp.size > 1 else result
+        if self._weights.mesh.pp.size == 1:
+            return result
+        is_followed = operation == "item" and isinstance(result, float)
+        return self._totals.follow(name, result) if is_followed else marked(FROM, name, result)
 
     def _whole(self, shard: Tensor) -> Tensor:
-        name = getattr(shard, _LIKE)
+        name = getattr(shard, LIKE)
         whole = _Gathered.apply(shard, self._all_gather(name, shard), partial(_shard_of, self._weights, name, shard))
-        _sources[whole.untyped_storage()] = _Source(name, shard)
+        SOURCES[whole.untyped_storage()] = Source(name, shard)
         return whole
 
     def _all_gather(self, name: str, shard: Tensor) -> Tensor:
@@ -210,20 +172,22 @@ class AsWhole(TorchFunctionMode):
         mesh.check_all_call(f"the code with which {self.who} reads {name}", groups, "Only print or log on one rank.")
         return spec.all_gather(shard, mesh)
 
-    def _memory(self, view: Tensor, source: _Source) -> Tensor:
+    def _memory(self, view: Tensor, source: Source) -> Tensor:
         """The all-gathered tensor that `view` is a part of. Writing to it is not counted as a change."""
         shape = self._weights.specs[source.name].shape
         flat = torch.empty(0, dtype=source.shard.dtype, device=view.device).set_(view.untyped_storage())
         return flat[: shape.numel()].view(shape)
 
     def _assign(self, call: Function, attribute: str, owner: Tensor, value: Tensor | None) -> None:
-        if value is not None and self._is_shard(owner):
-            name = getattr(owner, _LIKE)
+        if value is not None and self._marks.is_shard(owner):
+            name = getattr(owner, LIKE)
             if attribute == "data" and isinstance(owner, DTensor):
                 self._refuse(f"assigns to the `data` of {name}, which FSDP would not see", "Use `.data.copy_(...)`.")
-            if not self._is_aligned(value, name, owner):
-                value = _shard_of(self._weights, name, owner, self._whole(value) if self._is_shard(value) else value)
-        elif value is not None and self._is_shard(value):
+            if not self._marks.is_aligned(value, name, owner):
+                value = _shard_of(
+                    self._weights, name, owner, self._whole(value) if self._marks.is_shard(value) else value
+                )
+        elif value is not None and self._marks.is_shard(value):
             value = self._whole(value)
         call(owner, value)
 
@@ -231,53 +195,27 @@ class AsWhole(TorchFunctionMode):
         """What is computed from its weights is on the meta device, and may only flow back into them."""
         operation, tensors = function_name(func), tensors_in((args, kwargs))
         target = tensors[0] if operation == "backward" else _target(func, tensors, kwargs)
-        if target is not None and (origin := self._origin(target)) and not self._weights.holds(origin):
+        if target is not None and (origin := self._marks.origin(target)) and not self._weights.holds(origin):
             return None if func.__name__ in ("__set__", "__setitem__") else target
         if operation == "device":
             return self._weights.mesh.device
         if operations.reads_no_values(operation, is_property=func.__name__ == "__get__"):
             return call(*args, **kwargs)
         if target is None and operation not in ("__repr__", "__format__", "__reduce_ex__"):
-            args, kwargs = map_tensors(lambda t: self._skeleton(self._like(t), t), (args, kwargs))
+            args, kwargs = map_tensors(self._marks.skeleton, (args, kwargs))
             if operation == "grad":  # That stage has gradients when this one does.
                 has_any = any(p.grad is not None for p in (self._parameters or {}).values())
                 is_frozen = not any(p.requires_grad for p in (self._parameters or {}).values())
-                return _marked(_FROM, name, args[0] if has_any or is_frozen else None)
+                return marked(FROM, name, args[0] if has_any or is_frozen else None)
             with suppress(RuntimeError, NotImplementedError, TypeError):  # It needs the values.
-                return _marked(_FROM, name, args[0] if operation in operations.CONVERSIONS else call(*args, **kwargs))
+                return marked(FROM, name, args[0] if operation in operations.CONVERSIONS else call(*args, **kwargs))
         self._refuse(f"reads {name}, which lies on another pipeline stage")
 
-    def _check_no_total(self, operation: str, names: list[str], tensors: list[Tensor]) -> None:
-        """A figure over `model.parameters()` would cover one stage. Its sign is that numbers from two are joined."""
-        if operation in operations.INTO_PYTHON and tensors[0].is_floating_point():
-            names, self._read = [*filter(None, [self._read]), *names], names[0]
-        elif operation not in ("stack", "cat", "concat", "tensor") and any(t.numel() > 1 for t in tensors):
-            return
-        if self._weights.mesh.pp.size > 1 and len(distinct := list(dict.fromkeys(names))) > 1:
-            self._refuse(
-                f"collects values from {distinct[0]} and {distinct[1]}, and would miss the other pipeline stages",
-                f"{_REMEDY} The norm of all gradients is `grad_norm` in the Trainer's logs.",
-            )
-
-    def _like(self, tensor: Tensor) -> str | None:
-        """The parameter like which `tensor` is sharded. A mark may be another model's, or have come from a file."""
-        name = getattr(tensor, _LIKE, "")
-        if (spec := self._weights.specs.get(name)) and tensor.shape == spec.shard_shape(**self._weights.mesh.ranks):
-            return name
-        return None
-
-    def _is_shard(self, tensor: Tensor) -> bool:
-        name = self._like(tensor)
-        return name is not None and (isinstance(tensor, DTensor) or bool(self._weights.specs[name].shards))
-
-    def _origin(self, tensor: Tensor) -> str | None:
-        name = self._like(tensor) or getattr(_source_of(tensor), "name", None) or getattr(tensor, _FROM, None)
-        return name if name in self._weights.specs else None
-
-    def _skeleton(self, name: str | None, tensor: Tensor) -> Tensor:
-        if name is None:
-            return on_meta(tensor)
-        return torch.empty(self._weights.specs[name].shape, dtype=tensor.dtype, device="meta")
+    def _refuse_total(self, one: str, other: str) -> NoReturn:
+        self._refuse(
+            f"collects values from {one} and {other}, and would miss the other pipeline stages",
+            f"{_REMEDY} The norm of all gradients is `grad_norm` in the Trainer's logs.",
+        )
 
     def _refuse(self, deed: str, remedy: str = _REMEDY) -> NoReturn:
         raise ValueError(f"Under {self._weights.mesh.dims}, {self.who} {deed}. {remedy}")
@@ -300,25 +238,10 @@ class _Gathered(torch.autograd.Function):
         return ctx.take_shard(gradient), None, None
 
 
-class _Reduced(Tensor):
-    """A number from a DTensor, on which a script that was written for FSDP2 calls `full_tensor`."""
-
-    __torch_function__ = torch.nn.Parameter.__torch_function__
-
-    def full_tensor(self) -> Tensor:
-        return self.as_subclass(Tensor)
-
-    def __format__(self, specification: str) -> str:
-        return format(self.item(), specification)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.full_tensor().__reduce_ex__(protocol)
-
-
 def _like_fsdp(result: Any, operation: str, args: Any) -> Any:
     is_number = type(result) is Tensor and result.ndim == 0 and operation != "grad"
-    if is_number and any(isinstance(tensor, DTensor | _Reduced) for tensor in tensors_in(args)):
-        reduced = result.as_subclass(_Reduced)
+    if is_number and any(isinstance(tensor, DTensor | Reduced) for tensor in tensors_in(args)):
+        reduced = result.as_subclass(Reduced)
         vars(reduced).update(vars(result))
         return reduced
     return result
@@ -331,11 +254,6 @@ def _callers() -> Iterator[FrameType]:
         yield frame
 
 
-def _source_of(tensor: Tensor) -> _Source | None:
-    is_plain = type(tensor) in (Tensor, _Reduced) and tensor.layout == torch.strided
-    return _sources.get(tensor.untyped_storage()) if _sources and is_plain else None
-
-
 def _shard_of(weights: ShardedWeights, name: str, like: Tensor, whole: Tensor) -> Tensor:
     shard = torch.empty_like(like, dtype=whole.dtype)
     for block in weights.blocks(name, shard):
@@ -343,21 +261,9 @@ def _shard_of(weights: ShardedWeights, name: str, like: Tensor, whole: Tensor) -
     return shard
 
 
-def _fits(tensor: Tensor, shape: torch.Size) -> bool:
-    """Whether it can be broadcast to `shape`."""
-    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    return tensor.ndim <= len(shape) and all(size in (1, wanted) for size, wanted in pairs)
-
-
 def _target(func: Function, tensors: list[Tensor], kwargs: dict[str, Any]) -> Tensor | None:
     is_in_place = changes_in_place(func) or func.__name__ in ("__set__", "__ipow__", "__iand__", "__ior__")
     return tensors[0] if is_in_place else kwargs.get("out")
-
-
-def _marked(mark: str, name: str | None, result: Any) -> Any:
-    for tensor in tensors_in(result) if name else ():
-        setattr(tensor, mark, name)
-    return result
 
 
 def _with_first(call: Function, rest: Sequence[Any], kwargs: dict[str, Any], first: Tensor) -> Any:

@@ -11,7 +11,6 @@ CONVERSIONS = {
     *("to", "type_as", "cpu", "cuda", "float", "double", "half", "bfloat16", "bool"),
     *("empty_like", "zeros_like", "ones_like", "full_like"),
 }
-INTO_PYTHON = {"item", "__float__", "__int__", "tolist", "numpy", "__array__", "__reduce_ex__", "__format__"}
 _READ_NO_VALUES = {
     *("dim", "ndimension", "stride", "element_size", "get_device", "untyped_storage", "__hash__", "detach_"),
     *("is_contiguous", "is_floating_point", "is_complex", "is_pinned", "requires_grad_", "retain_grad", "backward"),

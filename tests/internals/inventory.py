@@ -311,7 +311,7 @@ TENSOR_SUBCLASSES_AND_MODES = {
     "_SharedGradients": "A hook that sees all tokens may use a weight whose gradient is summed over their shards.",
     "_Pointwise": "It shows whether a hook treats all values alike, and so may run on a shard.",
     "AsWhole": "A script's callbacks and hooks compute with whole weights, though a rank holds shards.",
-    "_Reduced": "A callback that was written for FSDP2 calls `full_tensor` on a norm.",
+    "Reduced": "A callback that was written for FSDP2 calls `full_tensor` on a norm.",
     "OpCounter": "The estimator counts FLOPs and activations in a model's own `forward`.",
     "_AlwaysFused": "The estimator counts attention as a GPU would run it.",
 }

@@ -48,7 +48,7 @@ def data_with(*args, **kwargs):
 def _is_exact(case, layout, folder):
     trainer = case.trainer(folder, plugin_for(layout))
     trainer.train()
-    return trainer._parallel_notes.engine._in_training.finder.is_exact
+    return trainer._parallel_notes.engine.is_exact
 
 
 def takes_exact_way(pool, case, layout):

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterator
-from copy import copy
 from itertools import islice
 from typing import Any
 
@@ -12,7 +11,9 @@ from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler
 
 from hf_parallel.engine.dataloader import agree_on_batches, counted, is_sharded_loader, keeping_samples, with_samples
+from hf_parallel.engine.in_turn import BatchesInTurn
 from hf_parallel.integrations.overrides import Stock, is_overridden, override
+from hf_parallel.integrations.trl.trainers import adapter_of
 from hf_parallel.utils.patching import temporarily
 
 
@@ -58,8 +59,8 @@ def get_batch_samples(trainer: Any, stock: Stock, epoch_iterator: Any, num_batch
     with keeping_samples(loader, wanted=has_custom_loss(trainer)):
         batches = [with_samples(batch, loader) for batch in islice(epoch_iterator, num_batches)]
     notes, batches = trainer._parallel_notes, agree_on_batches(batches, trainer._parallel.mesh)
-    # Copies, as a subclass may take entries out of a batch.
-    notes.loaded, notes.place, notes.collected, notes.step_was_run = list(map(copy, batches)), 0, [], False
+    notes.loaded, notes.place, notes.collected, notes.step_was_run = batches, 0, [], False
+    notes.in_turn = BatchesInTurn(batches) if len(batches) > 1 and has_own_step(trainer) else None
     return stock(iter(batches), num_batches, device)
 
 
@@ -88,6 +89,10 @@ def floating_point_ops(trainer: Any, stock: Stock, inputs: Any) -> float:
 def has_custom_loss(trainer: Any) -> bool:
     has_function = is_overridden(trainer, "compute_loss") or trainer.compute_loss_func is not None
     return has_function or trainer._parallel.has_own_loss
+
+
+def has_own_step(trainer: Any) -> bool:
+    return is_overridden(trainer, "training_step", but_for=adapter_of(trainer).classes)
 
 
 def check_loader(trainer: Any, loader: object) -> None:

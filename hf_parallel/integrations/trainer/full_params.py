@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hf_parallel.integrations.prepare import prepared
-from hf_parallel.weights.as_whole import AsWhole, as_shards, is_marked
+from hf_parallel.weights.as_whole import AsWhole, as_shards
+from hf_parallel.weights.marks import is_marked
 from hf_parallel.weights.sharded import ShardedWeights
 
 _NAME = "summon_full_params"

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from hf_parallel.engine.dataloader import marked_like
 from hf_parallel.engine.loss_weights import watched_count
 from hf_parallel.engine.step import Engine
-from hf_parallel.integrations.overrides import Stock, is_overridden, override
-from hf_parallel.integrations.trainer.dataloaders import has_custom_loss
+from hf_parallel.integrations.overrides import Stock, override
+from hf_parallel.integrations.trainer.dataloaders import has_custom_loss, has_own_step
 from hf_parallel.integrations.trl.trainers import adapter_of
 from hf_parallel.utils.bookmark import bookmark
 from hf_parallel.utils.patching import temporarily
@@ -31,7 +31,7 @@ def training_step(trainer: Any, stock: Stock, model: nn.Module, inputs: Any, num
     args, notes = trainer.args, trainer._parallel_notes
     loaded = notes.loaded[notes.place] if notes.place < len(notes.loaded) else inputs
     notes.collected.append(marked_like(loaded, trainer._prepare_inputs(inputs)))
-    at_once = is_overridden(trainer, "training_step", but_for=adapter_of(trainer).classes)
+    at_once = has_own_step(trainer)
     if not (at_once or trainer.accelerator.sync_gradients):
         return torch.zeros((), device=args.device)
     model.train()
@@ -46,8 +46,11 @@ def training_step(trainer: Any, stock: Stock, model: nn.Module, inputs: Any, num
 
     batches, notes.collected = notes.collected, []
     seed = mix(args.seed, trainer.state.global_step, *[notes.place] * (at_once and notes.place > 0))
-    whole_step = notes.loaded if at_once and len(notes.loaded) > 1 else ()
-    loss = engine_of(trainer).train(batches, loss_of, seed, trainer.accelerator.loss_scale, whole_step)
+    engine, loss_scale = engine_of(trainer), trainer.accelerator.loss_scale
+    if notes.in_turn and notes.place < len(notes.loaded):
+        loss = notes.in_turn.train(engine, notes.place, batches[0], loss_of, seed, loss_scale)
+    else:
+        loss = engine.train(batches, loss_of, seed, loss_scale)
     notes.step_was_run = True
     adapter_of(trainer).share_records()
     return loss
@@ -108,4 +111,6 @@ def _clip(trainer: Any, max_norm: float) -> Tensor:
             f"{type(trainer).__name__}.training_step does not call super().training_step, so its gradients are not "
             "weighted or reduced. Call it, or override compute_loss instead."
         )
+    if in_turn := trainer._parallel_notes.in_turn:
+        in_turn.check_complete()
     return trainer.accelerator.clip_grad_norm_(trainer.model.parameters(), max_norm)

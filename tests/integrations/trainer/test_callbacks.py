@@ -1,6 +1,7 @@
 """Callbacks that touch weights or gradients give one process's result, or are refused by name."""
 
 import io
+import math
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import transformers
 import hf_parallel
 from tests.engine.test_grad_hooks import AXES, LAYOUTS
 from tests.support import models
-from tests.support.parity import Case, assert_close, assert_parity, plugin_for, ranks_for, refusal
+from tests.support.parity import Case, assert_close, assert_parity, plugin_for, ranks_for
 
 
 class Mine(transformers.TrainerCallback):
@@ -156,6 +157,12 @@ def _ratio(model):
     return float(model.lm_head.weight.norm() / model.model.embed_tokens.weight.norm())
 
 
+def _dividing_by_a_total(model):
+    total = math.fsum(parameter.grad.norm().item() for parameter in model.parameters())
+    for parameter in model.parameters():
+        parameter.grad /= total
+
+
 def _assign(model):
     model.lm_head.weight.data = model.lm_head.weight.data * 2
 
@@ -164,6 +171,9 @@ def _assign(model):
     ("layout", "action", "words"),
     [
         ("pp=2", lambda model: sum(p.grad.norm().item() for p in model.parameters()), "collects values from model."),
+        ("pp=2", lambda model: [p.grad.norm().item() for p in model.parameters()], "collects values from model."),
+        ("pp=2", lambda model: max(p.grad.max().item() for p in model.parameters()), "collects values from model."),
+        ("pp=2", _dividing_by_a_total, "collects values from model."),
         ("pp=2", lambda model: torch.stack([p.norm() for p in model.parameters()]), "collects values from model."),
         ("pp=2,pp_schedule=1f1b", _ratio, "reads .*, which lies on another pipeline stage"),
         ("dp_shard=2", _assign, "assigns to the `data` of lm_head.weight"),
@@ -177,9 +187,21 @@ def test_what_cannot_be_right_is_refused_by_name(pool, tmp_path, layout, action,
     pool.run(2, run)
 
 
-def test_so_is_the_address_of_a_shard(pool):
-    case = _case(lambda model: Mine(lambda model: model.lm_head.weight.data_ptr()))
-    assert "Mine.on_pre_optimizer_step takes the address of lm_head.weight" in refusal(pool, case, "tp=2")
+def _clipping_each_once(model):
+    seen = set()
+    for _, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter.data_ptr() not in seen and (norm := parameter.grad.norm().item()) > 0.3:
+            parameter.grad.mul_(0.3 / (norm + 1))
+        seen.add(parameter.data_ptr())
+
+
+CLIPPING_EACH = _case(lambda model: Mine(_clipping_each_once), config={"tie_word_embeddings": True})
+
+
+@pytest.mark.parametrize("layout", ["pp=2", "tp=2", "dp_shard=2", "tp=2,pp=2", "dp_shard=4"])
+@pytest.mark.sampled
+def test_python_numbers_and_addresses_of_single_parameters(pool, layout):
+    assert_parity(pool, CLIPPING_EACH, layout)
 
 
 def _summoning(model):

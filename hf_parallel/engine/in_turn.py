@@ -1,0 +1,85 @@
+"""A step whose batches a subclass's `training_step` passes on one at a time: perhaps changed, and perhaps twice.
+
+Each call must leave its gradients when it returns. On the exact way, the loss needs all batches at once. So a call with
+the first batch, if that is unchanged, runs the whole step ahead, and those with the others have nothing left to do.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from hf_parallel.engine.dataloader import marked_like
+from hf_parallel.engine.loss_weights import Inputs
+from hf_parallel.engine.microbatches import PartOfStep
+from hf_parallel.engine.step import Engine, LossFunction
+from hf_parallel.utils.pytree import map_tensors, tensors_in
+
+_RAN_AHEAD = (
+    "The loss needs the whole global batch, so all of it ran with the first batch. But training_step then {}. "
+    "Treat all batches alike, or set gradient_accumulation_steps=1 and split the batch with num_microbatches."
+)
+
+
+@dataclass
+class _RunAhead:
+    batches: list[Inputs]
+    loss: Tensor
+
+
+class BatchesInTurn:
+    """Of one optimizer step. A batch's place is its index among the `loaded`."""
+
+    def __init__(self, loaded: Sequence[Inputs]) -> None:
+        # Copies, as a subclass may change a batch in place.
+        self._loaded = [marked_like(batch, map_tensors(Tensor.clone, dict(batch))) for batch in loaded]
+        self._calls = Counter[int]()  # at each place
+        # Both by the number of a call among those at its place.
+        self._ran_ahead: dict[int, _RunAhead] = {}
+        self._surveyed: set[int] = set()
+
+    def train(
+        self, engine: Engine, place: int, batch: Inputs, loss_of: LossFunction, seed: int, loss_scale: float
+    ) -> Tensor:
+        """Like `Engine.train`. The losses that it returns add up to that of the step."""
+        call, world = self._calls[place], engine.model.mesh.world
+        self._calls[place] += 1
+        train = partial(engine.train, loss_of=loss_of, seed=seed, loss_scale=loss_scale)
+        # Only a loss that is checked asks, as the host must wait for the answer.
+        is_as_loaded = cache(lambda: all(world.all_gather_object(_is_same(batch, self._loaded[place]))))
+
+        if ahead := self._ran_ahead.get(call):
+            if is_as_loaded():
+                return torch.zeros_like(ahead.loss)
+            if len(self._ran_ahead) > 1 or max(self._calls.values()) > 1:  # We cannot repeat what it did in between.
+                raise ValueError(_RAN_AHEAD.format("ran a batch several times, and changed a later one"))
+            engine.model.module.zero_grad()
+            ahead.batches[place], reported = batch, ahead.loss
+            ahead.loss = train(ahead.batches)
+            return ahead.loss - reported
+
+        def is_surveyed() -> bool:
+            if place == 0 and is_as_loaded():
+                self._surveyed.add(call)
+            return call in self._surveyed and is_as_loaded()
+
+        loss = train([batch], part=PartOfStep(self._loaded, place, is_surveyed))
+        if place == 0 and call in self._surveyed and engine.is_exact:
+            self._ran_ahead[call] = _RunAhead(list(self._loaded), loss)
+        return loss
+
+    def check_complete(self) -> None:
+        if any(self._calls[place] <= call for call in self._ran_ahead for place in range(len(self._loaded))):
+            raise ValueError(_RAN_AHEAD.format("left out a later batch"))
+
+
+def _is_same(batch: Inputs, other: Inputs) -> bool:
+    if batch.keys() != other.keys():
+        return False
+    mine, theirs = (tensors_in([each[name] for name in batch]) for each in (batch, other))
+    return len(mine) == len(theirs) and all(
+        x.shape == y.shape and bool((x == y).all()) for x, y in zip(mine, theirs, strict=True)
+    )
