@@ -25,6 +25,8 @@ class ParallelPlugin(ParallelConfig):
         pp_size: The number of pipeline-parallel ranks. Each holds some of the blocks.
         dp_shard_size: The number of data-parallel ranks that shard weights and optimizer state (FSDP, or ZeRO-3).
         dp_replicate_size: The number of data-parallel replicas, as in DDP. By default they fill the remaining ranks.
+        ep_size: The number of ranks over which each MoE layer's experts are spread. It adds no ranks, and must divide
+            the product of `cp_size`, `dp_shard_size` and `dp_replicate_size`.
         sequence_parallel: Whether to split activations along the sequence between tensor-parallel layers.
         cp_method: Either "ring", which passes keys and values from rank to rank, or "ulysses", which uses all-to-alls.
         cp_shard_weights: Whether FSDP shards the weights over the context-parallel ranks when `dp_shard_size` is 1 too.

@@ -22,7 +22,7 @@ LAYERS = [
     {"engine", "checkpoint"},
     {"parallelize"},
     {"plans"},
-    {"tensor_parallel", "context_parallel", "pipeline_parallel", "data_parallel"},
+    {"tensor_parallel", "context_parallel", "pipeline_parallel", "expert_parallel", "data_parallel"},
     {"weights", "ops"},
     {"config"},
     {"distributed"},

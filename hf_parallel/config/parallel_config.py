@@ -35,9 +35,10 @@ class ParallelConfig:
     plan: Mapping[str, str | ParallelStyle] | None = None
     verify: bool = True
     cp_shard_weights: bool = False
+    ep_size: int = 1
 
     def __post_init__(self) -> None:
-        for name in (*_SIZES, "num_microbatches"):
+        for name in (*_SIZES, "ep_size", "num_microbatches"):
             value = getattr(self, name)
             automatic = value is None and name in ("dp_replicate_size", "num_microbatches")
             if not automatic and (type(value) is not int or value < 1):
@@ -70,11 +71,11 @@ class ParallelConfig:
 
     @property
     def shards_matrices(self) -> bool:
-        return self.tp_size > 1 or self.uses_fsdp
+        return self.tp_size > 1 or self.ep_size > 1 or self.uses_fsdp
 
     @property
     def uses_fsdp(self) -> bool:
-        return ParallelDims.of(self).size("fsdp") > 1
+        return self.dp_shard_size > 1 or (self.cp_shard_weights and self.cp_size > 1)
 
     @property
     def splits_tokens(self) -> bool:

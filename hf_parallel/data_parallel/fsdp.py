@@ -1,7 +1,7 @@
 """Sharded data parallelism (ZeRO-3), on FSDP2."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
-from hf_parallel.data_parallel.unreached_blocks import UnreachedBlocks
 from hf_parallel.data_parallel.unused_parameters import UnusedParameters
-from hf_parallel.distributed.mesh import Mesh
+from hf_parallel.distributed.mesh import Axis, Mesh
 from hf_parallel.modeling.introspection import parameter_slots
 from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.utils.patching import around_forward, packages_behind, replace_own_forward, temporarily
@@ -48,6 +47,7 @@ class FullySharded:
     """Gradients are summed, not averaged: the losses are weighted already.
 
     Blocks are all-gathered in the dtype of `autocast`, and gradients are reduce-scattered in fp32.
+    `experts` has the modules whose experts are dealt out, each with those parameters. They are units over other ranks.
     """
 
     def __init__(
@@ -58,23 +58,36 @@ class FullySharded:
         autocast: torch.dtype | None = None,
         *,
         is_plain_decoder: bool = False,
+        experts: Mapping[nn.Module, set[nn.Parameter]],
     ) -> None:
-        assert mesh.fsdp.group is not None
         kind = "cpu" if mesh.device.type == "meta" else mesh.device.type  # FSDP shards meta weights for a real device.
-        ranks = DeviceMesh.from_group(mesh.fsdp.group, kind, mesh_dim_names=("dp_shard",))
+        ranks, dealt_out = _device_mesh(mesh.fsdp, kind, "dp_shard"), set[nn.Parameter]().union(*experts.values())
         is_narrow = any(parameter.requires_grad and parameter.itemsize == 2 for parameter in model.parameters())
 
+        def policy(dtype: torch.dtype | None) -> MixedPrecisionPolicy:
+            return MixedPrecisionPolicy(dtype, torch.float32 if dtype or is_narrow else None, None, False)
+
         def shard(unit: nn.Module, dtype: torch.dtype | None = None, *, reshards: bool = False) -> Any:
-            policy = MixedPrecisionPolicy(dtype, torch.float32 if dtype or is_narrow else None, None, False)
+            ignored = _left_out(unit, dealt_out)
             return fully_shard(
-                unit, mesh=ranks, mp_policy=policy, ignored_params=_left_out(unit), reshard_after_forward=reshards
+                unit, mesh=ranks, mp_policy=policy(dtype), ignored_params=ignored, reshard_after_forward=reshards
+            )
+
+        for unit, stacks in experts.items() if mesh.expert_fsdp.size > 1 else ():
+            fully_shard(
+                unit,
+                mesh=_device_mesh(mesh.expert_fsdp, kind, "expert_dp_shard"),
+                mp_policy=policy(autocast),
+                ignored_params=_left_out(unit, set(unit.parameters()) - stacks),
+                reshard_after_forward=mesh.pp.size == 1,
+                shard_placement_fn=partial(_even_placement, mesh.expert_fsdp.size),
             )
 
         self._device, self._running, self._frees_ends = mesh.device, False, False
         self._root: Any = _Root(model)
         optional = structure.optional_modules()  # A rank that skipped a unit would leave the others waiting for it.
-        blocks: list[Any] = [block for block in _blocks(model) if block not in optional]
-        for block in blocks:
+        self.blocks: list[Any] = [block for block in _blocks(model) if block not in optional]
+        for block in (blocks := self.blocks):
             dtype = autocast if block in structure.blocks and not _needs_fp32(block, structure) else None
             shard(block, dtype, reshards=mesh.pp.size == 1)
             # FSDP has made a subclass, and Transformers checkpoints only in the `forward` of a block's present class.
@@ -93,12 +106,10 @@ class FullySharded:
         if mesh.pp.size == 1:  # A pipeline gathers once in a step. The backward pass prefetches by itself.
             for stack in (stack for stack in structure.stacks if set(stack) <= set(blocks)):
                 for unit, following in pairwise([*stack, *self._root.ends[1:]]):
-                    unit.set_modules_to_forward_prefetch([following])
+                    unit.set_modules_to_forward_prefetch(_units_in(following))
         if self._root.ends:  # By default the first block would prefetch the embedding. The root is gathered anyway.
             blocks[0].set_modules_to_backward_prefetch([self._root])
         self._unused = UnusedParameters(self._units())
-        # A pipeline's backward passes do not communicate.
-        self._unreached = UnreachedBlocks(blocks if mesh.pp.size == 1 else [], mesh.fsdp, mesh.device)
         around_forward(structure.model, self._called_directly)
 
     def run(self, function: Callable[[], Any], *, stock_loss: bool = False) -> Any:
@@ -107,7 +118,7 @@ class FullySharded:
         def with_ends() -> Any:
             for end in () if stock_loss else self._root.ends:
                 end()
-            return function() if stock_loss else self._unreached.run(function)
+            return function()
 
         self._unused.note_trained(earlier_too=not stock_loss)
         with temporarily(self, "_running", True), temporarily(self, "_frees_ends", stock_loss):
@@ -166,7 +177,7 @@ class FullySharded:
         self._root.set_is_last_backward(reducing)
 
     def _units(self) -> list[FSDPModule]:
-        return [module for module in self._root.modules() if isinstance(module, FSDPModule)]
+        return _units_in(self._root)
 
     def _called_directly(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._running:
@@ -175,6 +186,20 @@ class FullySharded:
             return self.run(lambda: forward(*args, **kwargs))
         finally:
             self.reshard()
+
+
+def _device_mesh(axis: Axis, kind: str, name: str) -> DeviceMesh:
+    assert axis.group is not None
+    return DeviceMesh.from_group(axis.group, kind, mesh_dim_names=(name,))
+
+
+def _units_in(module: nn.Module) -> list[FSDPModule]:
+    return [part for part in module.modules() if isinstance(part, FSDPModule)]
+
+
+def _even_placement(ranks: int, stack: nn.Parameter) -> Shard:
+    """A rank may have too few experts to shard them by their number."""
+    return Shard(next((dim for dim, size in enumerate(stack.shape) if size % ranks == 0), 0))
 
 
 def _of_present_class(block: nn.Module, forward: Any) -> Any:
@@ -201,9 +226,9 @@ def _is_lookup(embedding: nn.Module) -> bool:
     return isinstance(embedding, nn.Embedding) and packages_behind(type(embedding).forward) <= {"torch", "transformers"}
 
 
-def _left_out(unit: nn.Module) -> set[nn.Parameter]:
+def _left_out(unit: nn.Module, others: set[nn.Parameter]) -> set[nn.Parameter]:
     """Those of other units, and those that FSDP cannot shard: it wants a dimension, and one dtype for all it trains."""
-    free = [p for p in unit.parameters() if p.ndim and not isinstance(p, DTensor)]
+    free = [p for p in unit.parameters() if p.ndim and not isinstance(p, DTensor) and p not in others]
     largest = max((p for p in free if p.requires_grad), key=Tensor.numel, default=None)
     return set(unit.parameters()) - {
         p for p in free if largest is None or not p.requires_grad or p.dtype == largest.dtype

@@ -57,8 +57,9 @@ class GradOverlap:
             # A hook on a plain tensor would not hear of a gradient that a `GradAccumulator` has added.
             register = weight.node.register_hook if weight.node else weight.parameter.register_post_accumulate_grad_hook
             hooks.append(register(partial(self._on_reached, weight)))
+        others = self._accumulator.on_added
         try:
-            with temporarily(self._accumulator, "on_added", self._send_ready):
+            with temporarily(self._accumulator, "on_added", lambda: (others(), self._send_ready())):
                 yield
         finally:
             for hook in hooks:

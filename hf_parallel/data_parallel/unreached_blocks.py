@@ -1,6 +1,6 @@
 """Letting a rank's loss ignore blocks that another rank's needs, as an early exit does, or a constant for no labels.
 
-FSDP communicates in each block's backward pass, so all ranks must run it. Those that do not need it send zeros through.
+FSDP and experts communicate in a block's backward pass, so all ranks must run it. Those that do not need it send zeros.
 """
 
 from collections.abc import Callable, Iterable

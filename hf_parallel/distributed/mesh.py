@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
 from hf_parallel.distributed import roll_call
-from hf_parallel.distributed.parallel_dims import AXES, WEIGHT_GROUPS, ParallelDims
+from hf_parallel.distributed.parallel_dims import EXPERT_GROUPS, ParallelDims
 from hf_parallel.utils import torch_compat
 
 logger = logging.getLogger("hf_parallel")
@@ -143,7 +143,10 @@ class Mesh:
         )
         self._pipelines = self._rows("pp").flip(1) if last_stage_first else self._rows("pp")
         self.pp = self._axis(self._pipelines)
-        self.ranks = {group: self[group].rank for group in WEIGHT_GROUPS}
+        self.ep, self.expert_fsdp, self.expert_replicate = (
+            self.apart(group) if dims.ep > 1 else Axis() for group in EXPERT_GROUPS
+        )
+        self.ranks = {"tp": self.tp.rank, "ep": self.ep.rank}  # in the groups along which a shard spec splits
         _warn_if_across_nodes(self.tp)
 
     @classmethod
@@ -153,6 +156,10 @@ class Mesh:
 
     def __getitem__(self, group: str) -> Axis:
         return getattr(self, group)
+
+    def apart(self, group: str) -> Axis:
+        """A process group that nothing else uses, so that its calls need no fixed order with others. All ranks ask."""
+        return self._axis(self._rows(group), purpose=group)
 
     def among(self, pp_ranks: Sequence[int]) -> Axis:
         """Some ranks of each pipeline. All ranks must ask, in one order; one that is not among them is alone."""
@@ -168,15 +175,16 @@ class Mesh:
                 )
 
     def _rows(self, group: str) -> Tensor:
-        grid = torch.arange(self.dims.size("world"), device="cpu").view(*self.dims.degrees.values())
-        along = [AXES.index(axis) for axis in self.dims.axes(group)]
+        sizes = self.dims.grid(group)
+        grid = torch.arange(self.dims.size("world"), device="cpu").view(*sizes.values())
+        along = [list(sizes).index(axis) for axis in self.dims.axes(group)]
         return grid.movedim(along, list(range(-len(along), 0))).reshape(-1, self.dims.size(group))
 
-    def _axis(self, rows: Tensor) -> Axis:
+    def _axis(self, rows: Tensor, purpose: str = "") -> Axis:
         """One group for each row. Every rank makes every group, in one order, as NCCL requires."""
         if rows.shape[1] == 1:
             return Axis()
-        key = str(rows.tolist())
+        key = f"{purpose}{rows.tolist()}"
         if key not in self._axes:
             self._axes[key] = Axis()
             for ranks in rows.tolist():

@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from hf_parallel.distributed.mesh import Mesh
-from hf_parallel.distributed.parallel_dims import WEIGHT_GROUPS
 from hf_parallel.utils.padding import pad
 
 Spans = tuple[tuple[range, ...], ...]  # ranges of indices for each rank of a group
@@ -109,8 +108,18 @@ class ShardSpec:
     shape: torch.Size
     dtype: torch.dtype
     shards: Mapping[str, Shards] = field(default_factory=dict)
-    partial: tuple[str, ...] = ("fsdp", "replicate")  # groups whose ranks each compute a term of the gradient
+    is_partial: bool = False  # whether tensor-parallel ranks each compute a term of the gradient, as those below do
     pp_ranks: tuple[int, ...] = (0,)
+
+    @property
+    def fsdp(self) -> str:
+        """The group over which FSDP shards it."""
+        return "expert_fsdp" if "ep" in self.shards else "fsdp"
+
+    @property
+    def replicate(self) -> str:
+        """The group whose ranks hold the same values of it, and different tokens."""
+        return "expert_replicate" if "ep" in self.shards else "replicate"
 
     def shard_shape(self, **ranks: int) -> torch.Size:
         """Before FSDP, for the given rank of each group."""
@@ -126,10 +135,13 @@ class ShardSpec:
     def blocks(self, tensor: Tensor, mesh: Mesh) -> Iterator[Block]:
         """The blocks of the parameter, or of a gradient or optimizer state that is sharded like it."""
         values, stored = local(tensor), whole(tensor.shape)
-        holders = {group: range(mesh[group].size) for group in WEIGHT_GROUPS} | {"pp": self.pp_ranks}
+        groups = "tp", self.fsdp, self.replicate
+        holders = {group: range(mesh[group].size) for group in groups} | {"pp": self.pp_ranks}
         if isinstance(tensor, DTensor):
-            first_row = -(-len(tensor) // mesh.fsdp.size) * mesh.fsdp.rank
-            stored, holders["fsdp"] = (range(first_row, first_row + len(values)), *stored[1:]), (mesh.fsdp.rank,)
+            dim, fsdp = _fsdp_dim(tensor), mesh[self.fsdp]
+            first = -(-tensor.shape[dim] // fsdp.size) * fsdp.rank
+            stored = (*stored[:dim], range(first, first + values.shape[dim]), *stored[dim + 1 :])
+            holders[self.fsdp] = (fsdp.rank,)
         for parts in product(*(shards.parts(mesh[group].rank) for group, shards in self.shards.items())):
             spans, places = {}, {}
             for (group, shards), (part, position) in zip(self.shards.items(), parts, strict=True):
@@ -148,8 +160,9 @@ class ShardSpec:
         """The whole of a tensor that is sharded like the parameter, in new memory, on all ranks of its stage."""
         values = local(tensor).to(mesh.device)
         if isinstance(tensor, DTensor):
-            rows = -(-len(tensor) // mesh.fsdp.size)
-            values = mesh.fsdp.all_gather(pad(values, 0, rows)).flatten(0, 1)[: len(tensor)]
+            dim, fsdp = _fsdp_dim(tensor), mesh[self.fsdp]
+            everyone = fsdp.all_gather(pad(values, dim, -(-tensor.shape[dim] // fsdp.size)))
+            values = everyone.movedim(0, dim).flatten(dim, dim + 1).narrow(dim, 0, tensor.shape[dim])
         for group, shards in self.shards.items():
             dim, ranks = shards.dim, range(mesh[group].size)
             everyone = mesh[group].all_gather(pad(values, dim, max(map(shards.size, ranks))))
@@ -159,3 +172,7 @@ class ShardSpec:
 
     def _box(self, spans: Mapping[int, range]) -> Box:
         return tuple(spans.get(dim, range(size)) for dim, size in enumerate(self.shape))
+
+
+def _fsdp_dim(tensor: DTensor) -> int:
+    return tensor.placements[0].dim  # type: ignore[attr-defined]

@@ -38,11 +38,9 @@ class CheckedLoss:
         self._is_training = is_training
         self._passes, self._model, self._bookmark = passes, passes.model, bookmark
         self.finder = ReductionFinder(passes.model, passes.tolerance)
-        is_gathered_in_passes = self._model.fsdp and not self._model.stages and self._model.mesh.dp.size > 1
-        optional = self._model.structure.optional_modules()
-        self._sharded = [
-            each for each in self._model.backbones.modules if is_gathered_in_passes and each not in optional
-        ]
+        model, optional = passes.model, passes.model.structure.optional_modules()
+        ranks_meet = (model.data_ranks_meet or model.router_loss.talks) and not model.stages and model.mesh.dp.size > 1
+        self._sharded = [each for each in model.backbones.modules if ranks_meet and each not in optional]
         self._traces: dict[int, Trace] = {}  # by the identity of a micro-batch
         self._is_split = self._differentiates = self._runs_as_under_ddp = False
 
@@ -113,7 +111,7 @@ class CheckedLoss:
         return result
 
     def _keep_in_step(self, call: int) -> None:
-        """FSDP would hang if a loss called the model for some micro-batches only."""
+        """Ranks that meet in the model would hang if a loss called the model for some micro-batches only."""
         mesh = self._model.mesh
         if len(set(mesh.dp.all_gather(torch.tensor(call, device=mesh.device)).tolist())) > 1:
             raise NeedsLockstep("The loss calls the model more often for some batches than for others.", "")
@@ -123,7 +121,7 @@ class CheckedLoss:
 
         def traced(microbatch: MicroBatch) -> Tensor | None:
             inputs = map_tensors(Tensor.clone, microbatch.for_the_loss())
-            tracer = LossTracer(inputs, drops_router_loss=True)
+            tracer = LossTracer(inputs)
             probe = GradientProbe(model.structure.head) if self._is_training and not self._differentiates else None
             try:
                 loss, _ = self._traced(tracer, predict, inputs, share, probe)
@@ -141,7 +139,11 @@ class CheckedLoss:
 
         on_device = map_tensors(lambda tensor: tensor.to(model.mesh.device), dict(inputs))
         microbatch = MicroBatch(on_device, dict(inputs), Size(rows_of(inputs)))
-        with model.one_process.shown(), _without_dropout(model.module, model.structure.model):
+        with (
+            model.one_process.shown(),
+            model.router_loss.left_out(),
+            _without_dropout(model.module, model.structure.model),
+        ):
             self._passes.infer([microbatch], traced, in_lockstep=in_lockstep, with_graph=self._is_training)
         rewind()
         self._passes.all_reduce_loss([])

@@ -54,7 +54,7 @@ def refuse_torch_clipping(weights: ShardedWeights) -> None:
             )
         stock(parameters, *args, **kwargs)
 
-    if weights.mesh.dims.size("tp", "pp") > 1:  # FSDP's shards torch knows.
+    if weights.mesh.dims.size("tp", "ep", "pp") > 1:  # FSDP's shards torch knows.
         if id(weights) not in _awaiting_update:
             _guard.enter_context(temporarily(clip_grad, "_clip_grads_with_norm_", clip))
         _awaiting_update[id(weights)] = {p for p in weights.parameters().values() if p.grad is not None}

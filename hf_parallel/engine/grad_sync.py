@@ -1,7 +1,7 @@
 """The all-reduce of gradients: each over the groups that its shard spec names."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -24,7 +24,8 @@ class GradSync:
 
     def __init__(self, model: ParallelModel) -> None:
         self._model, self._weights, self._mesh = model, model.weights, model.mesh
-        self._overlap = GradOverlap(model.mesh.replicate, model.accumulator)
+        groups = sorted({spec.replicate for spec in model.weights.specs.values()})
+        self._overlaps = {group: GradOverlap(model.mesh[group], model.accumulator) for group in groups}
         self._with_shared_heads = [name for name, spec in model.weights.specs.items() if any(spec.shared_boxes())]
         self._hooks = GradHooks(model.weights, model.structure.blocks)
         self._hooked: Parameters = {}  # those whose gradient has a hook on any rank
@@ -50,32 +51,37 @@ class GradSync:
                 parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
         self._hooks.run_after_accumulation(reached)
 
-    def overlapping(self, parameters: Parameters, passes: int) -> AbstractContextManager[None]:
+    @contextmanager
+    def overlapping(self, parameters: Parameters, passes: int) -> Iterator[None]:
         """Around the backward passes of a step, in which replicas all-reduce."""
         specs, model = self._weights.specs, self._model
-        backwards = reversed(parameters.items())
-        replicated = [p for name, p in backwards if p.requires_grad and "replicate" in specs[name].partial]
         root = model.fsdp.root_parameters() if model.fsdp else set()
-        replicated = sorted(replicated, key=root.__contains__) if root else replicated
-        return self._overlap.during(replicated, passes, fsdp_passes=1 if model.pipeline else passes)
+        with ExitStack() as stack:
+            for group, each in self._overlaps.items():
+                backwards = reversed(parameters.items())
+                replicated = [p for name, p in backwards if p.requires_grad and specs[name].replicate == group]
+                replicated = sorted(replicated, key=root.__contains__) if root else replicated
+                stack.enter_context(each.during(replicated, passes, fsdp_passes=1 if model.pipeline else passes))
+            yield
 
     def finish(self, parameters: Parameters) -> None:
         """All-reduce over the other groups. FSDP has done its part."""
         mesh, specs = self._mesh, self._weights.specs
         gradients = self._gradients_that_any_rank_has(parameters)
-        _all_reduce(mesh.tp, (grad for name, grad in gradients.items() if "tp" in specs[name].partial))
+        _all_reduce(mesh.tp, (grad for name, grad in gradients.items() if specs[name].is_partial))
         for name in self._with_shared_heads:
             if name in gradients:
                 self._all_reduce_shared_heads(name, gradients[name])
         for holders in sorted({specs[name].pp_ranks for name in self._weights.parameter_names}):  # tied weights
             _all_reduce(mesh.among(holders), (g for name, g in gradients.items() if specs[name].pp_ranks == holders))
-        unmanaged = ((name, gradient) for name, gradient in gradients.items() if not isinstance(gradient, DTensor))
-        _all_reduce(mesh.fsdp, (grad for name, grad in unmanaged if "fsdp" in specs[name].partial))
+        unmanaged = {name: gradient for name, gradient in gradients.items() if not isinstance(gradient, DTensor)}
+        for group in ("fsdp", "expert_fsdp"):
+            _all_reduce(mesh[group], (grad for name, grad in unmanaged.items() if specs[name].fsdp == group))
 
     def _gradients_that_any_rank_has(self, parameters: Parameters) -> dict[str, Tensor]:
         """A parameter that only some ranks used gets zeros on the others. One that none used keeps no gradient."""
         names, mesh, fsdp = self._weights.parameter_names, self._mesh, self._model.fsdp
-        only_zeros = self._overlap.unused | (fsdp.take_unused() if fsdp else set())
+        only_zeros = (fsdp.take_unused() if fsdp else set()).union(*(each.unused for each in self._overlaps.values()))
         mine = [
             (p := parameters.get(name)) is not None and p.grad is not None and not (only_zeros and p in only_zeros)
             for name in names

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from hf_parallel.expert_parallel.router_loss import RouterTerm
 from hf_parallel.utils.host_copy import to_host
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.pytree import tensors_in
@@ -71,14 +72,13 @@ class _Operation:
 class LossTracer(TorchFunctionMode):
     """If it `may_silence`, setting `is_silenced` gives the model zeros for a gradient, even if the loss is 0 / 0.
 
-    A router loss is a term of each micro-batch, as in the stock Trainer. So it is not traced, and a trial drops it.
+    A model's own router loss is a term of each micro-batch, as in the stock Trainer, and so is not traced.
     """
 
-    def __init__(self, inputs: Any, *, may_silence: bool = False, drops_router_loss: bool = False) -> None:
+    def __init__(self, inputs: Any, *, may_silence: bool = False) -> None:
         super().__init__()
         self._made_by = WeakTensorKeyDictionary()
         self._made_by.update(dict.fromkeys(tensors_in(dict(inputs)), _Operation("column", [], "batch")))
-        self._routed, self._drops_router_loss = WeakTensorKeyDictionary(), drops_router_loss
         self._may_silence, self.is_silenced, self._is_paused = may_silence, False, False
         self.differentiates = False  # whether the loss takes gradients itself
         self.operation_failed = False
@@ -94,8 +94,7 @@ class LossTracer(TorchFunctionMode):
         try:
             with temporarily(self, "_is_paused", True):
                 output = forward(*args, **kwargs)
-            self._routed.update(dict.fromkeys(tensors_in(getattr(output, "router_logits", None))))
-            made = [tensor for tensor in tensors_in(output) if tensor not in self._routed]
+            made = tensors_in(output)
             self.outputs += [x[:0].clone() for x in made[:1] if type(x) is Tensor and x.ndim]
             self._mark(made, _Operation("model", self._parents(tensors_in((args, kwargs)))))
             return output
@@ -120,10 +119,6 @@ class LossTracer(TorchFunctionMode):
         self.weights |= dict.fromkeys(weights if is_layer else ())
         if made and (is_layer or any(map(self._is_output, given))):
             self._mark(made, self._operation(name, args, kwargs, given, made[0]))
-        elif made and self._routed and any(tensor in self._routed for tensor in given):
-            if self._drops_router_loss and made[0] is result and not result.ndim:
-                made = [result := torch.zeros_like(result)]
-            self._routed.update(dict.fromkeys(made))
         elif made and self._parents(given):
             self._mark(made, self._operation_on_columns(name, args, kwargs, given, made[0]))
         return result
@@ -196,7 +191,7 @@ class LossTracer(TorchFunctionMode):
         for value in (*args, *kwargs.values()):
             if type(value) in (int, float) and name in _ARITHMETIC:
                 numbers.append(value)
-            elif not isinstance(value, Tensor) or self._is_output(value) or value in self._routed:
+            elif not isinstance(value, Tensor) or isinstance(value, RouterTerm) or self._is_output(value):
                 continue
             elif not value.ndim:
                 numbers.append(_number(value))

@@ -54,6 +54,7 @@ class MicroBatches(NamedTuple):
     mine: list[MicroBatch]
     total: Size  # of the global batch
     real: int  # how many hold samples, over all data ranks
+    rounds: int  # and on the rank that has most
 
 
 def make_microbatches(
@@ -93,6 +94,7 @@ def make_microbatches(
         [replace(microbatch, weight=share * reduction.weight(microbatch.size, total)) for microbatch in microbatches],
         total,
         sum(reals),
+        max(reals),
     )
 
 

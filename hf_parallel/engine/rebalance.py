@@ -20,6 +20,7 @@ from hf_parallel.distributed.collectives import all_to_all
 from hf_parallel.distributed.mesh import Mesh
 from hf_parallel.engine.dataloader import counted
 from hf_parallel.engine.loss_weights import Inputs
+from hf_parallel.modeling.router_logits import has_router_loss
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.utils.host_copy import to_device, to_host
 from hf_parallel.utils.pytree import map_tensors
@@ -43,6 +44,7 @@ def rebalance(model: ParallelModel, batches: Sequence[Inputs]) -> list[Inputs] |
     if (
         not model.decisions.reads_only_backwards
         or model.has_router_loss
+        or has_router_loss(model.structure.model)  # It was turned on since.
         or model.rope.needed
         or config.num_microbatches
     ):

@@ -16,7 +16,7 @@ from hf_parallel.engine.dataloader import counted
 from hf_parallel.engine.exact import exact_loss
 from hf_parallel.engine.grad_norm import refuse_torch_clipping
 from hf_parallel.engine.grad_sync import GradSync
-from hf_parallel.engine.loss_weights import Inputs, Reduction, Size, known_term, rows_of, with_one_label
+from hf_parallel.engine.loss_weights import Inputs, ItemCount, Reduction, Size, known_term, rows_of, with_one_label
 from hf_parallel.engine.microbatches import MicroBatch, PartOfStep, make_microbatches
 from hf_parallel.engine.passes import Passes
 from hf_parallel.engine.rebalance import rebalance
@@ -25,7 +25,7 @@ from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.pipeline_parallel.lockstep import NeedsLockstep
 from hf_parallel.utils.bookmark import Bookmark
 from hf_parallel.utils.cpu_malloc import keep_freed_memory
-from hf_parallel.utils.pytree import map_tensors, tensors_in
+from hf_parallel.utils.pytree import instances_in, map_tensors, tensors_in
 from hf_parallel.utils.rng import mix
 
 logger = logging.getLogger("hf_parallel")
@@ -51,7 +51,8 @@ class Engine:
         is_silent: bool = False,
     ) -> None:
         self.model, self._mesh, self.custom_loss, self._bookmark = model, model.mesh, custom_loss, bookmark
-        self.microbatches = 0  # of the running step, over all data ranks
+        self._microbatches = 0  # of the running step, over all data ranks
+        self.rounds = 0  # the micro-batches that one process would take for it, if it joined those of all data ranks
         self._reduction = reduction or Reduction()
         self._passes = Passes(model, custom_loss, custom_loss and reduction is None, 1e-4 if full_precision else 1e-2)
         self._in_training, self._in_evaluation = (
@@ -99,7 +100,7 @@ class Engine:
             is_stock = model.shifts_labels and not (self.custom_loss or checked)
             rebalanced, losses = rebalance(model, batches) if is_stock else None, list[Tensor]()
             microbatches, _ = self._split(rebalanced or batches, checked, part, keep_whole=rebalanced is not None)
-            is_split = self.microbatches > 1 or part is not None
+            is_split = self._microbatches > 1 or part is not None
 
             # 2. Each runs the model's own forward, and its loss is scaled. From here on, everything is a plain sum.
             def objective(microbatch: MicroBatch) -> Tensor:
@@ -145,7 +146,7 @@ class Engine:
             if checked and checked.finder.is_exact:
                 return self._evaluate_exactly(batch, predict, len(microbatches))
             term = partial(self._term, predict=predict, checked=checked, is_training=False)
-            with _step_of(checked, is_split := self.microbatches > 1):
+            with _step_of(checked, is_split := self._microbatches > 1):
                 results = passes.infer(microbatches, lambda each: term(each)[1:], in_lockstep=in_lockstep)
             losses, outputs = zip(*(each if isinstance(each, tuple) else (None, None) for each in results), strict=True)
             has_loss = all(loss is not None for loss in losses)
@@ -196,24 +197,24 @@ class Engine:
 
     def _survey(self, checked: CheckedLoss, whole_step: Sequence[Inputs], predict: Predictor) -> bool:
         """Batches that come one at a time cannot be taken back. So at the first, all confirm the weights."""
-        rewind = self._bookmark()
+        rewind, term = self._bookmark(), partial(self._term, predict=predict, checked=checked, is_training=True)
         microbatches, _ = self._split(whole_step, checked, keep_whole=False)
         with checked.step(is_split=True):
-            self._passes.infer(microbatches, lambda each: checked.term(each, predict)[0], in_lockstep=False)
+            self._passes.infer(microbatches, lambda each: term(each)[0], in_lockstep=False)
         rewind()
         self._passes.all_reduce_loss([])
         return checked.is_confirmed(microbatches, predict)
 
     def _train_exactly(self, batches: Sequence[Inputs], predict: Predictor, **options: Any) -> Tensor:
         microbatches, _ = self._split(batches, self._in_training, keep_whole=False)
-        self.microbatches = 1
+        self.rounds = 1
         with self.model.accumulator.training():
             loss, _ = exact_loss(self._passes, batches, predict, len(microbatches), **options)
         assert loss is not None
         return loss
 
     def _evaluate_exactly(self, batch: Inputs, predict: Predictor, microbatches: int) -> tuple[Any, list[Any]]:
-        self.microbatches, model = 1, self.model
+        self.rounds, model = 1, self.model
         loss, output = exact_loss(self._passes, [batch], predict, microbatches)
         if tensors_in(output) and self._mesh.dp.size > 1:  # Each data rank owes the predictions for its own rows.
             rows, rank = self._mesh.dp.all_gather_object(rows_of(counted(batch))), self._mesh.dp.rank
@@ -229,11 +230,17 @@ class Engine:
         self, batches: Sequence[Inputs], checked: CheckedLoss | None, part: PartOfStep | None = None, **options: bool
     ) -> tuple[list[MicroBatch], Size]:
         reduction = checked.finder.reduction if checked else self._reduction
-        in_step = bool(self.model.fsdp or self.custom_loss or checked)  # Then data ranks talk in each pass.
-        microbatches, total, self.microbatches = make_microbatches(
-            self.model, batches, part, reduction, as_many_on_all=in_step, **options
+        ranks_meet = self.model.data_ranks_meet or (self.model.router_loss.talks and not options["keep_whole"])
+        microbatches, total, self._microbatches, rounds = make_microbatches(
+            self.model,
+            batches,
+            part,
+            reduction,
+            as_many_on_all=bool(ranks_meet or self.custom_loss or checked),
+            **options,
         )
-        if checked and self.microbatches == 1 and part is None:
+        self.rounds = rounds * (len(part.whole_step) if part else 1)
+        if checked and self._microbatches == 1 and part is None:
             microbatches = [replace(each, weight=float(each.size.rows > 0)) for each in microbatches]
         return microbatches, total
 
@@ -241,20 +248,23 @@ class Engine:
         self, microbatch: MicroBatch, predict: Predictor, checked: CheckedLoss | None, *, is_training: bool
     ) -> tuple[Any, Any, Any]:
         """A micro-batch's term of the global loss, to differentiate and to report, and what else `predict` gave."""
-        if checked:
-            term, output = checked.term(microbatch, predict)
-        else:
-            unlabelled = is_training and self.custom_loss and not microbatch.size.labels
-            loss, output = predict(
-                microbatch.for_the_loss(with_one_label(microbatch.inputs) if unlabelled else None), 1
-            )
-            term = (
-                loss
-                if loss is None
-                else known_term(loss, *(Size(), 0) if unlabelled else (microbatch.size, microbatch.weight))
-            )
+        is_void = is_training and self.custom_loss and not (checked or microbatch.size.labels)
+
+        def is_summed(terms: Sequence[Tensor]) -> bool:
+            return checked.finder.reduction.over == "nothing" if checked else bool(instances_in(ItemCount, terms))
+
+        has_tokens = microbatch.size.rows > 0
+        with self.model.router_loss.across_ranks(has_tokens, has_tokens and not is_void, is_summed) as tied:
+            if checked:
+                term, output = checked.term(microbatch, predict)
+            else:
+                inputs = microbatch.for_the_loss(with_one_label(microbatch.inputs) if is_void else None)
+                term, output = predict(inputs, 1)
+                if term is not None:
+                    term = known_term(term, *(Size(), 0) if is_void else (microbatch.size, microbatch.weight))
         if term is None:
             return None, None, output
+        term = tied(term)
         term = term if microbatch.is_split else term / self._mesh.cp.size  # Each context rank has computed all of it.
         return term, term.detach().float().reshape(()), output
 

@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from hf_parallel.modeling.experts import is_on_interface, takes_every_token
 from hf_parallel.modeling.extra_columns import needed_columns
 from hf_parallel.modeling.introspection import arguments_of
 from hf_parallel.modeling.kernels import without_kernels
@@ -80,7 +81,7 @@ def dry_run(
             module._forward_hooks = OrderedDict(e for e in module._forward_hooks.items() if is_recording_hook(e[1]))
             if isinstance(module, PreTrainedModel) and hasattr(module.config, "use_cache"):
                 stack.enter_context(temporarily(module.config, "use_cache", False))
-            if hasattr(module, "is_concatenated"):  # Stacked experts treat each token alone, and are large.
+            if is_on_interface(module) or takes_every_token(module):  # They treat each token alone, and are large.
                 module.forward = lambda hidden, *args, **kwargs: hidden * 0.5
             elif type(module).__name__ == "ParamWrapper":  # PEFT would swap the layer's class, and rewrite its weight.
                 module.forward = module.get_submodule("base_layer").__call__

@@ -37,6 +37,10 @@ def uses_flash(model: nn.Module) -> bool:
     return any(has_flash_rules(config._attn_implementation) for config in _configs_of(model))
 
 
+def has_portable_experts(config: Any) -> bool:
+    return vars(config).get(_EXPERTS) in _PORTABLE_EXPERTS
+
+
 def has_kernel_forward(module: nn.Module) -> bool:
     """Whether a kernel's `forward` was bound to this instance, in place of that of its class."""
     forward = vars(module).get("forward")
@@ -90,7 +94,7 @@ def _in_model(model: nn.Module, attention: str) -> Iterator[_Change]:
         name = config._attn_implementation or "eager"
         if has_flash_rules(name) or is_kernel(name) or name == "flex_attention":
             yield vars(config), _ATTENTION, attention
-        if vars(config).get(_EXPERTS) not in _PORTABLE_EXPERTS:
+        if not has_portable_experts(config):
             yield vars(config), _EXPERTS, "grouped_mm"
     for module in model.modules():
         kind, attributes = type(module), vars(module)

@@ -40,8 +40,10 @@ def compile_blocks(model: ParallelModel, **options: Any) -> None:
         left_out = layers & (sharding.uncompiled | sharding.reseeding if draws else sharding.uncompiled)
         if left_out and options.get("fullgraph"):
             raise ValueError("Under tp_size, dropout and DataParallel layers run between graphs. Remove fullgraph.")
+        if model.experts and options.get("fullgraph"):
+            raise ValueError("Under ep_size, MoE layers run between graphs, as they wait for counts. Remove fullgraph.")
         for layer in layers:
-            if layer in left_out:
+            if layer in left_out or (model.experts and layer in model.experts.uncompiled):
                 layer.forward = torch.compiler.disable(layer.forward)
             elif isinstance(vars(layer).get("forward"), partial):
                 layer.forward = _as_function(layer.forward)

@@ -9,6 +9,8 @@ from hf_parallel.config.step_shape import StepShape
 from hf_parallel.context_parallel.flash_rules import FlashCalls
 from hf_parallel.context_parallel.validate import has_stock_ends
 from hf_parallel.distributed.parallel_dims import ParallelDims
+from hf_parallel.expert_parallel.validate import check_experts
+from hf_parallel.modeling.experts import MoeLayer, moe_layers
 from hf_parallel.modeling.introspection import is_stock, without_adapters
 from hf_parallel.modeling.router_logits import has_router_loss, start_recording
 from hf_parallel.modeling.structure import ModelStructure
@@ -27,6 +29,7 @@ class Decisions:
     splits_in_collator: bool  # whether the whole model, not just its blocks, is known to work on a sequence shard
     reads_only_backwards: bool  # whether a token's output is known to depend on nothing but it and those before it
     flash_calls: FlashCalls | None  # under cp_size, if the model has flash attention
+    moe_layers: list[MoeLayer]  # whose experts are dealt out
 
 
 def _reads_only_backwards(model: nn.Module) -> bool:
@@ -38,6 +41,9 @@ def _reads_only_backwards(model: nn.Module) -> bool:
 def decide(model: nn.Module, config: ParallelConfig, world_size: int, step: StepShape) -> Decisions:
     dims, structure, inner = ParallelDims.of(config, world_size), ModelStructure(model), without_adapters(model)
     validate.check_model(model, structure, config, world_size)
+    layers = moe_layers(structure) if config.ep_size > 1 else []
+    if config.ep_size > 1:
+        check_experts(structure, layers, dims)
     # At tp_size=1 a plan does nothing, but its mistakes are still reported.
     rules = resolve(inner, config.plan or {}, config.tp_size) if config.tp_size > 1 or config.plan else {}
     rules = rules if config.tp_size > 1 else {}
@@ -54,4 +60,5 @@ def decide(model: nn.Module, config: ParallelConfig, world_size: int, step: Step
     )
     assignment = StageAssigner(structure).assign(config, step) if config.pp_size > 1 else None
     flash_calls = validate.flash_calls_of(structure) if config.cp_size > 1 else None
-    return Decisions(dims, structure, rules, assignment, splits_in_collator, _reads_only_backwards(model), flash_calls)
+    reads_only_backwards = _reads_only_backwards(model)
+    return Decisions(dims, structure, rules, assignment, splits_in_collator, reads_only_backwards, flash_calls, layers)

@@ -49,7 +49,7 @@ def _forward(model: ParallelModel, forward: Callable[..., Any], /, *args: Any, *
             "To look at its outputs, call it under torch.no_grad() or after model.eval(), on all ranks."
         )
     with as_shards():
-        _check_call(model, "the model", ("model_parallel" if model.stages else "tp", "fsdp"))
+        _check_call(model, "the model", ("model_parallel" if model.stages else "tp", "ep", "fsdp"))
         if model.stages:
             _check_same_inputs(model, "The model", (args, kwargs))
         return model.run_in_lockstep(partial(forward, *args, **kwargs))
@@ -64,14 +64,14 @@ def _generate(model: ParallelModel, generate: Callable[..., Any], /, *args: Any,
         raise ValueError("With max_time, ranks would stop at different tokens. Use max_new_tokens.")
     if model.stages and model.is_running and not model.stages.is_in_lockstep:
         model.refuse(NeedsLockstep("The loss generates.", "Use dp_shard_size or tp_size."))
-    _check_call(model, "generate", ("model_parallel", "fsdp"))
+    _check_call(model, "generate", ("model_parallel", "ep", "fsdp"))
     _check_same_inputs(model, "generate", (args, kwargs))
     mesh = model.mesh
     # Ranks that compute one sequence must sample the same tokens.
     for generator in default_generators(mesh.device):
         generator.set_state(mesh.model_parallel.broadcast_object(generator.get_state()))
-    # Sharded weights are gathered for each token, so a rank that is done must go on until all are.
-    kwargs["synced_gpus"] = model.fsdp is not None
+    # Ranks meet for each token, to gather weights or to reach experts, so a rank that is done must go on until all are.
+    kwargs["synced_gpus"] = model.data_ranks_meet
     return model.run_in_lockstep(partial(generate, *args, **kwargs))
 
 

@@ -18,9 +18,13 @@ from hf_parallel.context_parallel.collator import SequenceCollator
 from hf_parallel.context_parallel.load_balance import shard_length
 from hf_parallel.context_parallel.rope import RopeReach
 from hf_parallel.data_parallel.fsdp import FullySharded
+from hf_parallel.data_parallel.unreached_blocks import UnreachedBlocks
 from hf_parallel.distributed import launch
 from hf_parallel.distributed.mesh import Mesh
 from hf_parallel.distributed.one_process import OneProcess
+from hf_parallel.distributed.shard_spec import ShardSpec
+from hf_parallel.expert_parallel.apply import ExpertParallel
+from hf_parallel.expert_parallel.router_loss import RouterLoss
 from hf_parallel.modeling.causal_loss import shifts_labels
 from hf_parallel.modeling.introspection import patchers_of
 from hf_parallel.modeling.kernels import LIGER
@@ -94,6 +98,8 @@ class ParallelModel:
         self.sharding = sharding = apply_rules(
             structure, decisions.rules, Sharding(mesh.tp, self.accumulator), self.sequence
         )
+        self.experts = ExpertParallel(structure, decisions.moe_layers, mesh.ep) if decisions.moe_layers else None
+        self.router_loss = RouterLoss(inner, mesh)
         self.accumulator.recomputation.watch(structure.blocks)
         self.context = None
         if config.cp_size > 1:
@@ -108,7 +114,7 @@ class ParallelModel:
             around_forward(backbone, partial(states.returned_by, backbone))
             around_forward(backbone, self.hooks.wrapping_new)
         self.backbones.attach()
-        self.weights = ShardedWeights.of(model, mesh, sharding.spec_of, self.stages.holders() if self.stages else None)
+        self.weights = ShardedWeights.of(model, mesh, self._spec_of, self.stages.holders() if self.stages else None)
         optimizer_names = {} if optimizer is None else {p: name for name, p in self.weights.parameters().items()}
 
         # 3. Drop the other stages, shard what is left on the meta device, and only then fill it.
@@ -119,10 +125,14 @@ class ParallelModel:
             self.stages.keep_only_mine(self.weights.shard_shapes())
             self.weights.all_modules = self.stages.all_modules
         sharding.forget_parameters()
+        if self.experts:
+            self.experts.forget_parameters()
         originals = materialize.to_meta_shards(self.weights, everything=config.uses_fsdp)
-        self.fsdp = None
-        if config.uses_fsdp:
-            self.fsdp = FullySharded(model, structure, mesh, autocast, is_plain_decoder=decisions.reads_only_backwards)
+        self.fsdp = self._fully_shard(autocast) if config.uses_fsdp else None
+        self._unreached = None
+        if self.data_ranks_meet and not self.stages:  # A pipeline runs every block's backward pass.
+            blocks = self.fsdp.blocks if self.fsdp else structure.blocks
+            self._unreached = UnreachedBlocks(blocks, mesh.apart("dp_cp") if self.experts else mesh.fsdp, mesh.device)
         if optimizer is not None:
             materialize.repoint(optimizer, optimizer_names, self.weights)
         del optimizer_names  # the last reference to the whole parameters but `originals`
@@ -131,11 +141,17 @@ class ParallelModel:
         self.wrappers.restore_after(inner, "train", "set_use_kernels", "reset_kernels")
 
     @property
+    def data_ranks_meet(self) -> bool:
+        """Whether they talk inside the model, and so must all run the same passes."""
+        return self.fsdp is not None or self.experts is not None
+
+    @property
     def has_own_loss(self) -> bool:
         """Whether the model's loss is now anything but a usual one of Transformers, or Liger's fusion of that."""
         inner = self.structure.model
         is_stock = type(inner).__module__.startswith("transformers.models.") and "_loss_function" not in vars(inner)
         is_usual = type(inner).__name__.endswith(_USUAL_HEADS)
+        is_usual &= not (self.router_loss.is_unknown and has_router_loss(inner) and self.mesh.dp.size > 1)
         return not (is_stock and is_usual and patchers_of(inner) <= ({LIGER} if self.head else set()))
 
     @property
@@ -181,7 +197,7 @@ class ParallelModel:
                 if self.sequence:
                     self.sequence.expect(self._context_length(extents_of(inputs)["source"]))
                 function = partial(stages.run, stage, function, shapes, received, custom_loss=custom_loss)
-            return self.fsdp.run(function, stock_loss=not custom_loss) if self.fsdp else function()
+            return self._with_data_ranks(function, stock_loss=not custom_loss)
 
     @contextmanager
     def on_every_rank(self, seed: int, *, custom_loss: bool) -> Iterator[Callable[[Callable[[], Any]], Any]]:
@@ -197,7 +213,7 @@ class ParallelModel:
                     self.stages.check_lockstep(result)
                 return result
 
-            return self.fsdp.run(in_lockstep) if self.fsdp else in_lockstep()
+            return self._with_data_ranks(in_lockstep, stock_loss=False)
 
         with ExitStack() as stack:
             stack.enter_context(seeded_everywhere(seed, self.mesh.device))
@@ -270,6 +286,25 @@ class ParallelModel:
     def take_fault(self) -> ValueError | None:
         fault, of_stages, self._fault = self._fault, self.stages.take_fault() if self.stages else None, None
         return fault or of_stages
+
+    def _spec_of(self, tensor: Tensor) -> ShardSpec:
+        spec = self.sharding.spec_of(tensor)
+        return self.experts.spec_of(tensor, spec) if self.experts else spec
+
+    def _fully_shard(self, autocast: torch.dtype | None) -> FullySharded:
+        weights, decisions, held = self.weights, self.decisions, set(self.module.modules())
+        dealt_out = {
+            parameter for name, parameter in weights.parameters().items() if "ep" in weights.specs[name].shards
+        }
+        units = (layer.outermost for layer in decisions.moe_layers)
+        experts = {unit: dealt_out.intersection(unit.parameters()) for unit in units if unit in held}
+        options: dict[str, Any] = {"is_plain_decoder": decisions.reads_only_backwards, "experts": experts}
+        return FullySharded(self.module, self.structure, self.mesh, autocast, **options)
+
+    def _with_data_ranks(self, function: Callable[[], Any], *, stock_loss: bool) -> Any:
+        if self._unreached and not stock_loss:
+            function = partial(self._unreached.run, function)
+        return self.fsdp.run(function, stock_loss=stock_loss) if self.fsdp else function()
 
     @contextmanager
     def _running(

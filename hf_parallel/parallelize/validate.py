@@ -9,6 +9,7 @@ from torch import nn
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.context_parallel.flash_rules import FlashCalls, learn_flash_calls
 from hf_parallel.context_parallel.validate import obstacle as context_obstacle
+from hf_parallel.modeling.experts import is_on_interface
 from hf_parallel.modeling.kernels import has_flash_rules
 from hf_parallel.modeling.router_logits import has_router_loss
 from hf_parallel.modeling.structure import ModelStructure
@@ -72,7 +73,8 @@ def check_model(model: Any, structure: ModelStructure, config: ParallelConfig, w
         raise ValueError(
             f"Prompt tuning lengthens the sequence, which {axes[0]} does not foresee. Use tp_size, or {_INSTEAD}."
         )
-    if (axes or config.uses_fsdp) and any(value for name, value in settings.items() if name.endswith("layerdrop")):
+    has_layerdrop = any(value for name, value in settings.items() if name.endswith("layerdrop"))
+    if has_layerdrop and (axes or config.uses_fsdp or config.ep_size > 1):
         raise ValueError("With layerdrop, ranks would skip different blocks. Set it to 0, or use dp_replicate_size.")
     norms = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
     splits_batch = world_size > config.tp_size or (config.num_microbatches or 1) > 1
@@ -131,7 +133,7 @@ def check_rules(structure: ModelStructure, rules: Mapping[str, Rule], config: Pa
                 f"{name} cannot be DataParallel under {sequence_axes(config)[-1]}, which splits what passes between "
                 "blocks. Name the layers inside a block instead."
             )
-        if has_router_loss(model) and any(hasattr(part, "is_concatenated") for part in inside):
+        if has_router_loss(model) and any(map(is_on_interface, inside)):
             raise ValueError(
                 f"{name} cannot be DataParallel with output_router_logits: the router loss would see only one rank's "
                 "rows. Use 'non_parallel'."

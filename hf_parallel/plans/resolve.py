@@ -12,6 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 from transformers import PreTrainedModel
 
 from hf_parallel.config.parallel_config import STYLE_NAMES, suggest
+from hf_parallel.modeling.experts import is_on_interface
 from hf_parallel.modeling.introspection import embedding_of, parameter_slots
 from hf_parallel.plans.pairing import HEAD_NORM, pair
 from hf_parallel.plans.registry import model_type_of, plan_for
@@ -88,9 +89,9 @@ class _Resolver:
         self._pair({name: role for name, role in roles.items() if role in ("colwise", "rowwise", HEAD_NORM)})
         if roles:
             for name, module in self.modules.items():
-                if hasattr(module, "is_concatenated") and name.endswith(".base_layer"):
+                if is_on_interface(module) and name.endswith(".base_layer"):
                     self.rules[name] = Rule(NonParallel(), "its experts have adapters")
-                elif hasattr(module, "is_concatenated"):
+                elif is_on_interface(module):
                     self._add_or_fall_back(name, Experts())
 
     def add_vocabulary(self) -> None:

@@ -1,7 +1,7 @@
 """What the styles of a plan have in common, and the record that they keep."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -35,8 +35,8 @@ class Sharding:
         self.partial.update(parameters)
 
     def spec_of(self, tensor: Tensor) -> ShardSpec:
-        spec = ShardSpec(tensor.shape, tensor.dtype, {"tp": self.shards[tensor]} if tensor in self.shards else {})
-        return replace(spec, partial=("tp", *spec.partial)) if tensor in self.partial else spec
+        shards = {"tp": self.shards[tensor]} if tensor in self.shards else {}
+        return ShardSpec(tensor.shape, tensor.dtype, shards, is_partial=tensor in self.partial)
 
     def forget_parameters(self) -> None:
         """So that whole parameters can be freed as they are sharded."""

@@ -27,7 +27,7 @@ _warned_of: set[type] = set()
 
 def is_tested(model: Any, layout: ParallelConfig) -> bool:
     """Data parallelism needs no plan. A subclass or remote code is not the family whose name it bears."""
-    if ParallelDims.of(layout).size("model_parallel") == 1:
+    if ParallelDims.of(layout).size("model_parallel", "ep") == 1:
         return True
     inner, family = without_adapters(model), FAMILIES.get(model_type_of(without_adapters(model)))
     parts = [inner, *(part for part in inner.modules() if isinstance(part, PreTrainedModel))]

@@ -54,6 +54,13 @@ class BatchSplit:
     def split(self, whole: Batch) -> list[Batch]:
         return scatter_inputs(whole, self.global_rows, self.ranks * self.batches)
 
+    def joined(self, microbatches: list[Batch], number: int) -> Batch:
+        """The micro-batch with this `number` on each rank. `microbatches` are those of all batches, in order."""
+        chunks = len(microbatches) // (self.ranks * self.batches)
+        batch, chunk = divmod(number, chunks)
+        parts = microbatches[batch * self.ranks * chunks + chunk :: chunks][: self.ranks]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -96,12 +103,16 @@ def first_that_runs(model: Any, batch_split: BatchSplit, device: torch.device) -
 
 
 def one_process(model: Any, whole: Batch, batch_split: BatchSplit) -> Reference:
-    """A router loss does not add up, so it is always taken in the micro-batches that the ranks will have."""
+    """A router loss is a term of each micro-batch, so one process takes those of all data ranks together."""
     shifts = shifts_labels(model, is_known_decoder=plan_for(without_adapters(model)).decoder)
     microbatches, total = [whole], count_labels(whole, shifts)
     if batch_split.one_process_too or has_router_loss(model):
         batches, chunks = batch_split.split(whole), batch_split.microbatches
         microbatches = [part for each in batches for part in scatter_inputs(each, rows_of(each), chunks)]
+    if has_router_loss(model) and not batch_split.one_process_too:
+        microbatches = [
+            batch_split.joined(microbatches, number) for number in range(len(microbatches) // batch_split.ranks)
+        ]
     order: dict[str, Tensor] = {}
     summed = 0.0
     model.zero_grad()

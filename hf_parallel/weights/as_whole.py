@@ -168,7 +168,7 @@ class AsWhole(TorchFunctionMode):
 
     def _all_gather(self, name: str, shard: Tensor) -> Tensor:
         spec, mesh = self._weights.specs[name], self._weights.mesh
-        groups = [*spec.shards, *["fsdp"] * isinstance(shard, DTensor)]
+        groups = [*spec.shards, *[spec.fsdp] * isinstance(shard, DTensor)]
         mesh.check_all_call(f"the code with which {self.who} reads {name}", groups, "Only print or log on one rank.")
         return spec.all_gather(shard, mesh)
 

@@ -52,7 +52,7 @@ class ShardedWeights:
     @property
     def is_spread(self) -> bool:
         """Whether a rank lacks some of the weights."""
-        return self.mesh.dims.size("tp", "pp", "fsdp") > 1
+        return self.mesh.dims.size("tp", "ep", "pp", "fsdp") > 1
 
     def refresh(self) -> None:
         """Follow a change of dtype since the model was sharded, and refuse any other change. All ranks call this."""

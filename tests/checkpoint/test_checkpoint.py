@@ -97,6 +97,15 @@ def test_resuming_other_models(pool, tmp_path, case, first):
     assert_resumes(pool, tmp_path, case, first, "tp=2,pp=2")
 
 
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("ep=2", "tp=2"), (STOCK, "dp_shard=2,ep=2"), ("dp_shard=4,ep=2", "ep=4"), ("pp=2", "tp=2,ep=2"), ("ep=4", ALONE)],
+)
+@pytest.mark.sampled(every_axis=False)
+def test_resuming_with_experts_dealt_out_otherwise(pool, tmp_path, first, second):
+    assert_resumes(pool, tmp_path, Case("mixtral", config={"num_local_experts": 5}, batch=4, args=ADAMW), first, second)
+
+
 def _with_another_head(model):
     model.classifier = torch.nn.Sequential(torch.nn.Linear(24, 5), torch.nn.Linear(5, 2))
     return model

@@ -32,9 +32,9 @@ def _sums():
     gradient = mine.clone()
     start_all_reduce(grid.world, [gradient])()
     layer = nn.Linear(1, len(mine), bias=False, dtype=torch.bfloat16)
-    FullySharded(layer, ModelStructure(layer), grid).run(lambda: layer(torch.ones(1, dtype=torch.bfloat16))).backward(
-        mine
-    )
+    FullySharded(layer, ModelStructure(layer), grid, experts={}).run(
+        lambda: layer(torch.ones(1, dtype=torch.bfloat16))
+    ).backward(mine)
     return {"all-reduce": gradient, "FSDP": layer.weight.grad.full_tensor().flatten()}
 
 

@@ -6,7 +6,7 @@ from torch.nn.functional import cross_entropy
 
 from tests.support import models
 from tests.support.losses import AXES, IN_ORDER, with_loss
-from tests.support.parity import Case, assert_parity, plugin_for, refusal
+from tests.support.parity import Case, assert_parity, refusal
 
 
 def _with_labels(counts, head="CausalLM"):
@@ -162,48 +162,6 @@ def _doubling(base):
 @pytest.mark.parametrize("layout", AXES)
 def test_an_override_of_compute_loss(pool, layout):
     assert_parity(pool, Case(subclass=_doubling, batch=4, train_data=UNLABELLED_ROWS, args=IN_ORDER), layout)
-
-
-ROUTED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
-
-
-@pytest.mark.parametrize(
-    ("layout", "microbatches"),
-    [
-        *((layout, 1) for layout in ("tp=2", "tp=2,sequence_parallel=true", "cp=2", "pp=2", "pp=2,cp=2")),
-        *((layout, 2) for layout in ("dp_shard=2", "dp_replicate=2", "pp=3,num_microbatches=2")),
-        ("pp=2,pp_schedule=zbv,tp=2,sequence_parallel=true,num_microbatches=4", 4),
-    ],
-)
-@pytest.mark.sampled
-def test_a_router_loss_equals_one_process_on_the_same_microbatches(pool, layout, microbatches):
-    data = models.samples([13] * 8)
-    case = Case("mixtral", config=ROUTED, train_data=data, eval_data=data[:1], reference_accumulation=microbatches)
-    assert_parity(pool, case, layout)
-
-
-@pytest.mark.parametrize("layout", ["pp=2,pp_schedule=1f1b", "pp=2,pp_schedule=interleaved", "cp=3,cp_method=ulysses"])
-def test_a_router_loss_leaves_out_padding_and_dense_layers(pool, layout):
-    assert_parity(pool, Case("qwen3_moe", config=ROUTED, accumulation=2, reference_accumulation=2), layout)
-
-
-def test_a_router_loss_that_only_the_batch_asks_for_is_refused(pool):
-    case = Case("mixtral", collator=lambda rows: {**models.collate(rows), "output_router_logits": True})
-    assert "must be set in the model's config" in refusal(pool, case, "pp=2")
-
-
-def test_a_router_loss_that_is_turned_on_too_late_is_refused(pool, tmp_path):
-    def train():
-        trainer = Case("mixtral").trainer(tmp_path, plugin_for("cp=2"))
-        trainer.model.config.output_router_logits = True
-        trainer.train()
-
-    assert "before the Trainer is built" in pool.refusal(2, train)
-
-
-def test_a_router_loss_that_would_see_some_rows_is_refused(pool):
-    layout = {"tp_size": 2, "plan": {"model.layers.*.mlp": "data_parallel"}}
-    assert "router loss" in refusal(pool, Case("mixtral", config={"output_router_logits": True}), layout)
 
 
 @pytest.mark.parametrize("layout", ["tp=2", "pp=2", "dp_shard=2"])

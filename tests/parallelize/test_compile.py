@@ -83,6 +83,20 @@ def test_compiled_blocks_equal_one_process_without_compiling(pool, name, layout,
             assert graphs == 2  # for training and for evaluation
 
 
+@pytest.mark.parametrize(
+    ("family", "layout", "args"),
+    [("mixtral", "dp_shard=2,ep=2", {}), ("qwen2_moe", SEQUENCE + ",ep=2", CHECKPOINTED), ("deepseek_v3", "ep=2", {})],
+)
+@pytest.mark.sweep
+def test_experts_that_are_dealt_out_run_between_graphs_that_blocks_share(pool, family, layout, args):
+    counts = []
+    for blocks in (3, 5):
+        case = dataclasses.replace(EVEN, family=family, config={"num_hidden_layers": blocks}, args=args)
+        assert_parity(pool, _compiling(case), layout, TIME_TO_COMPILE)
+        counts.append(pool.run(ranks_for(layout), _compiled)[0][0])
+    assert counts[0] == counts[1] > 0
+
+
 def _with_dropout(layout, *, later):
     case = _compiling(
         dataclasses.replace(EVEN, config={**EVEN.config, "attention_dropout": 0.0 if later else 0.5}), "eager"

@@ -87,6 +87,7 @@ AXES = ["tp=3", "tp=3,sequence_parallel=true", "cp=2", "pp=2", "dp_shard=2", "dp
         *_in_sweep("llama", "tp=6", "cp=4", "cp=2,cp_method=ulysses", "cp=2,cp_shard_weights=true", "dp_shard=4"),
         *_in_sweep("llama", "pp=2,dp_shard=2", "tp=2,sequence_parallel=true,dp_shard=2", "dp_shard=2,dp_replicate=2"),
         *_in_sweep("four blocks", "pp=2,dp_shard=2,pp_schedule=zbv,num_microbatches=1"),
+        *_in_sweep("mixtral", "ep=2", "dp_shard=2,ep=2", "dp_shard=4,ep=2", "tp=2,ep=2"),
         *(case for name in ("gpt2", "mixtral", "lora") for case in _in_sweep(name, *AXES)),
     ],
 )

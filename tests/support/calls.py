@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hf_parallel.utils.pytree import tensors_in
 
 _NAMES = {"allreduce_": "all-reduce", "_allgather_base_": "all-gather", "_reduce_scatter_base_": "reduce-scatter"}
-_NAMES |= dict.fromkeys(["mm", "addmm", "addmm_"], "product")
+_NAMES |= {"alltoall_base_": "all-to-all", **dict.fromkeys(["mm", "addmm", "addmm_"], "product")}
 
 
 class _Recorder(TorchDispatchMode):

@@ -64,6 +64,11 @@ OTHERS = {
         | {"patch_size": 2, "temporal_patch_size": 1, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
         **{"image_token_id": 0, "video_token_id": 67, "vision_start_token_id": 68, "vision_end_token_id": 69},
     },
+    "deepseek_v3": {**_LLAMA, **_EXPERTS, "num_key_value_heads": 6, "head_dim": 4, "first_k_dense_replace": 1}
+    | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "n_shared_experts": 1, "moe_intermediate_size": 16}
+    | {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8},
+    "llama4_text": {**_LLAMA, "intermediate_size": 16, "intermediate_size_mlp": 40, "num_local_experts": 4}
+    | {"interleave_moe_layer_step": 2, "attention_chunk_size": 5},
     "fnet": _BERT,
     "modernbert": {**_ENCODER, "local_attention": 6, "global_attn_every_n_layers": 2},
 }

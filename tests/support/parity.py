@@ -13,6 +13,7 @@ import transformers
 from safetensors.torch import load_file
 
 import hf_parallel
+from hf_parallel.distributed.parallel_dims import ParallelDims
 from hf_parallel.distributed.shard_spec import index, local
 from hf_parallel.integrations.trainer.install import uninstall
 from tests.support import models
@@ -100,8 +101,7 @@ def plugin_for(layout):
 
 
 def ranks_for(layout):
-    plugin = plugin_for(layout)
-    return plugin.tp_size * plugin.cp_size * plugin.pp_size * plugin.dp_shard_size * (plugin.dp_replicate_size or 1)
+    return ParallelDims.of(plugin_for(layout)).size("world")
 
 
 def data_ranks(plugin, world_size):

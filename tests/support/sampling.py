@@ -9,7 +9,7 @@ import math
 import re
 from collections import Counter
 
-_AXIS = re.compile(r"(?:^|,)(tp|cp|pp|dp_shard|dp_replicate)(?:_size)?(?:=(\d+))?(?=,|$)")
+_AXIS = re.compile(r"(?:^|,)(tp|cp|pp|dp_shard|dp_replicate|ep)(?:_size)?(?:=(\d+))?(?=,|$)")
 _VARIANT = re.compile("sequence_parallel=true|ulysses")
 _FEWEST = 2
 
@@ -44,7 +44,13 @@ def _axes(case):
     return {axis for text in _texts(case) for axis in (*_degrees(text), *_VARIANT.findall(text))}
 
 
-def _ranks(case):
-    return max(
-        case.get("size", 2), sum(math.prod(degrees.values()) for degrees in map(_degrees, _texts(case)) if degrees)
+def _size(degrees):
+    return (
+        math.prod(degree for axis, degree in degrees.items() if axis != "ep")
+        if len(degrees) > 1
+        else max(degrees.values())
     )
+
+
+def _ranks(case):
+    return max(case.get("size", 2), sum(_size(degrees) for degrees in map(_degrees, _texts(case)) if degrees))

@@ -123,6 +123,7 @@ def _from_config(family, layout, folder, seed=7):
     [
         *(("llama", layout) for layout in ("tp=4", "pp=2,pp_schedule=1f1b,dp_shard=2", "cp=2,dp_replicate=2")),
         *((family, "tp=2,dp_shard=2") for family in ("gpt2", "t5", "bert", "mixtral", "gemma3_text", "vit")),
+        ("deepseek_v3", "dp_shard=4,ep=2"),
     ],
 )
 @pytest.mark.sampled
@@ -221,6 +222,7 @@ def _loading(folder, head, prepare=lambda model: model, **options):
         ("gpt2", "tp=2,dp_shard=2"),
         ("mixtral", "tp=2,dp_shard=2"),
         ("qwen3_moe", "tp=2"),
+        ("qwen3_moe", "tp=2,ep=2"),
         ("t5", "tp=2"),
         ("vit", "tp=2"),
     ],

@@ -37,7 +37,7 @@ _GENERATORS = random.Random, numpy.random.Generator, numpy.random.RandomState, t
 def showing_columns(trainer: Any, model: Any) -> AbstractContextManager[None]:
     """All ranks call this. They get the first one's columns, as they must all decide alike."""
     inner, plugin = without_adapters(model), trainer.parallel_plugin
-    has_dry_runs = isinstance(plugin, Automatic) or ParallelDims.of(plugin).size("model_parallel") > 1
+    has_dry_runs = isinstance(plugin, Automatic) or ParallelDims.of(plugin).size("model_parallel", "ep") > 1
     if not has_dry_runs or prepared(model) or is_stock(inner):
         return nullcontext()
     columns, ranks = None, world()

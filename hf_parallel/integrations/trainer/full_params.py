@@ -73,7 +73,7 @@ class _Gathered(Mapping[str, nn.Parameter]):
             raise KeyError(name)
         if (name := self._weights.names[name]) not in self._wholes:
             mesh, shard = self._weights.mesh, self._shards.get(name)
-            mesh.check_all_call(f"{_NAME} for {name}", ("tp", "fsdp", "pp"), "Only print or log on one rank.")
+            mesh.check_all_call(f"{_NAME} for {name}", ("tp", "ep", "fsdp", "pp"), "Only print or log on one rank.")
             is_trained = mesh.pp.broadcast_object(shard is not None and shard.requires_grad, self._holder(name))
             whole = self._wholes[name] = nn.Parameter(self._all_gather(name, shard), is_trained)
             if self._with_grads:

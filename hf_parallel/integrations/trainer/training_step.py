@@ -83,7 +83,7 @@ def engine_of(trainer: Any) -> Engine:
 def as_in_one_process(trainer: Any, microbatch: dict[str, Any]) -> Iterator[None]:
     """A loss may scale itself for ranks and for accumulation. The engine does that, so here it sees neither."""
     # A router loss is a term for each micro-batch, and TRL takes their mean.
-    steps = engine_of(trainer).microbatches if trainer._parallel.has_router_loss else 1
+    steps = engine_of(trainer).rounds if trainer._parallel.has_router_loss else 1
     vars(trainer).setdefault("current_gradient_accumulation_steps", 1)
     with (
         temporarily(trainer.args, "average_tokens_across_devices", False),

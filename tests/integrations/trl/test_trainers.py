@@ -107,7 +107,7 @@ def _assert_same(pool, folder, run, layout, names=("loss", "grad_norm", "num_tok
             assert_close([step[name] for step in their_steps], [step[name] for step in steps], name)
         assert their_steps[0].keys() == steps[0].keys()
         assert their_evaluation.keys() == evaluation.keys()
-        for name in evaluation.keys() & {"eval_loss", "eval_top"} if run != "experts" else ():
+        for name in evaluation.keys() & {"eval_loss", "eval_top"}:
             assert_close(their_evaluation[name], evaluation[name], name)
     assert saved_weights(folder).keys() == saved.keys()
     for name, tensor in saved_weights(folder).items():
@@ -134,9 +134,9 @@ def test_its_own_metrics_equal_one_process_with_the_same_microbatches(pool, tmp_
 
 
 @pytest.mark.sampled(every_axis=False)
-@pytest.mark.parametrize("layout", AXES)
-def test_its_router_loss_equals_one_process_with_the_same_microbatches(pool, tmp_path, layout):
-    _assert_same(pool, tmp_path, "experts", layout, reference=(4, 2))
+@pytest.mark.parametrize("layout", ["ep=2", *AXES])
+def test_its_router_loss_equals_one_process_with_the_same_accumulation(pool, tmp_path, layout):
+    _assert_same(pool, tmp_path, "experts", layout, ("loss", "grad_norm", "aux_loss"), reference=(4, 2))
 
 
 @pytest.mark.sampled

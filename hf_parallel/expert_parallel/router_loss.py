@@ -1,0 +1,159 @@
+"""The load-balancing loss of the tokens of all data-parallel ranks together, as one process computes it.
+
+It is the dot product of two means over tokens: how often each expert is chosen, and the probability that it gets. So
+one all-reduce of their sums gives it. That takes the place of a model's own function once the two were seen to agree.
+"""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache, partial, update_wrapper
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_parallel.distributed.collectives import all_reduce, all_reduce_grad
+from hf_parallel.distributed.mesh import Axis, Mesh
+from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.pytree import instances_in, map_instances, tensors_in
+from hf_parallel.utils.torch_function import function_name
+
+_FUNCTION = "load_balancing_loss_func"
+_TRLS = "transformers.models.mixtral.modeling_mixtral"  # It takes the function from here, for every family.
+_LEAVING_THE_LOSS = ("detach", "data")
+
+
+class RouterTerm(Tensor):
+    """A router loss, or a multiple of one. Every rank has the same, so a loss that ranks add up takes only a share."""
+
+    share: Callable[[Sequence[Tensor]], Tensor | float]  # given the tensors with which it is joined
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = args, kwargs or {}
+        share, others = instances_in(cls, given)[0].share, [x for x in tensors_in(given) if not isinstance(x, cls)]
+        with torch._C.DisableTorchFunctionSubclass():
+            factor = share(others) if others else 1.0
+            scaled = (lambda x: x) if isinstance(factor, float) else (lambda x: x * factor)
+            args, kwargs = map_instances(cls, lambda term: scaled(term.as_subclass(Tensor)), given)
+        result = func(*args, **kwargs)
+        if others or type(result) is not Tensor or function_name(func) in _LEAVING_THE_LOSS:
+            return result
+        return _as_term(result, share)
+
+
+@dataclass
+class _MicroBatch:
+    has_tokens: bool  # A dummy has none that count.
+    has_weight: bool
+    is_summed: Callable[[Sequence[Tensor]], bool]  # whether ranks add up a loss of these terms without weights
+    made: list[Tensor] = field(default_factory=list)
+
+
+class RouterLoss:
+    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
+        files = {sys.modules.get(kind.__module__) for part in model.modules() for kind in type(part).__mro__}
+        having = [file for file in files if hasattr(file, _FUNCTION)]
+        self._files = [file for file in having if file and _is_the_usual_one(getattr(file, _FUNCTION))]
+        self.is_unknown = len(self._files) < len(having)  # Then only the whole global batch gives it.
+        if self._files and (trls := importlib.import_module(_TRLS)) not in self._files:
+            self._files.append(trls)
+        self._ranks = mesh.apart("dp") if self._files else Axis()
+        self._running: _MicroBatch | None = None
+        if self.talks and hasattr(model, "generate"):  # Ranks would make different numbers of calls.
+            model.generate = update_wrapper(partial(self._paused, model.generate), model.generate)  # type: ignore[arg-type, assignment]
+
+    @property
+    def talks(self) -> bool:
+        """Whether data-parallel ranks may meet in it."""
+        return self._ranks.size > 1
+
+    @contextmanager
+    def across_ranks(
+        self, has_tokens: bool, has_weight: bool, is_summed: Callable[[Sequence[Tensor]], bool]
+    ) -> Iterator[Callable[[Tensor], Tensor]]:
+        """Around the loss of a micro-batch. Gives a function that ties its term to the backward pass's all-reduce."""
+        running = _MicroBatch(has_tokens, has_weight, is_summed)
+        with self._replaced(self._of_all_ranks), temporarily(self, "_running", running):
+            yield lambda term: sum((0 * loss for loss in running.made if loss.requires_grad), term)
+
+    @contextmanager
+    def left_out(self) -> Iterator[None]:
+        """For trials of whether the rest of a loss adds up."""
+        with self._replaced(lambda stock, *args, **kwargs: _zero_like(stock(*args, **kwargs))):
+            yield
+
+    @contextmanager
+    def _replaced(self, replacement: Callable[..., Any]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for file in self._files:
+                stack.enter_context(temporarily(file, _FUNCTION, partial(_call, replacement, getattr(file, _FUNCTION))))
+            yield
+
+    def _paused(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with temporarily(self, "_running", None):
+            return function(*args, **kwargs)
+
+    def _of_all_ranks(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if (running := self._running) is None or not self.talks:
+            return _as_term(stock(*args, **kwargs), lambda _: 1.0)
+        given = inspect.signature(stock).bind(*args, **kwargs)
+        given.apply_defaults()
+        logits, experts, top_k, mask = given.args
+        sums = _sums(logits, top_k, mask) * running.has_tokens
+        sums = torch.cat([sums, sums.new_full((1,), running.has_weight)])
+        # Each rank's loss has the same term, so the gradient of a sum is that of all of them.
+        sums, ranks = all_reduce_grad(all_reduce(sums, self._ranks), self._ranks).split([len(sums) - 1, 1])
+        running.made.append(loss := _loss(sums, experts))
+        share = 1 / ranks.detach()[0].clamp(min=1)
+        return _as_term(loss, lambda others: share if running.is_summed(others) else 1.0)
+
+
+def _call(replacement: Callable[..., Any], stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not tensors_in(args[:1] or kwargs.get("gate_logits")):
+        return stock(*args, **kwargs)
+    with torch._C.DisableTorchFunction():  # A tracer of the loss is to take the result as given.
+        return replacement(stock, *args, **kwargs)
+
+
+def _sums(logits: Sequence[Tensor], top_k: int, mask: Tensor | None) -> Tensor:
+    """Over the tokens of all layers: each expert's choices, then each one's probability, and last their number."""
+    totals = []
+    for layer in logits:
+        probabilities = layer.softmax(-1)
+        is_real = layer.new_ones(len(layer), dtype=torch.float32) if mask is None else mask.flatten().float()
+        chosen = probabilities.topk(top_k).indices.flatten()
+        choices = is_real.new_zeros(layer.shape[-1]).scatter_add_(0, chosen, is_real.repeat_interleave(top_k))
+        totals.append(torch.cat([choices, (probabilities.float() * is_real[:, None]).sum(0), is_real.sum()[None]]))
+    return torch.stack(totals).sum(0)
+
+
+def _loss(sums: Tensor, experts: int) -> Tensor:
+    choices, probabilities = (sums[:-1] / sums[-1].clamp(min=1)).chunk(2)
+    return experts * (choices * probabilities).sum()
+
+
+@cache
+def _is_the_usual_one(function: Callable[..., Any]) -> bool:
+    generator, mask = torch.Generator().manual_seed(0), torch.tensor([[1, 1, 1], [1, 0, 0]], device="cpu")
+    logits = tuple(torch.randn(6, 5, generator=generator, device="cpu") for _ in range(2))
+    with suppress(Exception):  # It may take other arguments.
+        return len(inspect.signature(function).parameters) == 4 and all(
+            torch.allclose(function(logits, 5, 2, each), _loss(_sums(logits, 2, each), 5)) for each in (None, mask)
+        )
+    return False
+
+
+def _as_term(loss: Any, share: Callable[[Sequence[Tensor]], Tensor | float]) -> Any:
+    if isinstance(loss, Tensor):
+        loss = loss.as_subclass(RouterTerm)
+        loss.share = share
+    return loss
+
+
+def _zero_like(loss: Any) -> Any:
+    return _as_term(torch.zeros_like(loss), lambda _: 1.0) if isinstance(loss, Tensor) else loss
