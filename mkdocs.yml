@@ -58,6 +58,7 @@ nav:
       - concepts/tensor-parallel.md
       - concepts/context-parallel.md
       - concepts/pipeline-parallel.md
+      - concepts/expert-parallel.md
       - concepts/gpus.md
       - concepts/design.md
   - Reference:

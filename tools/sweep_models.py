@@ -6,9 +6,9 @@ Given model types, it runs only those, and keeps the page's other rows. It exits
 import argparse
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,16 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as MODEL_TYPES
 
 from hf_parallel.config.parallel_config import ParallelConfig
+from hf_parallel.modeling.experts import moe_layers
+from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.verify.ranks import as_a_trial, run_on_new_ranks, world
 from hf_parallel.verify.reference import BatchSplit, Reference
 from hf_parallel.verify.tiny_model import NoTinyModel, Original, TinyModel, describe, find_tiny_model
 from hf_parallel.verify.verdict import judge_tiny_model, prepared_once
 
-AXES = ("tp", "cp", "pp")
-VERIFIED, REFUSED, NO_TINY_MODEL, WRONG = OUTCOMES = "verified", "refused", "no tiny model", "WRONG"
+AXES = ("tp", "cp", "pp", "ep")
+OUTCOMES = "verified", "refused", "no experts", "no tiny model", "WRONG"
+VERIFIED, REFUSED, NO_EXPERTS, NO_TINY_MODEL, WRONG = OUTCOMES
 CPU, TIMEOUT = torch.device("cpu"), timedelta(seconds=120)
 _EXPERTS = {"n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6, "moe_intermediate_size": 1408}
 # What some default configs leave out, and every checkpoint of the type gives.
@@ -37,53 +40,62 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
 INTRODUCTION = """# Models
 
 This page lists every type of causal language model in Transformers {version}. A [tiny model](verify.md#the-tiny-model)
-of each type's default config was trained on 2 CPU ranks under tensor, context and pipeline parallelism, and compared
-with one process. `make models` writes the page. To check a checkpoint's own config, data parallelism or any other
+of each type's default config was trained on 2 CPU ranks under tensor, context, pipeline and expert parallelism, and
+compared with one process. `make models` writes the page. To check a checkpoint's own config, data parallelism or any other
 layout, run `hf-parallel verify`.
 
 - **verified:** The loss and every gradient agree to 1e-4 on a padded batch, and also on a packed one if the model takes
   `position_ids`.
 - **refused:** The Trainer raises a `ValueError` with this reason.
+- **no experts:** The default config has no MoE layer on Transformers' experts interface.
 - **no tiny model:** Nothing was compared. The Trainer warns about that, and makes its other checks.
 """
 
 
-def check(model_type: str) -> list[str]:
-    """One cell for each axis. They share a tiny model and its reference."""
-
-    def find() -> tuple[tuple[Original, TinyModel], dict[str, Reference]]:
-        try:
-            with torch.device("meta"):
-                config = transformers.AutoConfig.for_model(model_type, **COMPLETIONS.get(model_type, {}))
-                if hasattr(config, "is_decoder"):  # as BERT must be told
-                    config.is_decoder = True
-                original = Original.of(transformers.AutoModelForCausalLM.from_config(config))
-        except Exception as cause:
-            raise NoTinyModel(f"its default config does not build ({describe(cause)})") from None
-        layout = ParallelConfig(tp_size=2)
-        tiny, references = find_tiny_model(original, layout, BatchSplit.of(layout, 2), CPU)
-        return (original, tiny), references
-
-    try:
-        (original, tiny), references = prepared_once(find)
-    except NoTinyModel as cause:
-        return [f"{NO_TINY_MODEL}: {_brief(str(cause))}", NO_TINY_MODEL, NO_TINY_MODEL]
-    cells = []
-    for axis in AXES:
+def check(model_type: str, axes: Sequence[str]) -> dict[str, str]:
+    """One cell for each axis. Those that split a batch alike share a tiny model and its reference."""
+    cells, found = {}, dict[BatchSplit, Any]()
+    for axis in axes:
         layout = ParallelConfig.from_spec(f"{axis}=2")
-        verdict = judge_tiny_model(original, tiny, references, layout, BatchSplit.of(layout, 2), CPU, TIMEOUT)
+        shared = BatchSplit.of(layout if axis == "ep" else ParallelConfig(tp_size=2), 2)
+        try:
+            original = _original(model_type)
+            if axis == "ep" and not moe_layers(ModelStructure(original)):
+                cells[axis] = NO_EXPERTS
+                continue
+            whole = Original.of(original)
+            if shared not in found:
+                found[shared] = prepared_once(partial(find_tiny_model, whole, ParallelConfig(tp_size=2), shared, CPU))
+        except NoTinyModel as cause:
+            cells[axis] = f"{NO_TINY_MODEL}: {_brief(str(cause))}" if axis == AXES[0] else NO_TINY_MODEL
+            continue
+        verdict = judge_tiny_model(whole, *found[shared], layout, BatchSplit.of(layout, 2), CPU, TIMEOUT)
         outcome = REFUSED if verdict.stopped and verdict.stopped.is_refusal else WRONG
-        cells.append(f"{outcome}: {_brief(verdict.fault)}" if verdict.fault else VERIFIED)
+        cells[axis] = f"{outcome}: {_brief(verdict.fault)}" if verdict.fault else VERIFIED
     return cells
 
 
-def sweep(model_types: list[str], page: Path) -> None:
+@lru_cache(1)
+def _original(model_type: str) -> Any:
+    try:
+        with torch.device("meta"):
+            config = transformers.AutoConfig.for_model(model_type, **COMPLETIONS.get(model_type, {}))
+            if hasattr(config, "is_decoder"):  # as BERT must be told
+                config.is_decoder = True
+            return transformers.AutoModelForCausalLM.from_config(config)
+    except Exception as cause:
+        raise NoTinyModel(f"its default config does not build ({describe(cause)})") from None
+
+
+def sweep(model_types: list[str], page: Path, axes: Sequence[str] = AXES) -> None:
     for model_type in model_types:
         with as_a_trial(CPU):
-            cells = check(model_type)
+            cells = check(model_type, axes)
         if world().rank == 0:
-            print(model_type, *cells, sep=" | ", flush=True)
-            page.write_text(render({**read_rows(page), model_type: cells}))
+            print(model_type, *cells.values(), sep=" | ", flush=True)
+            rows = read_rows(page)
+            cells = dict(zip(AXES, rows.get(model_type, ()), strict=False)) | cells
+            page.write_text(render({**rows, model_type: [cells[axis] for axis in AXES]}))
 
 
 def read_rows(page: Path) -> dict[str, list[str]]:
@@ -93,7 +105,7 @@ def read_rows(page: Path) -> dict[str, list[str]]:
 
 def render(rows: Mapping[str, list[str]]) -> str:
     def table(corner: str, lines: Mapping[str, list[str]]) -> str:
-        cells = [[corner, *AXES], ["---"] * 4, *([name, *line] for name, line in lines.items())]
+        cells = [[corner, *AXES], ["---"] * (1 + len(AXES)), *([name, *line] for name, line in lines.items())]
         return "".join(f"| {' | '.join(line)} |\n" for line in cells)
 
     counts = {
@@ -115,12 +127,13 @@ def _brief(reason: str) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", metavar="TYPE", help="by default, all")
+    parser.add_argument("--axes", nargs="+", choices=AXES, default=AXES, help="to check again, in rows that exist")
     parser.add_argument("--page", type=Path, default=Path(__file__).parents[1] / "docs/reference/models.md")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.types if name not in MODEL_TYPES]:
         parser.error(f"Transformers has no causal language model of the type {unknown[0]!r}")
     torch.set_num_threads(1)
-    run_on_new_ranks(2, partial(sweep, arguments.types or list(MODEL_TYPES), arguments.page), 5 * TIMEOUT)
+    run_on_new_ranks(2, partial(sweep, arguments.types or list(MODEL_TYPES), arguments.page, arguments.axes), 5 * TIMEOUT)
     return any(cell.startswith(WRONG) for cells in read_rows(arguments.page).values() for cell in cells)
 
 

@@ -16,9 +16,11 @@ from hf_parallel.context_parallel import custom_ops, ulysses
 from hf_parallel.context_parallel.kernels import Kernel
 from hf_parallel.context_parallel.key_ranges import KeyRanges
 from hf_parallel.context_parallel.load_balance import Split, shard_length
+from hf_parallel.context_parallel.position_scales import rescaled, scales_by_position
 from hf_parallel.context_parallel.ring import Ring
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.modeling.kernels import has_flash_rules
+from hf_parallel.utils.host_copy import to_device
 from hf_parallel.utils.padding import pad
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.precision import autocast_dtype
@@ -94,6 +96,9 @@ def _attention(
 ) -> tuple[Tensor, Tensor | None]:
     if not isinstance(attention_mask, SplitMask):
         return _stock_attention(stock, module, query, key, value, attention_mask, **kwargs)
+    if scales_by_position(module):
+        places = attention_mask.my_split().places[attention_mask.axis.rank]
+        query = rescaled(module, query, to_device(places, query.device))
     dtype = autocast_dtype(query) or value.dtype
     # The kernels want one head size, and latent attention has narrower values than keys.
     inputs = [pad(tensor.to(dtype), 3, max(key.shape[3], value.shape[3])) for tensor in (query, key, value)]

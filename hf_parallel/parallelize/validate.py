@@ -13,7 +13,7 @@ from hf_parallel.modeling.experts import is_on_interface
 from hf_parallel.modeling.kernels import has_flash_rules
 from hf_parallel.modeling.router_logits import has_router_loss
 from hf_parallel.modeling.structure import ModelStructure
-from hf_parallel.plans.families import FAMILIES
+from hf_parallel.plans.families import FAMILIES, RELATIVES
 from hf_parallel.plans.registry import model_type_of, plan_for
 from hf_parallel.plans.resolve import Rule
 from hf_parallel.tensor_parallel.replicated import DataParallel
@@ -51,7 +51,7 @@ def check_model(model: Any, structure: ModelStructure, config: ParallelConfig, w
     if config.shards_weights and getattr(inner, "hf_quantizer", None) is not None:
         raise ValueError("Quantized weights cannot be sharded. Use dp_replicate_size or cp_size, or load them plainly.")
     if config.splits_tokens and not is_causal_decoder(inner):
-        known = ", ".join(name for name, plan in FAMILIES.items() if plan.decoder)
+        known = ", ".join(name for name, plan in (FAMILIES | RELATIVES).items() if plan.decoder)
         raise ValueError(
             f"sequence_parallel needs a causal decoder of a known family ({known}), which this {kind!r} model is not. "
             "Use tp_size alone."

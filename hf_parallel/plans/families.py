@@ -127,6 +127,8 @@ RELATIVES = {
     **dict.fromkeys(["biogpt", "blenderbot", "blenderbot-small", "marian", "mbart", "pegasus", "plbart"], BART),
     **dict.fromkeys(["bitnet", "stablelm"], _LIKE_LLAMA),
     **dict.fromkeys(["bloom", "gpt_neox_japanese", "persimmon"], _LIKE_BLOOM),
+    "deepseek_v3": LLAMA,
+    "llama4_text": Plan(decoder=True, takes_positions=False),  # Its chunks of attention go by place in the row.
     "gpt_neo": Plan({"attn.attention": Attention(_QKV, "out_proj", dropouts=["attn_dropout"]), "mlp": _GPT2_MLP}),
     "mpt": Plan({"Wqkv": "colwise", "out_proj": "rowwise", "ffn": FeedForward(["up_proj"], "down_proj")}),
     "xglm": Plan({"self_attn": _WIDE_ATTENTION, "layers.*": _FC}),

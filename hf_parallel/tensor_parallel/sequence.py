@@ -98,9 +98,11 @@ class SequenceParallel:
             if self._has_all_tokens:
                 return forward(*args, **kwargs)
             args, kwargs = map_input(gather, args, kwargs)
-            device, is_compiled = tensors_in((args, kwargs))[0].device, torch.compiler.is_compiling()
-            with nullcontext() if is_compiled else seeded(mix(self._common_seed, name), device):
-                return map_output(split, forward(*args, **kwargs))
+            hidden, is_compiled = tensors_in((args, kwargs))[0], torch.compiler.is_compiling()
+            with nullcontext() if is_compiled else seeded(mix(self._common_seed, name), hidden.device):
+                output = forward(*args, **kwargs)
+            # Llama 4's MoE layer returns its tokens flattened, and its block gives them their shape back.
+            return map_output(lambda x: split(x if x.ndim == hidden.ndim else x.unflatten(0, hidden.shape[:2])), output)
 
         around_forward(layer, on_all_tokens)
 

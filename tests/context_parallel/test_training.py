@@ -145,6 +145,18 @@ def _with_a_running_sum(place):
     return prepare
 
 
+class LateScale(nn.Module):
+    """It is 1 for all of a short trial."""
+
+    def forward(self, hidden):
+        return hidden * (1 + (torch.arange(hidden.shape[1]).float() / 8192).floor())[:, None]
+
+
+def _with_a_scale_by_position(model):
+    model.model.layers[3].mlp = nn.Sequential(model.model.layers[3].mlp, LateScale())
+    return model
+
+
 def _with_another_forward(model):
     model.model.layers[2].mlp.forward = RunningSum().forward
     return model
@@ -155,7 +167,7 @@ def _with_another_forward(model):
     [
         (Case("mamba"), "backbone.layers.0.mixer.conv1d, a Conv1d"),
         (Case("bloom"), "transformer.h.0"),
-        (Case("llama4_text", config={"intermediate_size_mlp": 8}), "model.layers.3 counts positions"),
+        (Case(prepare=_with_a_scale_by_position), "model.layers.3 counts positions"),
         (Case("albert", "MaskedLM", config={"num_hidden_groups": 2}), "albert_layer_groups do not each run once"),
         (Case(prepare=_with_another_forward), "model.layers.2.mlp mixes tokens"),
         (Case(prepare=lambda model: models.with_lora(model, alora_invocation_tokens=[66])), "Activated LoRA"),

@@ -75,12 +75,14 @@ PRIVATE_NAMES = {
     "It has no public getter, and its public setter would also reach a model's towers.": [
         "transformers.PreTrainedConfig._attn_implementation",
     ],
-    "Nothing public says whether a model has SDPA, a replaced loss, a plain gate or weights that are not saved.": [
+    "Nothing public says whether a model has SDPA, a replaced loss, or weights that are not saved.": [
         "transformers.PreTrainedModel._supports_sdpa",
         "transformers.PreTrainedModel._loss_function",
         "transformers.PreTrainedModel._keys_to_ignore_on_save",
-        "transformers.integrations.moe._default_apply_gate",
+    ],
+    "They are the hooks of Transformers' experts interface, which every implementation of it calls.": [
         "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate",
+        "transformers.models.ergo.modeling_ergo.ErgoExperts._apply_post_expert_norm",
     ],
     "FSDP must not all-gather these weights in 16 bits.": [
         "transformers.PreTrainedModel._keep_in_fp32_modules",
@@ -312,6 +314,8 @@ TENSOR_SUBCLASSES_AND_MODES = {
     "_Pointwise": "It shows whether a hook treats all values alike, and so may run on a shard.",
     "AsWhole": "A script's callbacks and hooks compute with whole weights, though a rank holds shards.",
     "Reduced": "A callback that was written for FSDP2 calls `full_tensor` on a norm.",
+    "PendingOutput": "Shared experts that a model calls first still run while tokens travel.",
+    "RouterTerm": "Each rank has the whole router loss, and takes its share where it is added to a sum.",
     "OpCounter": "The estimator counts FLOPs and activations in a model's own `forward`.",
     "_AlwaysFused": "The estimator counts attention as a GPU would run it.",
 }

@@ -68,7 +68,7 @@ OTHERS = {
     | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "n_shared_experts": 1, "moe_intermediate_size": 16}
     | {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8},
     "llama4_text": {**_LLAMA, "intermediate_size": 16, "intermediate_size_mlp": 40, "num_local_experts": 4}
-    | {"interleave_moe_layer_step": 2, "attention_chunk_size": 5},
+    | {"interleave_moe_layer_step": 2, "attention_chunk_size": 5, "floor_scale": 3, "attn_scale": 0.5},
     "fnet": _BERT,
     "modernbert": {**_ENCODER, "local_attention": 6, "global_attn_every_n_layers": 2},
 }
