@@ -20,8 +20,8 @@ from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.modeling.experts import moe_layers
 from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.verify.ranks import as_a_trial, run_on_new_ranks, world
-from hf_parallel.verify.reference import BatchSplit, Reference
-from hf_parallel.verify.tiny_model import NoTinyModel, Original, TinyModel, describe, find_tiny_model
+from hf_parallel.verify.reference import BatchSplit
+from hf_parallel.verify.tiny_model import NoTinyModel, Original, describe, find_tiny_model
 from hf_parallel.verify.verdict import judge_tiny_model, prepared_once
 
 AXES = ("tp", "cp", "pp", "ep")
@@ -41,8 +41,8 @@ INTRODUCTION = """# Models
 
 This page lists every type of causal language model in Transformers {version}. A [tiny model](verify.md#the-tiny-model)
 of each type's default config was trained on 2 CPU ranks under tensor, context, pipeline and expert parallelism, and
-compared with one process. `make models` writes the page. To check a checkpoint's own config, data parallelism or any other
-layout, run `hf-parallel verify`.
+compared with one process. `make models` writes the page. To check a checkpoint's own config, data parallelism or any
+other layout, run `hf-parallel verify`.
 
 - **verified:** The loss and every gradient agree to 1e-4 on a padded batch, and also on a packed one if the model takes
   `position_ids`.
@@ -69,7 +69,8 @@ def check(model_type: str, axes: Sequence[str]) -> dict[str, str]:
         except NoTinyModel as cause:
             cells[axis] = f"{NO_TINY_MODEL}: {_brief(str(cause))}" if axis == AXES[0] else NO_TINY_MODEL
             continue
-        verdict = judge_tiny_model(whole, *found[shared], layout, BatchSplit.of(layout, 2), CPU, TIMEOUT)
+        tiny, references = found[shared]
+        verdict = judge_tiny_model(whole, tiny, references, layout, BatchSplit.of(layout, 2), CPU, TIMEOUT)
         outcome = REFUSED if verdict.stopped and verdict.stopped.is_refusal else WRONG
         cells[axis] = f"{outcome}: {_brief(verdict.fault)}" if verdict.fault else VERIFIED
     return cells
@@ -133,7 +134,9 @@ def main() -> int:
     if unknown := [name for name in arguments.types if name not in MODEL_TYPES]:
         parser.error(f"Transformers has no causal language model of the type {unknown[0]!r}")
     torch.set_num_threads(1)
-    run_on_new_ranks(2, partial(sweep, arguments.types or list(MODEL_TYPES), arguments.page, arguments.axes), 5 * TIMEOUT)
+    run_on_new_ranks(
+        2, partial(sweep, arguments.types or list(MODEL_TYPES), arguments.page, arguments.axes), 5 * TIMEOUT
+    )
     return any(cell.startswith(WRONG) for cells in read_rows(arguments.page).values() for cell in cells)
 
 

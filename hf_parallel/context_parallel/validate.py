@@ -20,7 +20,7 @@ from hf_parallel.context_parallel.load_balance import Split
 from hf_parallel.context_parallel.position_scales import scales_by_position
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.modeling.dry_run import FakeWeights, dry_run, example_inputs
-from hf_parallel.modeling.introspection import is_stock
+from hf_parallel.modeling.introspection import is_stock, patchers_of
 from hf_parallel.modeling.kernels import without_kernels
 from hf_parallel.modeling.structure import ModelStructure, kind_of
 from hf_parallel.utils.patching import temporarily
@@ -66,6 +66,7 @@ def obstacle(structure: ModelStructure) -> str | None:
         return "it is not a Transformers model, and so does not use AttentionInterface"
     if (implementation := body.config._attn_implementation) not in AttentionMaskInterface():
         return f"its attention, {implementation!r}, has no entry in AttentionMaskInterface that says what a token sees"
+    kinds = {block: block if patchers_of(block) else kind_of(block) for block in blocks}
     tried: set[object] = set()
     calls: list[nn.Module] = []
 
@@ -78,8 +79,8 @@ def obstacle(structure: ModelStructure) -> str | None:
         if not masks:
             raise _Obstacle(f"{names[block]} does not attend through AttentionInterface")
         try:
-            if kind_of(block) not in tried:
-                tried.add(kind_of(block))
+            if kinds[block] not in tried:
+                tried.add(kinds[block])
                 weights.counted, length = set(), masks[0].split.length
                 if culprit := _first_to_differ(block, forward, (args, kwargs), length):
                     cause = f"{names[culprit]} mixes tokens, or counts them, outside AttentionInterface"

@@ -73,12 +73,12 @@ class FullySharded:
                 unit, mesh=ranks, mp_policy=policy(dtype), ignored_params=ignored, reshard_after_forward=reshards
             )
 
-        for unit, stacks in experts.items() if mesh.expert_fsdp.size > 1 else ():
+        for module, stacks in experts.items() if mesh.expert_fsdp.size > 1 else ():
             fully_shard(
-                unit,
+                module,
                 mesh=_device_mesh(mesh.expert_fsdp, kind, "expert_dp_shard"),
                 mp_policy=policy(autocast),
-                ignored_params=_left_out(unit, set(unit.parameters()) - stacks),
+                ignored_params=_left_out(module, set(module.parameters()) - stacks),
                 reshard_after_forward=mesh.pp.size == 1,
                 shard_placement_fn=partial(_even_placement, mesh.expert_fsdp.size),
             )

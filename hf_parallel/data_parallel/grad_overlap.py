@@ -57,9 +57,8 @@ class GradOverlap:
             # A hook on a plain tensor would not hear of a gradient that a `GradAccumulator` has added.
             register = weight.node.register_hook if weight.node else weight.parameter.register_post_accumulate_grad_hook
             hooks.append(register(partial(self._on_reached, weight)))
-        others = self._accumulator.on_added
         try:
-            with temporarily(self._accumulator, "on_added", lambda: (others(), self._send_ready())):
+            with temporarily(self._accumulator, "on_added", partial(self._on_added, self._accumulator.on_added)):
                 yield
         finally:
             for hook in hooks:
@@ -82,6 +81,10 @@ class GradOverlap:
         if weight.is_sent:
             raise RuntimeError("A weight got more gradient after it had been sent. Set use_reentrant=False.")
         weight.reached += 1
+        self._send_ready()
+
+    def _on_added(self, of_other_groups: Callable[[], None]) -> None:
+        of_other_groups()
         self._send_ready()
 
     def _send_ready(self) -> None:

@@ -1,5 +1,6 @@
 """Showing a user's loss a world of one rank, so that code which was written for DDP computes what one process does."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
@@ -51,6 +52,9 @@ class OneProcess:
         with ExitStack() as stack:
             for owner, name, value in changes:
                 stack.enter_context(temporarily(owner, name, value))
+            if hides_ranks and "WORLD_SIZE" in os.environ:
+                stack.callback(os.environ.update, WORLD_SIZE=os.environ["WORLD_SIZE"])
+                os.environ["WORLD_SIZE"] = "1"
             yield
 
     def note_gather(self) -> None:

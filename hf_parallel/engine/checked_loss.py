@@ -56,7 +56,10 @@ class CheckedLoss:
         weight, is_void = microbatch.weight, not microbatch.weight and torch.is_grad_enabled()
         # Copies, as the step may run again, and a loss may change its batch in place.
         inputs = map_tensors(Tensor.clone, with_one_label(microbatch.inputs) if is_void else dict(microbatch.inputs))
-        inputs, tracer = microbatch.for_the_loss(inputs), LossTracer(inputs, may_silence=microbatch.size.is_empty)
+        inputs, tracer = (
+            microbatch.for_the_loss(inputs),
+            LossTracer(self._model, inputs, may_silence=microbatch.size.is_empty),
+        )
         try:
             loss, output = self._traced(tracer, predict, inputs, self.finder.reduction.share_of_count(weight))
         except Exception as error:
@@ -121,7 +124,7 @@ class CheckedLoss:
 
         def traced(microbatch: MicroBatch) -> Tensor | None:
             inputs = map_tensors(Tensor.clone, microbatch.for_the_loss())
-            tracer = LossTracer(inputs)
+            tracer = LossTracer(model, inputs)
             probe = GradientProbe(model.structure.head) if self._is_training and not self._differentiates else None
             try:
                 loss, _ = self._traced(tracer, predict, inputs, share, probe)
@@ -132,7 +135,10 @@ class CheckedLoss:
                     model.defer(NeedsLockstep(f"The loss fails on a part of the batch ({error!r}).", ""))
                 return None
             # A checkpoint of the user's own runs the model again for this.
-            with temporarily(model.backbones, "wrapper", probe and probe.around):
+            with (
+                temporarily(model.backbones, "wrapper", probe and probe.around),
+                temporarily(model.backbones, "on_backward", None),
+            ):
                 gradient = probe and probe.gradient(loss.as_subclass(Tensor), tracer.weights)
             traces.append(replace(tracer.trace(loss), gradient=gradient))
             return loss.as_subclass(Tensor).detach()

@@ -13,6 +13,7 @@ from hf_parallel.engine.global_batch import joined, parts_of_all_ranks
 from hf_parallel.engine.loss_checks import disagreement
 from hf_parallel.engine.loss_weights import Inputs, ItemCount
 from hf_parallel.engine.passes import Passes
+from hf_parallel.engine.weight_reads import WeightWatcher
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.pytree import map_tensors
 from hf_parallel.utils.rng import mix
@@ -44,7 +45,9 @@ def exact_loss(
     by_rows = ByRows(model, count, passes.tolerance)
 
     def weighted(batch: dict[str, Any], share: float) -> tuple[Tensor | None, Any]:
-        with passes.guarding():
+        watcher = WeightWatcher(model)
+        wrapper = partial(watcher.passing_over, by_rows)
+        with passes.guarding(), temporarily(model.backbones, "wrapper", wrapper), watcher:
             loss, output = predict(map_tensors(lambda tensor: tensor.to(mesh.device, copy=True), batch), 1.0)
         if loss is None:
             return None, output

@@ -1,4 +1,4 @@
-"""Noticing a user's loss that reads weights or activations itself, and so takes a rank's shards for the whole."""
+"""Noticing a user's loss that reads weights, activations or gradients, and takes a rank's shards for the whole."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +13,10 @@ from hf_parallel.utils.pytree import instances_in, map_instances
 from hf_parallel.utils.torch_function import METADATA, function_name
 
 _NEEDS_NO_VALUES = {*METADATA, "requires_grad_", "element_size", "nelement", "is_meta"}
+
+
+class FirstInnerBackward(ValueError):
+    """The loss takes a gradient through the model. Its rows may have been shared out, so the step starts again."""
 
 
 class SealedParameter(Tensor):
@@ -49,6 +53,20 @@ def sealing_parameters(model: ParallelModel) -> Iterator[None]:
         yield
     finally:
         del model.module.named_parameters
+
+
+def check_inner_backward(model: ParallelModel) -> None:
+    """In a backward pass through the model that a loss runs itself, as adversarial training does."""
+    mesh, adds_to_weights = model.mesh, torch.autograd._is_checkpoint_valid()
+    if model.context or model.fsdp:
+        model.refuse(
+            "The loss takes a gradient through the model, of which cp_size and dp_shard_size give a rank only a part. "
+            "Use dp_replicate_size, tp_size or pp_size."
+        )
+    if adds_to_weights and mesh.dims.size("dp", "pp") > 1:
+        model.refuse("The loss calls `backward`, whose gradients would not be weighted. Use `torch.autograd.grad`.")
+    if not model.backbones.are_differentiated:
+        model.refuse(FirstInnerBackward())
 
 
 def disagreement(loss: Tensor, axes: Sequence[Axis], tolerance: float) -> ValueError | None:

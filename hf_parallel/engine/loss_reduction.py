@@ -6,6 +6,7 @@ two real micro-batches give their loss as one batch. If no weights hold, the los
 """
 
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -24,7 +25,7 @@ from hf_parallel.parallelize.model import ParallelModel
 Trial = Callable[[Inputs, float], Trace]
 _ROUNDING = 1e-5
 _MOST_STEPS_BETWEEN_TRIALS = 50
-_MOST_PAIRS = 4
+_MOST_PAIRS = 6
 _MOST_TRIED = 8  # reductions, in one step
 _NOT_ADDITIVE = "The loss depends on how the batch is split, as no weights make its micro-batches add up to the whole."
 
@@ -116,7 +117,15 @@ class _Step:
             return None
         others = [_kind([getattr(sizes[n], name) for n in counted], terms)[:2] for name in ("rows", "labels")]
         zeros = frozenset(map(_zero_terms, traces))
-        return *(trace.operations for trace in traces[:1]), *kinds, *others, zeros, len(counted) < len(sizes)
+        paths_differ = tuple(len(set(each)) > 1 for each in zip(*map(_path, traces), strict=True))
+        return (
+            *(trace.operations for trace in traces[:1]),
+            *kinds,
+            *others,
+            zeros,
+            paths_differ,
+            len(counted) < len(sizes),
+        )
 
     def _is_divisor(self, sizes: Sequence[Size]) -> bool:
         """Whether each micro-batch's count of terms is among the numbers that entered its loss."""
@@ -149,8 +158,14 @@ class _Step:
         """Of the weighted losses of two micro-batches, against their loss as one batch. The most unlike are tried."""
         sizes, terms = self._sizes_by[reduction], self._terms(reduction)
         *lighter, heaviest = sorted(range(len(sizes)), key=lambda n: (terms[n], sizes[n].labels, sizes[n].rows))
-        # The lightest of each kind: without a weight, without a label, or with other terms at zero.
-        kinds = {(not terms[n], sizes[n].is_empty, _zero_terms(self.traces[n])): n for n in reversed(lighter)}
+        path = _path(self.traces[heaviest])
+
+        def kind_of(number: int) -> Hashable:
+            """Without a weight, without a label, with other terms at zero, or on another path through the loss."""
+            trace = self.traces[number]
+            return not terms[number], sizes[number].is_empty, _zero_terms(trace), *map(operator.eq, _path(trace), path)
+
+        kinds = {kind_of(number): number for number in reversed(lighter)}  # the lightest of each
         worst = 0.0
         for other in sorted(kinds.values())[:_MOST_PAIRS] or [heaviest]:
             if (worst := max(worst, self._error_of((other, heaviest), reduction))) == math.inf:
@@ -233,6 +248,10 @@ def _kind(values: Sequence[float], terms: Sequence[float]) -> tuple[bool, ...]:
     series = ([value * count**power for value, count in zip(values, terms, strict=True)] for power in (0, -1, 1))
     constant = (all(_is_close(value, each[0]) for value in each) for each in series)
     return *constant, all(map(_is_close, values, terms)), not any(values)
+
+
+def _path(trace: Trace) -> tuple[Hashable, ...]:
+    return trace.branches, trace.values_read
 
 
 def _zero_terms(trace: Trace) -> tuple[bool, ...]:

@@ -10,13 +10,14 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from hf_parallel.engine.weight_reads import WeightWatcher
 from hf_parallel.expert_parallel.router_loss import RouterTerm
+from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.utils.host_copy import to_host
-from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.pytree import tensors_in
+from hf_parallel.utils.rng import mix
 from hf_parallel.utils.torch_function import METADATA, changes_in_place, function_name
 
 Number = Any  # a float, or until `with_floats` a tensor
@@ -25,6 +26,7 @@ _COPIES = {"to", "float", "double", "type_as", "clone", "detach", "as_subclass",
 _COPIES |= {"unsqueeze", "nan_to_num", "contiguous"}
 _PRODUCTS, _QUOTIENTS = {"mul", "rmul"}, {"div", "truediv", "true_divide"}
 _ARITHMETIC = {"add", "radd", "sub", "rsub", "rdiv", "pow", *_PRODUCTS, *_QUOTIENTS}
+_SELECTIONS = {"getitem", "masked_select", "nonzero"}
 _OVER_ALL = {"bincount", "unique", "histc"}
 _ALONG_A_DIMENSION = {
     "sum",
@@ -54,6 +56,8 @@ class Trace:
     is_linear: bool  # whether terms were only scaled and added, and no column of the batch mixed its rows
     class_weights: Any  # of a cross-entropy
     ignored: tuple[int, ...]  # its `ignore_index`
+    branches: int  # a checksum of the weights used, the truths asked of the batch, and which selections were empty
+    values_read: int  # one of the whole numbers and texts that it may have got from the batch, such as tasks
     gradient: Any = None  # in a trial, as a vector that adds up over rows
 
 
@@ -69,43 +73,38 @@ class _Operation:
     options: dict[str, Any] = field(default_factory=dict)  # of a cross-entropy
 
 
-class LossTracer(TorchFunctionMode):
+class LossTracer(WeightWatcher):
     """If it `may_silence`, setting `is_silenced` gives the model zeros for a gradient, even if the loss is 0 / 0.
 
     A model's own router loss is a term of each micro-batch, as in the stock Trainer, and so is not traced.
     """
 
-    def __init__(self, inputs: Any, *, may_silence: bool = False) -> None:
-        super().__init__()
+    def __init__(self, model: ParallelModel, inputs: Any, *, may_silence: bool = False) -> None:
+        super().__init__(model)
         self._made_by = WeakTensorKeyDictionary()
         self._made_by.update(dict.fromkeys(tensors_in(dict(inputs)), _Operation("column", [], "batch")))
-        self._may_silence, self.is_silenced, self._is_paused = may_silence, False, False
+        self._may_silence, self.is_silenced = may_silence, False
+        self._branches: list[bool] = []
+        self._values_read: list[Any] = [sorted({*x}) for x in inputs.values() if _is_text(x)]
         self.differentiates = False  # whether the loss takes gradients itself
         self.operation_failed = False
         self.weights: dict[Tensor, None] = {}  # that the loss has used outside the model's parts
         self.outputs: list[Tensor] = []  # of the model's parts: an empty slice of each, which has its graph
 
     def passing_over(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Around a part of the model, which runs at full speed."""
-        if self._is_paused:
-            return forward(*args, **kwargs)
-        if is_on_top := _get_current_function_mode() is self:
-            self.__exit__(None, None, None)
-        try:
-            with temporarily(self, "_is_paused", True):
-                output = forward(*args, **kwargs)
-            made = tensors_in(output)
+        output = super().passing_over(forward, *args, **kwargs)
+        if not self._is_paused:
+            made, operation = tensors_in(output), _Operation("model", self._parents(tensors_in((args, kwargs))))
             self.outputs += [x[:0].clone() for x in made[:1] if type(x) is Tensor and x.ndim]
-            self._mark(made, _Operation("model", self._parents(tensors_in((args, kwargs)))))
-            return output
-        finally:
-            if is_on_top:
-                self.__enter__()
+            # Never silenced, since a micro-batch without labels still has its part in the router loss.
+            self._made_by.update(dict.fromkeys(tensors_in(getattr(output, "router_logits", None)), operation))
+            self._mark([tensor for tensor in made if self._made_by.get(tensor) is not operation], operation)
+        return output
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         try:
-            result, name = func(*args, **kwargs), function_name(func).strip("_")
+            result, name = super().__torch_function__(func, types, args, kwargs), function_name(func).strip("_")
         except RuntimeError:
             self.operation_failed = True
             raise
@@ -117,6 +116,8 @@ class LossTracer(TorchFunctionMode):
         weights = [tensor for tensor in given if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
         is_layer = weights and any(tensor.ndim and not isinstance(tensor, nn.Parameter) for tensor in given)
         self.weights |= dict.fromkeys(weights if is_layer else ())
+        if self._parents(given):
+            self._note_control_flow(name, given, result)
         if made and (is_layer or any(map(self._is_output, given))):
             self._mark(made, self._operation(name, args, kwargs, given, made[0]))
         elif made and self._parents(given):
@@ -139,7 +140,18 @@ class LossTracer(TorchFunctionMode):
             all(operation.is_linear for operation in operations),
             next((each["weight"] for each in options if each["weight"] is not None), None),
             tuple(each["ignore_index"] for each in options),
+            mix(*self._branches, *(self._names.get(id(weight), "") for weight in self.weights)),
+            mix(repr(self._values_read)),
         )
+
+    def _note_control_flow(self, name: str, given: list[Tensor], result: Any) -> None:
+        """Micro-batches that each hold one task leave equal traces, though together they would leave another."""
+        if name == "bool" and isinstance(result, bool):
+            self._branches.append(result)
+        elif name in ("item", "tolist", "int", "index") and not given[0].is_floating_point():
+            self._values_read.append(result)
+        elif name in _SELECTIONS and isinstance(result, Tensor) and given[-1].dtype == torch.bool:
+            self._branches.append(result.numel() > 0)
 
     def _is_output(self, tensor: Tensor) -> bool:
         return tensor in self._made_by and self._made_by[tensor].source == "model"
@@ -163,6 +175,8 @@ class LossTracer(TorchFunctionMode):
             operation.options = {"weight": None, "ignore_index": -100} | kwargs
         if name == "mean":
             operation.scalars.append(given[0].numel() / max(made.numel(), 1))
+        elif name == "nanmean":
+            operation.scalars.append(_number((~given[0].isnan()).sum()) / max(made.numel(), 1))
         elif (reduction := kwargs.get("reduction")) in ("mean", "batchmean"):
             operation.scalars.append(len(given[0]) if reduction == "batchmean" else _count(given, operation.options))
         if terms := [tensor for tensor in outputs if not tensor.ndim]:
@@ -221,6 +235,10 @@ def _mixes_rows(name: str, tensor: Tensor, args: Any, kwargs: dict[str, Any]) ->
     return name in _OVER_ALL or (
         name in _ALONG_A_DIMENSION and any(type(d) is int and d in (0, -tensor.ndim) for d in dims)
     )
+
+
+def _is_text(column: Any) -> bool:
+    return isinstance(column, list) and all(isinstance(entry, str) for entry in column)
 
 
 def _number(tensor: Tensor) -> Tensor:

@@ -1,18 +1,20 @@
 """Running a function that calls the model on micro-batches, and hearing of the faults that any rank has met."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_parallel.engine.loss_checks import disagreement, sealing_parameters
+from hf_parallel.engine.loss_checks import check_inner_backward, disagreement, sealing_parameters
 from hf_parallel.engine.loss_weights import most_targets
 from hf_parallel.engine.microbatches import MicroBatch
 from hf_parallel.parallelize.hooks import HookChangesTensors
 from hf_parallel.parallelize.model import ParallelModel
+from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.pytree import map_tensors
 
 Pass = Callable[[MicroBatch], Any]
@@ -41,8 +43,14 @@ class Passes:
             received=received,
         )
 
-    def guarding(self) -> AbstractContextManager[None]:
-        return sealing_parameters(self.model) if self.is_foreign else nullcontext()
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.is_foreign:
+                stack.enter_context(sealing_parameters(self.model))
+                check = partial(check_inner_backward, self.model)
+                stack.enter_context(temporarily(self.model.backbones, "on_backward", check))
+            yield
 
     def infer(
         self, microbatches: list[MicroBatch], function: Pass, *, in_lockstep: bool, with_graph: bool = False

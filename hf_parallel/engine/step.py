@@ -16,6 +16,8 @@ from hf_parallel.engine.dataloader import counted
 from hf_parallel.engine.exact import exact_loss
 from hf_parallel.engine.grad_norm import refuse_torch_clipping
 from hf_parallel.engine.grad_sync import GradSync
+from hf_parallel.engine.loss_checks import FirstInnerBackward
+from hf_parallel.engine.loss_records import with_models_records
 from hf_parallel.engine.loss_weights import Inputs, ItemCount, Reduction, Size, known_term, rows_of, with_one_label
 from hf_parallel.engine.microbatches import MicroBatch, PartOfStep, make_microbatches
 from hf_parallel.engine.passes import Passes
@@ -50,15 +52,21 @@ class Engine:
         bookmark: Bookmark = lambda: lambda: None,
         is_silent: bool = False,
     ) -> None:
-        self.model, self._mesh, self.custom_loss, self._bookmark = model, model.mesh, custom_loss, bookmark
+        self.model, self._mesh, self.custom_loss = model, model.mesh, custom_loss
+        self._bookmark = with_models_records(model, bookmark)
         self._microbatches = 0  # of the running step, over all data ranks
         self.rounds = 0  # the micro-batches that one process would take for it, if it joined those of all data ranks
         self._reduction = reduction or Reduction()
         self._passes = Passes(model, custom_loss, custom_loss and reduction is None, 1e-4 if full_precision else 1e-2)
         self._in_training, self._in_evaluation = (
-            CheckedLoss(self._passes, bookmark, is_training=mode) for mode in (True, False)
+            CheckedLoss(self._passes, self._bookmark, is_training=mode) for mode in (True, False)
         )
         self._grad_sync, self._announces = GradSync(model), model.mesh.world.rank == 0 and not is_silent
+
+    @property
+    def knows_loss(self) -> bool:
+        """Whether it is a stock one, or one of TRL's."""
+        return not self._passes.is_foreign
 
     @property
     def is_exact(self) -> bool:
@@ -180,6 +188,8 @@ class Engine:
             except ValueError as fault:
                 if isinstance(fault, FirstGather):
                     self.model.one_process.gathers = True
+                elif isinstance(fault, FirstInnerBackward):
+                    self.model.backbones.are_differentiated = True
                 elif isinstance(fault, HookChangesTensors):
                     hooks.change_tensors = True
                 elif isinstance(fault, NeedsLockstep) and checked and not checked.finder.is_exact:

@@ -21,6 +21,7 @@ from hf_parallel.verify.preflight import check_if_untested
 from hf_parallel.weights.as_whole import as_shards
 from hf_parallel.weights.marks import mark_parameters
 from hf_parallel.weights.originals import Originals
+from hf_parallel.weights.whole_state import accept_whole_state_dicts
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _PREPARED = "_hf_parallel"  # the attribute under which a model remembers what it was turned into
@@ -72,6 +73,7 @@ def _transform(model: Any, build: Callable[..., ParallelModel], **options: Any) 
     allow_direct_calls(parallel)
     if parallel.weights.is_spread:
         mark_parameters(parallel.weights)
+        accept_whole_state_dicts(parallel.weights)
         for part in (part for part in model.modules() if isinstance(part, PreTrainedModel)):
             part.__deepcopy__ = _refuse_to_copy_a_part
     unprepared.note_changes(parallel.weights)

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from hf_parallel.modeling.introspection import arguments_of, is_library_layer
 from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.utils.patching import around_forward
+from hf_parallel.utils.pytree import tensors_in
 
 
 class Backbones:
@@ -23,6 +25,9 @@ class Backbones:
         self.have_own_layers = not all(name.startswith("transformers_modules.") for name in others)  # remote code
         # Takes the module, its `forward` and the arguments. It also goes around the head, and blocks of no backbone.
         self.wrapper: Callable[..., Any] | None = None
+        self.on_backward: Callable[[], None] | None = None  # called if one reaches a backbone while this is set
+        self.are_differentiated = False  # by the loss itself
+        self._head = structure.head
         self._others = [*([] if self.modules else structure.blocks), *filter(None, [structure.head])]
 
     def attach(self) -> None:
@@ -30,4 +35,13 @@ class Backbones:
             around_forward(module, partial(self._run, module))
 
     def _run(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self.wrapper(module, forward, *args, **kwargs) if self.wrapper else forward(*args, **kwargs)
+        output = self.wrapper(module, forward, *args, **kwargs) if self.wrapper else forward(*args, **kwargs)
+        if self.on_backward and module is not self._head:
+            with torch._C.DisableTorchFunction():
+                for node in {tensor.grad_fn for tensor in tensors_in(output)[:1] if tensor.grad_fn}:
+                    node.register_prehook(self._note_backward)
+        return output
+
+    def _note_backward(self, _: object) -> None:
+        if self.on_backward:
+            self.on_backward()

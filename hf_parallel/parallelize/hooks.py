@@ -187,17 +187,18 @@ class _Hook:
             for key in [key for key in table.keys() - known if is_users_hook(table[key])]:
                 table[key] = partial(self._on_gradient, table[key], is_final)
         is_new = not {*map(id, tensors_in(result))} <= {*map(id, tensors_in(given))}
-        if watcher.other and (is_new or watcher.has_written):
-            if is_final:
-                (hooks.defer if hooks.in_step else hooks.refuse)(
-                    ValueError(
-                        f"The hook {self.name} changes a tensor of which this rank has only a shard, and does not "
-                        f"treat all values alike ({watcher.other}). Put it on the block or on one of the block's own "
-                        "layers, on all ranks. Or use pp_size or dp_shard_size."
-                    )
+        changes, splits_tokens = is_new or watcher.has_written, hooks.states.context or hooks.states.sequence
+        if changes and watcher.other and is_final:
+            (hooks.defer if hooks.in_step else hooks.refuse)(
+                ValueError(
+                    f"The hook {self.name} changes a tensor of which this rank has only a shard, and does not "
+                    f"treat all values alike ({watcher.other}). Put it on the block or on one of the block's own "
+                    "layers, on all ranks. Or use pp_size or dp_shard_size."
                 )
-            if may_start_again:
-                hooks.defer(HookChangesTensors())
+            )
+        # Even one that treats all values alike may use the length, or what another hook has kept.
+        if changes and may_start_again and (watcher.other or splits_tokens):
+            hooks.defer(HookChangesTensors())
         return result
 
     def _on_gradient(self, hook: Callable[[Tensor], Any], is_final: bool, gradient: Tensor) -> Any:

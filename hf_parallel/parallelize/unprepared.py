@@ -12,7 +12,13 @@ from hf_parallel.weights.sharded import ShardedWeights
 
 State = dict[str, Any]
 _ADDED_LATER = ("_hf_parallel", "_original_forward", "_is_accelerate_prepared", "__deepcopy__")
-_TABLES = ("_modules", "_forward_pre_hooks", "_forward_hooks", "_load_state_dict_post_hooks")
+_TABLES = (
+    "_modules",
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
 
 
 class Unprepared:

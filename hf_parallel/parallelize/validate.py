@@ -10,7 +10,8 @@ from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.context_parallel.flash_rules import FlashCalls, learn_flash_calls
 from hf_parallel.context_parallel.validate import obstacle as context_obstacle
 from hf_parallel.modeling.experts import is_on_interface
-from hf_parallel.modeling.kernels import has_flash_rules
+from hf_parallel.modeling.introspection import patchers_of
+from hf_parallel.modeling.kernels import LIGER, has_flash_rules
 from hf_parallel.modeling.router_logits import has_router_loss
 from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.plans.families import FAMILIES, RELATIVES
@@ -55,6 +56,11 @@ def check_model(model: Any, structure: ModelStructure, config: ParallelConfig, w
         raise ValueError(
             f"sequence_parallel needs a causal decoder of a known family ({known}), which this {kind!r} model is not. "
             "Use tp_size alone."
+        )
+    is_patched = config.splits_tokens and any(patchers_of(block) - {LIGER} for block in structure.blocks)
+    if is_patched and (reason := _context_obstacle(structure)):
+        raise ValueError(
+            f"sequence_parallel gives a replaced `forward` a part of the tokens, and {reason}. Use a hook."
         )
     if config.cp_size > 1 and (reason := _context_obstacle(structure)):
         raise ValueError(

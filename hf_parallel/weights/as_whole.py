@@ -182,7 +182,8 @@ class AsWhole(TorchFunctionMode):
         if value is not None and self._marks.is_shard(owner):
             name = getattr(owner, LIKE)
             if attribute == "data" and isinstance(owner, DTensor):
-                self._refuse(f"assigns to the `data` of {name}, which FSDP would not see", "Use `.data.copy_(...)`.")
+                what = name if isinstance(owner, torch.nn.Parameter) else f"a gradient or state of {name}"
+                self._refuse(f"assigns to the `data` of {what}, which FSDP would not see", "Use `.data.copy_(...)`.")
             if not self._marks.is_aligned(value, name, owner):
                 value = _shard_of(
                     self._weights, name, owner, self._whole(value) if self._marks.is_shard(value) else value

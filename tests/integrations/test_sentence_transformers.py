@@ -12,8 +12,9 @@ WORDS = ["apple", "bread and butter", "cloud", "a long day", "egg", "fig tree", 
 PAIRS = {"anchor": WORDS, "positive": [f"about {word[::-1]}" for word in WORDS]}
 
 
-def _train(layout, source, folder, gathers):
+def _train(layout, source, folder, gathers, resumes=None, **options):
     import sentence_transformers as st
+    from sentence_transformers.sentence_transformer.evaluation import EmbeddingSimilarityEvaluator
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
     plugin = layout and plugin_for(layout)
@@ -25,17 +26,20 @@ def _train(layout, source, folder, gathers):
             **{"per_device_train_batch_size": 8 // ranks // accumulation, "gradient_accumulation_steps": accumulation},
             **{"per_device_eval_batch_size": 4 // ranks, "num_train_epochs": 1, "optim": "sgd", "learning_rate": 0.01},
             **{"max_grad_norm": 0, "logging_steps": 1, "use_cpu": True, "disable_tqdm": True, "report_to": []},
+            **options,
         )
         args.dataloader_drop_last = False  # Its default under a launcher is not that of one process.
         data, loss = (
             datasets.Dataset.from_dict(PAIRS),
             MultipleNegativesRankingLoss(model, gather_across_devices=gathers),
         )
-        trainer = st.SentenceTransformerTrainer(model, args, data, data, loss)
-        trainer.train()
+        evaluator = EmbeddingSimilarityEvaluator(*PAIRS.values(), [len(word) / 16 for word in WORDS], batch_size=3)
+        trainer = st.SentenceTransformerTrainer(model, args, data, data, loss, evaluator)
+        trainer.train(resume_from_checkpoint=resumes)
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         trainer.save_model()
-        return [*losses, trainer.evaluate()["eval_loss"]]
+        metrics = trainer.evaluate()
+        return [*losses, metrics["eval_loss"], metrics["eval_pearson_cosine"]]
 
 
 @pytest.mark.parametrize("layout", AXES)
@@ -52,3 +56,17 @@ def test_in_batch_negatives(pool, tmp_path, layout, gathers):
     for name, tensor in saved_weights(alone).items():
         if "pooler" not in name:  # It is made anew, and not used.
             assert_close(saved[name], tensor, name)
+
+
+@pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2", "tp=2"])
+@pytest.mark.sweep
+def test_it_resumes_and_loads_the_best_model_in_its_own_way(pool, tmp_path, layout):
+    source, alone, parallel = (tmp_path / name for name in ("source", "alone", "parallel"))
+    models.tiny_model("bert").bert.save_pretrained(source)
+    models.tiny_tokenizer().save_pretrained(source)
+    options = {"save_steps": 1, "eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
+    options |= {"metric_for_best_model": "eval_loss", "greater_is_better": True}  # so that it is not the last
+    (expected,) = pool.run(1, _train, None, source, alone, False, **options)
+    for resumes in (None, str(parallel / "checkpoint-1")):
+        for losses in pool.run(2, _train, layout, source, parallel, False, resumes, **options):
+            assert_close(torch.tensor(losses), torch.tensor(expected), "losses")

@@ -84,6 +84,10 @@ PRIVATE_NAMES = {
         "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate",
         "transformers.models.ergo.modeling_ergo.ErgoExperts._apply_post_expert_norm",
     ],
+    "PEFT must be told how the weights lie when a rank has one expert.": [
+        "peft.tuners.lora.layer.ParamWrapper._did_swap_in_out_features",
+    ],
+    "It tells a loss's call of `backward` from one of `grad`.": ["torch.autograd._is_checkpoint_valid"],
     "FSDP must not all-gather these weights in 16 bits.": [
         "transformers.PreTrainedModel._keep_in_fp32_modules",
         "transformers.PreTrainedModel._keep_in_fp32_modules_strict",
@@ -105,6 +109,7 @@ PRIVATE_NAMES = {
         "torch.nn.Module._forward_hooks",
         "torch.nn.Module._forward_pre_hooks",
         "torch.nn.Module._backward_pre_hooks",
+        "torch.nn.Module._load_state_dict_pre_hooks",
         "torch.nn.Module._load_state_dict_post_hooks",
         "torch.Tensor._backward_hooks",
         "torch.Tensor._post_accumulate_grad_hooks",
@@ -309,6 +314,7 @@ TENSOR_SUBCLASSES_AND_MODES = {
     "_Tracer": "A dry run that finds what crosses the boundaries of pipeline stages.",
     "_CountWatcher": "A dry run that finds scales by position, which context parallelism would get wrong.",
     "_TargetWatcher": "A dry run that finds whether a loss shifts its labels.",
+    "WeightWatcher": "A loss that reads a shard of a weight is refused.",
     "LossTracer": "It follows a user's loss from the model's outputs, to see what it divides by.",
     "_SharedGradients": "A hook that sees all tokens may use a weight whose gradient is summed over their shards.",
     "_Pointwise": "It shows whether a hook treats all values alike, and so may run on a shard.",

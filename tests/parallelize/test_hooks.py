@@ -189,3 +189,34 @@ def _losses_with_noise(layout, folder):
 def test_neftune_draws_the_same_noise_under_context_parallelism(pool, tmp_path):
     (expected,) = pool.run(1, _losses_with_noise, "dp_replicate=1", tmp_path)
     assert pool.run(2, _losses_with_noise, "cp=2", tmp_path)[0] == pytest.approx(expected, rel=1e-4)
+
+
+def _with_hooks_that_work_together(model):
+    kept = {}
+    model.model.layers[0].register_forward_hook(lambda _, args, output: kept.update(mean=output.mean(1, keepdim=True)))
+    model.model.layers[1].register_forward_hook(lambda _, args, output: output + kept["mean"] + 5 / output.shape[1])
+    return model
+
+
+@pytest.mark.parametrize("layout", ["cp=2", "tp=2,sequence_parallel=true"])
+def test_a_hook_that_treats_all_values_alike_may_still_need_all_tokens(pool, layout):
+    assert_parity(pool, Case(prepare=_with_hooks_that_work_together), layout)
+
+
+def _with_a_replaced_forward(model):
+    stock = model.model.layers[1].forward
+
+    def forward(*args, **kwargs):
+        output = stock(*args, **kwargs).clone()
+        output[:, :4] += 0.5
+        return output
+
+    model.model.layers[1].forward = forward
+    return model
+
+
+@pytest.mark.parametrize("layout", ["cp=2", "tp=2,sequence_parallel=true"])
+def test_a_replaced_forward_that_counts_positions_is_refused(pool, layout):
+    assert "model.layers.1 mixes tokens, or counts them" in refusal(
+        pool, Case(prepare=_with_a_replaced_forward), layout
+    )

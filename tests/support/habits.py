@@ -1,5 +1,8 @@
 """Losses as people write them: those that weights can split, and those that need the whole global batch."""
 
+import math
+import os
+
 import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional
@@ -140,12 +143,12 @@ def _editing_its_labels(trainer, model, inputs):
     return (losses.sum(1) / labelled.sum(1)).mean(), outputs
 
 
-def of_rows(function, columns=lambda number, row: {}, **options):
+def of_rows(function, columns=lambda number, row: {}, rows=16, **options):
     def loss(trainer, model, inputs):
         outputs = model(inputs["input_ids"], inputs["attention_mask"])
         return function(functional.cross_entropy(outputs.logits, inputs["labels"], reduction="none"), inputs), outputs
 
-    data = data_with(columns, "SequenceClassification", [9] * 16)
+    data = data_with(columns, "SequenceClassification", [9] * rows)
     return Case(head="SequenceClassification", subclass=with_loss(loss), args=IN_ORDER, **data, **options)
 
 
@@ -167,6 +170,48 @@ def _calling_again_for_some(trainer, model, inputs):
     if (chosen := inputs["attention_mask"].sum(1) == 23).any():
         return losses.sum() / labelled.sum() - model(inputs["input_ids"][chosen]).logits.mean(), outputs
     return losses.sum() / labelled.sum(), outputs
+
+
+def _each_task_that_is_there(losses, inputs):
+    return sum(losses[chosen].mean() for task in range(2) if (chosen := inputs["task"] == task).any())
+
+
+def _by_its_arguments(losses, labelled, trainer):
+    args, ranks = trainer.args, int(os.environ.get("WORLD_SIZE", 1))
+    rows = args.per_device_train_batch_size if trainer.model.training else args.per_device_eval_batch_size
+    return losses.sum() * ranks / (10 * rows * args.gradient_accumulation_steps)
+
+
+def _missing_late(number, row):
+    return {"y": math.nan if number in (24, 25, 26) else 1.0}
+
+
+def _with_records(model):
+    model.calls = 0
+    model.register_buffer("centre", torch.zeros(2), persistent=False)
+    return model
+
+
+def _annealed_and_centred(trainer, model, inputs):
+    outputs = model(**inputs)
+    model.calls += model.training
+    loss = outputs.loss + model.calls / 20 * (outputs.logits - model.centre.clone()).square().mean()
+    if model.training:
+        model.centre.lerp_(_all_reduced(trainer, outputs.logits.detach().mean(0)) / _world_size(), 0.5)
+    return loss, outputs
+
+
+class _TwoHeads(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.body, self.heads = model.model, torch.nn.ModuleDict({task: torch.nn.Linear(24, 2) for task in "01"})
+
+    def forward(self, input_ids, attention_mask, labels, task):
+        pooled, losses = self.body(input_ids, attention_mask).last_hidden_state[:, -1], []
+        for name in map(str, sorted(set(task.numpy()))):
+            chosen = task == int(name)
+            losses.append(functional.cross_entropy(self.heads[name](pooled[chosen]), labels[chosen]))
+        return {"loss": sum(losses)}
 
 
 # Weights can split these.
@@ -192,6 +237,7 @@ ADDITIVE = {
     "times get_world_size": _times(lambda trainer: _world_size()),
     "an all-reduced count": _counting_across_ranks(_all_reduced),
     "a gathered count": _counting_across_ranks(lambda trainer, count: trainer.accelerator.gather(count).sum()),
+    "sizes from the arguments": of_tokens(_by_its_arguments, accumulation=2),
     "labels edited in place": Case(subclass=with_loss(_editing_its_labels)),
     "weights that add up to 1": of_rows(lambda losses, x: (losses * (x["w"] / x["w"].sum())).sum(), heavier_later),
     "ignore_index": Case(subclass=with_loss(_ignoring_padding), collator=_labels_padded_like_tokens),
@@ -208,6 +254,22 @@ NOT_ADDITIVE = {
     "class weights by hand": Case(head="SequenceClassification", subclass=with_loss(class_weights_by_hand)),
     "classes balanced in the batch": of_rows(_balanced, lambda number, row: {"labels": int(number % 8 > 5)}),
     "a rare task": of_rows(_two_tasks, heavier_later),
+    "one task in each micro-batch": of_rows(
+        _each_task_that_is_there, lambda number, row: {"task": int(number % 8 in (2, 3))}, accumulation=4
+    ),
+    "one head in each micro-batch": Case(
+        head="SequenceClassification",
+        prepare=_TwoHeads,
+        accumulation=4,
+        args=IN_ORDER,
+        **data_with(lambda number, row: {"task": int(number % 8 in (2, 3))}, "SequenceClassification", [9] * 16),
+    ),
+    "records on the model": Case(
+        head="SequenceClassification", prepare=_with_records, subclass=with_loss(_annealed_and_centred)
+    ),
+    "a nanmean with late gaps": of_rows(
+        lambda losses, x: losses.where(~x["y"].isnan(), math.nan).nanmean(), _missing_late, rows=32
+    ),
     "a second call for some rows": Case(subclass=with_loss(_calling_again_for_some)),
     "gathered negatives": _in_batch_negatives(gather_with_gradient),
     "gathered negatives put back": _in_batch_negatives(_gather_and_put_back),

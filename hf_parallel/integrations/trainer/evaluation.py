@@ -1,5 +1,7 @@
 """Evaluation and prediction: each sample once, in order, and the loss of each global batch."""
 
+import sys
+from contextlib import nullcontext
 from functools import partial, reduce
 from typing import Any
 
@@ -25,6 +27,16 @@ from hf_parallel.integrations.trainer.training_step import as_in_one_process, en
 from hf_parallel.integrations.trl.trainers import adapter_of
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.weights.as_whole import as_shards
+
+
+@override
+def evaluate(trainer: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """sentence-transformers would give each rank other texts for its evaluator, though ranks share one model."""
+    theirs: Any = sys.modules.get("sentence_transformers.base.trainer")
+    if not (trainer._parallel.weights.is_spread and hasattr(theirs, "distributed_evaluation")):
+        return stock(*args, **kwargs)
+    with temporarily(theirs, "distributed_evaluation", lambda *_, **__: nullcontext(True)):
+        return stock(*args, **kwargs)
 
 
 @override

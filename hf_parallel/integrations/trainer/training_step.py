@@ -91,9 +91,24 @@ def as_in_one_process(trainer: Any, microbatch: dict[str, Any]) -> Iterator[None
         trainer.accelerator.for_microbatch(microbatch),
         ExitStack() as stack,
     ):
+        if not engine_of(trainer).knows_loss:
+            _show_global_batch(trainer, stack)
         if (view := trainer._parallel.one_process).gathers and view.hides_ranks:
             _show_rank_zero(trainer, stack)
         yield
+
+
+def _show_global_batch(trainer: Any, stack: ExitStack) -> None:
+    """The arguments with which one process would take all of it at once."""
+    args, parallel = trainer.args, trainer._parallel
+    hidden = parallel.mesh.dp.size // parallel.one_process.data_ranks.size
+    shown = {
+        "per_device_train_batch_size": args.per_device_train_batch_size * args.gradient_accumulation_steps * hidden,
+        "per_device_eval_batch_size": args.per_device_eval_batch_size * hidden,
+        "gradient_accumulation_steps": 1,
+    }
+    for name, value in shown.items():
+        stack.enter_context(temporarily(args, name, value))
 
 
 def _show_rank_zero(trainer: Any, stack: ExitStack) -> None:
