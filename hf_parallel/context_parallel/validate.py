@@ -17,7 +17,7 @@ from hf_parallel.context_parallel.apply import key_ranges_of, take_tokens
 from hf_parallel.context_parallel.attention import SplitMask
 from hf_parallel.context_parallel.key_ranges import KeyRanges
 from hf_parallel.context_parallel.load_balance import Split
-from hf_parallel.context_parallel.position_scales import scales_by_position
+from hf_parallel.context_parallel.position_scales import without_position_scales
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.modeling.dry_run import FakeWeights, dry_run, example_inputs
 from hf_parallel.modeling.introspection import is_stock, patchers_of
@@ -86,8 +86,7 @@ def obstacle(structure: ModelStructure) -> str | None:
                     cause = f"{names[culprit]} mixes tokens, or counts them, outside AttentionInterface"
                     is_own = body.config._attn_implementation not in map(attention.register, ("sdpa", "eager"))
                     raise _Obstacle(cause + f", or {implementation!r} is not plain attention" * is_own)
-                counts = length in weights.counted and weights.counted & {length // 2, length // 2 + 1}
-                if counts and not any(map(scales_by_position, block.modules())):
+                if length in weights.counted and weights.counted & {length // 2, length // 2 + 1}:
                     raise _Obstacle(f"{names[block]} counts positions itself, and would start again on each shard")
             output = forward(*args, **kwargs)
         except (TypeError, AttributeError, RuntimeError) as error:
@@ -102,6 +101,7 @@ def obstacle(structure: ModelStructure) -> str | None:
     try:
         with (
             without_kernels(model),
+            without_position_scales(model),
             temporarily(body.config, "_attn_implementation", attention.register(body.config._attn_implementation)),
         ):
             dry_run(model, example_inputs(model, 1, _LENGTH, _LENGTH), weights, [body, *{*blocks}], watcher)

@@ -59,9 +59,12 @@ class WeightWatcher(TorchFunctionMode):
             return
         partial = next((self._names[id(weight)] for weight in weights if self._is_partial(weight)), None)
         if partial and _is_the_scripts_call():
-            self._model.refuse(
-                f"The loss reads {partial.replace('.block.', '.')}, and under {self._model.mesh.dims} a rank has "
-                "only a part of the weights. Use weight_decay, add a penalty in a callback, or use dp_replicate_size."
+            # Another stage reads a placeholder here, and goes on.
+            (self._model.defer if self._model.stages else self._model.refuse)(
+                ValueError(
+                    f"The loss reads {partial.replace('.block.', '.')}, and under {self._model.mesh.dims} a rank has "
+                    "only a part of the weights. Use weight_decay, a callback, or dp_replicate_size."
+                )
             )
 
     @cached_property

@@ -43,7 +43,7 @@ def is_on_interface(module: nn.Module) -> bool:
 
 def takes_every_token(module: nn.Module) -> bool:
     """Llama 4's experts are each given all tokens, scaled by a score that is zero for those routed elsewhere."""
-    return type(module).__name__ == "Llama4TextExperts"
+    return any(kind.__name__ == "Llama4TextExperts" for kind in type(module).__mro__)
 
 
 def moe_layers(structure: ModelStructure) -> list[MoeLayer]:

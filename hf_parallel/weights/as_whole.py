@@ -23,7 +23,7 @@ from hf_parallel.distributed.shard_spec import index, local
 from hf_parallel.utils.pytree import map_tensors, tensors_in
 from hf_parallel.utils.torch_function import changes_in_place, function_name
 from hf_parallel.weights import operations
-from hf_parallel.weights.marks import FROM, LIKE, SOURCES, Marks, Reduced, Source, fits, marked, source_of
+from hf_parallel.weights.marks import FROM, LIKE, OTHER_MODEL, SOURCES, Marks, Reduced, Source, fits, marked, source_of
 from hf_parallel.weights.sharded import ShardedWeights
 from hf_parallel.weights.stage_totals import StageTotals
 
@@ -98,7 +98,8 @@ class AsWhole(TorchFunctionMode):
             args, kwargs = map_tensors(self._weights.current, (args, kwargs))
         tensors = tensors_in((args, kwargs))
         if not (names := [name for name in map(self._marks.origin, tensors) if name]):
-            return call(*args, **kwargs)
+            is_alias = operation in ("data", "detach") and isinstance(args[0], torch.nn.Parameter)
+            return marked(OTHER_MODEL, operation if is_alias else None, call(*args, **kwargs))
         if operation in operations.SIZES:
             shaped = self._marks.skeleton(tensors[0]) if self._marks.like(tensors[0]) else tensors[0]
             return call(shaped, *args[1:], **kwargs)
@@ -110,7 +111,7 @@ class AsWhole(TorchFunctionMode):
             # It tells tied weights apart. No kernel may take it for the address of `numel()` values.
             return -local(tensors[0]).untyped_storage().data_ptr() - local(tensors[0]).storage_offset()
         if self._weights.mesh.pp.size > 1:
-            self._totals.check(operation, names, tensors, in_place=_target(func, tensors, kwargs) is not None)
+            self._check_on_stage(operation, names, tensors, _target(func, tensors, kwargs))
         if func.__name__ == "__set__":
             return self._assign(call, operation, *args)
         if operation == "grad":
@@ -211,6 +212,14 @@ class AsWhole(TorchFunctionMode):
             with suppress(RuntimeError, NotImplementedError, TypeError):  # It needs the values.
                 return marked(FROM, name, args[0] if operation in operations.CONVERSIONS else call(*args, **kwargs))
         self._refuse(f"reads {name}, which lies on another pipeline stage")
+
+    def _check_on_stage(self, operation: str, names: list[str], tensors: list[Tensor], target: Tensor | None) -> None:
+        self._totals.check(operation, names, tensors, in_place=target is not None)
+        if target is not None and self._marks.is_another_models(target):
+            self._refuse(
+                f"writes {names[0]} into another model, which would get only this pipeline stage's weights",
+                "Copy the model after the Trainer is built, so that the copy is partitioned like it.",
+            )
 
     def _refuse_total(self, one: str, other: str) -> NoReturn:
         self._refuse(

@@ -15,6 +15,7 @@ from hf_parallel.weights.sharded import ShardedWeights
 # Attributes that hold a parameter's name. They last from one callback to the next, and can be pickled.
 LIKE = "_hf_parallel_like"  # of a tensor that is sharded like that parameter
 FROM = "_hf_parallel_from"  # of any other that was computed from it
+OTHER_MODEL = "_hf_parallel_other"  # This one only says that a tensor is the `data` of a parameter which is not ours.
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,9 @@ class Marks:
     def origin(self, tensor: Tensor) -> str | None:
         name = self.like(tensor) or getattr(source_of(tensor), "name", None) or getattr(tensor, FROM, None)
         return name if name in self.weights.specs else None
+
+    def is_another_models(self, tensor: Tensor) -> bool:
+        return (isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, OTHER_MODEL)) and not self.origin(tensor)
 
     def is_aligned(self, tensor: Tensor, name: str, shard: Tensor) -> bool:
         """One that has no mark may have been made from the shard outside a callback, as an average often is."""

@@ -103,6 +103,7 @@ def test_a_missing_gradient_all_reduce_is_named(check, monkeypatch):
 
 
 @on_cpu_forks
+@pytest.mark.sweep
 def test_ranks_that_crash_hang_or_raise_do_not_take_the_report_with_them(check, monkeypatch):
     on_second_rank(monkeypatch, "all_gather", lambda: os.kill(os.getpid(), signal.SIGKILL))
     on_second_rank(monkeypatch, "reduce_scatter", lambda: time.sleep(600))

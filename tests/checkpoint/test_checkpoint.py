@@ -77,7 +77,7 @@ def test_two_steps_and_two_more_are_bit_equal_to_four(pool, tmp_path, layout):
         (STOCK, "tp=2,pp=2,dp_shard=2"),
     ],
 )
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_resuming_on_another_layout(pool, tmp_path, first, second):
     assert_resumes(pool, tmp_path, TIED, first, second)
 
@@ -177,6 +177,7 @@ def test_the_scaler_and_random_state_come_back(pool, tmp_path):
 
 
 @pytest.mark.parametrize("only_model", [False, pytest.param(True, marks=pytest.mark.sweep)])
+@pytest.mark.sweep
 def test_limits_and_the_best_model(pool, tmp_path, only_model):
     options = {"save_steps": 1, "eval_strategy": "steps", "eval_steps": 1, "save_total_limit": 2}
     options |= {"load_best_model_at_end": True, "greater_is_better": True, "save_only_model": only_model}

@@ -67,6 +67,7 @@ def test_so_do_encoders(pool, family, marks):
 @pytest.mark.parametrize(
     "layout", [sweep("cp=3,num_microbatches=2"), "cp=2,pp=2", sweep("cp=2,tp=2,sequence_parallel=true")]
 )
+@pytest.mark.sweep
 def test_a_hub_kernel_has_the_same_rules_when_blocks_are_computed_again(pool, layout):
     options = {"name": HUB_FLASH, "args": {"activation_checkpointing": True}}
     assert_parity(pool, flash_case("mistral", ["boundaries"], flatten=False, **options), layout)

@@ -82,7 +82,7 @@ OTHER_CASES = {
 @pytest.mark.parametrize("size", [2, 3, 4])
 @pytest.mark.parametrize("method", ["ring", "ulysses"])
 @pytest.mark.parametrize("name", MASKS)
-@pytest.mark.sampled("name")
+@pytest.mark.sampled(every_axis=False)
 def test_each_kind_of_mask_equals_one_process(pool, name, method, size):
     assert_parity(pool, MASKS[name], f"cp={size},cp_method={method}")
 
@@ -97,7 +97,7 @@ def test_equals_one_process(pool, name):
     "others", ["tp=2,sequence_parallel=true", "pp=2,pp_schedule=zbv", "dp_shard=2", "dp_replicate=2"]
 )
 @pytest.mark.parametrize("method", ["ring", "ulysses"])
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 def test_packed_documents_with_other_axes_and_checkpointing(pool, method, others):
     case = Case(
         "gpt_oss", train_data=PACKED, eval_data=PACKED[:7], args={"activation_checkpointing": True}, predict=True

@@ -40,6 +40,7 @@ def _run(kind, layout, folder, checkpoint=None):
 
 
 @pytest.mark.parametrize("kind", ["prompt", "MLP"])
+@pytest.mark.sweep
 def test_it_resumes_and_generates(pool, tmp_path, kind):
     expected = _run(kind, None, tmp_path / "alone")
     pool.run(2, _run, kind, "dp_shard=2", tmp_path / "first")

@@ -125,6 +125,7 @@ def _in_sweep(*cases):
         *_in_sweep(["a list"], ["Twice"], ["a constant loss"], ["accumulated"]),
     ],
 )
+@pytest.mark.sampled(every_axis=False)
 def test_ranks_may_use_different_parameters(pool, name):
     assert_parity(pool, CASES[name], "dp_shard=2")
 
@@ -141,6 +142,7 @@ BESIDE = ["pp=2,pp_schedule=zbv", "pp=2,pp_schedule=1f1b", "cp=2", "dp_replicate
         *_in_sweep(("EarlyExit", "dp_replicate=2"), ("EarlyExit", "tp=2"), ("TwiceRecomputed", "dp_replicate=2")),
     ],
 )
+@pytest.mark.sweep
 def test_beside_another_axis(pool, name, other):
     assert_parity(pool, CASES[name], f"dp_shard=2,{other}")
 

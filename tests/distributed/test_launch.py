@@ -39,6 +39,7 @@ TIMEOUTS = {
 
 
 @pytest.mark.parametrize("given_by", TIMEOUTS)
+@pytest.mark.sampled(every_axis=False)
 def test_a_timeout_holds_as_soon_as_it_is_given(pool, tmp_path, given_by):
     def script():
         dist.distributed_c10d.default_pg_timeout = timedelta(minutes=10)  # as NCCL's is

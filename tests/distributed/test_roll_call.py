@@ -46,7 +46,7 @@ def _alone(layout, what, folder):
 
 @pytest.mark.parametrize("layout", ["tp=2", "pp=2", "dp_shard=2", pytest.param("pp=4", marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("what", CALLS)
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_the_others_have_gone_on(pool, tmp_path, layout, what):
     pool.run(ranks_for(layout), _alone, layout, what, tmp_path, time_limit=60)
     assert saved_weights(tmp_path)
@@ -90,5 +90,6 @@ def _with_a_slow_rank(layout, folder):
 
 
 @pytest.mark.parametrize("layout", ["tp=2,dp_replicate=2", pytest.param("pp=4", marks=pytest.mark.sweep)])
+@pytest.mark.sweep
 def test_a_slow_rank_is_waited_for(pool, tmp_path, layout):
     pool.run(4, _with_a_slow_rank, layout, tmp_path)

@@ -39,7 +39,7 @@ def test_dropout_and_a_random_collator_do_not_force_the_exact_way(pool):
 @pytest.mark.parametrize(
     "name", ["a mean with unlabelled micro-batches", "rows with only a KL term", "a weight for each row"]
 )
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 def test_rounding_in_bf16_does_not_force_the_exact_way(pool, name, layout):
     assert not takes_exact_way(pool, replace(ADDITIVE[name], args={"bf16": True}, accumulation=2), layout)
 

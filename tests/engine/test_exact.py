@@ -26,7 +26,7 @@ from tests.support.parity import Case, assert_parity
     ],
 )
 @pytest.mark.parametrize("variant", ["tied", "checkpointing"])
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_the_exact_way_with_accumulation(pool, layout, variant):
     changes = {
         "tied": {"config": {"tie_word_embeddings": True}},
@@ -44,7 +44,7 @@ def _spread_of_the_stock_loss(trainer, model, inputs):
 
 @pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2,pp_schedule=1f1b"])
 @pytest.mark.parametrize("family", ["t5", "bart", "bert", "gpt2", "gemma2", "mixtral", "vit", "llava", "whisper"])
-@pytest.mark.sampled
+@pytest.mark.sweep
 def test_the_exact_way_on_other_models(pool, family, layout):
     assert_parity(pool, Case(family, subclass=with_loss(_spread_of_the_stock_loss), accumulation=2), layout)
 
@@ -56,6 +56,7 @@ def _adapter_on_and_off(trainer, model, inputs):
     return (losses - plain).sum(1).logsumexp(0), outputs
 
 
+@pytest.mark.sweep
 def test_a_micro_batch_runs_again_with_the_settings_that_it_had(pool):
     prepare = partial(models.with_lora, modules_to_save=["norm"])
     assert_parity(pool, Case(prepare=prepare, subclass=with_loss(_adapter_on_and_off), accumulation=2), "dp_shard=2")

@@ -89,6 +89,7 @@ def _hooking_in_the_loss(trainer_class):
 
 
 @pytest.mark.parametrize("layout", ["tp=2", "pp=2", "dp_shard=2"])
+@pytest.mark.sampled(every_axis=False)
 def test_a_hook_that_the_loss_adds(pool, layout):
     assert_parity(pool, Case(subclass=_hooking_in_the_loss, accumulation=2), layout)
 

@@ -29,7 +29,7 @@ def test_a_penalty_on_shards_is_refused(pool, name, layout):
 
 
 @pytest.mark.parametrize("layout", ["tp=2", "pp=2", "dp_shard=2"])
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 def test_one_on_a_weight_that_is_whole_is_right(pool, layout):
     assert_parity(pool, _penalised(lambda model: 1e3 * model.model.norm.weight.norm()), layout)
 

@@ -81,7 +81,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2", "pp=2,dp_replicate=2", "cp=2,tp=2"])
 @pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_a_users_loss_function(pool, name, layout):
     def loss(outputs, labels, num_items_in_batch):
         return LOSSES[name](*_token_losses(outputs, labels), num_items_in_batch)
@@ -118,7 +118,7 @@ OTHER_MEANS = {
 
 @pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2"])
 @pytest.mark.parametrize("name", OTHER_MEANS)
-@pytest.mark.sampled("name")
+@pytest.mark.sampled(every_axis=False)
 def test_means_over_other_things_than_labels(pool, name, layout):
     assert_parity(pool, OTHER_MEANS[name], layout)
 
@@ -160,6 +160,7 @@ def _doubling(base):
 
 
 @pytest.mark.parametrize("layout", AXES)
+@pytest.mark.sampled(every_axis=False)
 def test_an_override_of_compute_loss(pool, layout):
     assert_parity(pool, Case(subclass=_doubling, batch=4, train_data=UNLABELLED_ROWS, args=IN_ORDER), layout)
 

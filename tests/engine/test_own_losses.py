@@ -24,9 +24,17 @@ from tests.support.habits import (
 from tests.support.losses import AXES, IN_ORDER, data_with, token_losses, with_loss
 from tests.support.parity import Case, assert_parity
 
+COMMONEST = [
+    *("a weight for each row", "labels named tags", "another loss in training", "rows with only a KL term"),
+    *("times num_processes", "ignore_index", "class weights by hand", "gathered negatives"),
+]
+
 
 @pytest.mark.parametrize("layout", AXES)
-@pytest.mark.parametrize("name", ADDITIVE | NOT_ADDITIVE)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name in COMMONEST else pytest.mark.sweep) for name in ADDITIVE | NOT_ADDITIVE],
+)
 @pytest.mark.sampled("name")
 def test_a_habit(pool, name, layout):
     assert_parity(pool, (ADDITIVE | NOT_ADDITIVE)[name], layout)
@@ -66,7 +74,7 @@ class _Pairs(transformers.DefaultDataCollator):
 
 
 @pytest.mark.parametrize("layout", ["pp=2", "dp_shard=2", "tp=2"])
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 def test_preferences_whose_losses_all_start_equal(pool, layout):
     def loss(trainer, model, inputs):
         losses, _, outputs = token_losses(model, inputs)

@@ -77,6 +77,7 @@ def _mean_over_rows(trainer, model, inputs):
 @pytest.mark.parametrize(
     "marks", [["positions"], ["boundaries"], sweep(["mask", "positions"]), sweep(["mask", *ALL])], ids=" ".join
 )
+@pytest.mark.sweep
 def test_weights_are_found_for_a_loss_on_packed_rows(pool, marks):
     case = flash_case(marks=marks)
     plain = case.subclass

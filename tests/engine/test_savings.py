@@ -32,6 +32,7 @@ def _shapes_run(case, layout):
 
 
 @pytest.mark.parametrize("layout", ["dp_replicate=2", "dp_shard=2", "pp=2", "cp=2"])
+@pytest.mark.sampled(every_axis=False)
 def test_little_padding_is_computed_and_ranks_share_the_work(pool, layout):
     case = Case(train_data=CHAT, batch=16, args={"train_sampling_strategy": "sequential"})
     assert_parity(pool, case, layout)
@@ -164,6 +165,7 @@ def _with_rms_norms(model):
 
 
 @pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2,dp_shard=2"])
+@pytest.mark.sweep
 def test_a_product_with_a_weight_that_fsdp_has_freed_is_kept(pool, layout):
     """The last block ends in a norm, and the head's first layer reads its output."""
     assert_parity(pool, Case("bert", prepare=_with_rms_norms), layout)

@@ -84,7 +84,7 @@ def _experts_with_lora(model):
     return models.with_lora(model, target_modules=["q_proj"], target_parameters=["gate_up_proj", "gate.weight"])
 
 
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", ["pp=2", "cp=2", "tp=2", "dp_shard=2"])
 def test_lora_on_stacked_experts(pool, layout):
     assert_parity(pool, Case("mixtral", prepare=_experts_with_lora), layout)

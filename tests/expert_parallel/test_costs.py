@@ -70,17 +70,18 @@ def test_a_layer_makes_the_host_wait_once(pool, tmp_path):
 
 
 def _bytes_of_experts(folder, layout):
-    trainer, sizes = _trainer(folder, layout, optim="adamw_torch"), []
+    trainer, sizes = _trainer(folder, layout, optim="adamw_torch"), {}
 
     class Measuring(transformers.TrainerCallback):
         def on_optimizer_step(self, args, state, control, model, optimizer, **kwargs):
             for stack in (parameter for name, parameter in model.named_parameters() if ".experts." in name):
                 tensors = stack, stack.grad, *optimizer.state[stack].values()
-                sizes.extend(local(tensor).untyped_storage().nbytes() for tensor in tensors if tensor.ndim)
+                storages = (local(tensor).untyped_storage() for tensor in tensors if tensor.ndim)
+                sizes.update({storage.data_ptr(): storage.nbytes() for storage in storages})
 
     trainer.add_callback(Measuring())
     trainer.train()
-    return sum(sizes)
+    return sum(sizes.values())
 
 
 @pytest.mark.parametrize(

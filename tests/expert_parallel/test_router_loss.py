@@ -107,7 +107,7 @@ def test_a_loss_may_generate_more_tokens_on_one_rank(pool, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["pp=2,pp_schedule=1f1b", "pp=2,pp_schedule=interleaved", "cp=3,cp_method=ulysses"])
-@pytest.mark.sampled
+@pytest.mark.sweep
 def test_a_router_loss_leaves_out_padding_and_dense_layers(pool, layout):
     assert_parity(pool, Case("qwen3_moe", config=ROUTED, accumulation=2, reference_accumulation=2), layout)
 

@@ -36,7 +36,7 @@ def test_each_family(pool, family):
 
 @pytest.mark.parametrize("layout", BESIDE)
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_beside_another_axis(pool, family, layout):
     assert_parity(pool, FAMILIES[family], layout)
 
@@ -105,6 +105,7 @@ def _with_a_kernel(model):
     return model
 
 
+@pytest.mark.sweep
 def test_experts_with_a_forward_of_their_own_run_it(pool):
     case = replace(FAMILIES["gpt_oss"], prepare=lambda model: _with_a_kernel(_favouring_the_first_two(model)))
     assert_parity(pool, case, "ep=2")
@@ -161,7 +162,7 @@ def _surgery(model):
 
 
 @pytest.mark.parametrize("layout", ["ep=2", "dp_shard=4,ep=2"])
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 def test_a_callback_sees_all_experts(pool, layout):
     assert_parity(pool, Case("mixtral", config={"num_local_experts": 5}, trainer_options=_surgery), layout)
 

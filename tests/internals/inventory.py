@@ -296,6 +296,9 @@ PATCHED = {
     "A script's callbacks run one by one, so that each sees whole weights and an error can name it.": [
         "transformers.trainer_callback.CallbackHandler.call_event(event, args, state, control, kwargs)",
     ],
+    "Ranks that share a model must all run an evaluator, on the same texts.": [
+        "sentence_transformers.base.trainer.distributed_evaluation",
+    ],
     "A check on a tiny model runs without TF32.": [
         "torch.backends.cuda.matmul.fp32_precision",
         "torch.backends.cudnn.allow_tf32",
@@ -330,6 +333,6 @@ TENSOR_SUBCLASSES_AND_MODES = {
 OUR_OWN = {
     *("_parallel", "_parallel_notes", "_takes_layout", "_hf_parallel", "_hf_parallel_compiled"),
     *("_hf_parallel_shard_of", "_derives_from", "_is_count", "_whole_head", "_config"),
-    *("_hf_parallel_like", "_hf_parallel_from"),
+    *("_hf_parallel_like", "_hf_parallel_from", "_hf_parallel_other"),
     "_hooks",  # a part of a name
 }

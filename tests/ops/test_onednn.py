@@ -72,6 +72,7 @@ def test_what_onednn_cannot_do_stays_with_torch(monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "layout"), [("llama", "pp=2"), ("gpt2", "tp=2"), ("qwen2", "dp_shard=2")])
+@pytest.mark.sampled(every_axis=False)
 def test_training_equals_one_process(pool, family, layout):
     with two_ranks_multiplying(pool, with_onednn=True):
         assert_parity(pool, Case(family, train_data=models.samples([40, 64, 33, 57] * 6)), layout)

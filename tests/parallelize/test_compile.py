@@ -62,8 +62,7 @@ def _compiled():
     ("name", "layout", "backend"),
     [
         ("checkpointed", SEQUENCE, "aot_eager"),
-        ("even", "cp=2,cp_shard_weights=true", "aot_eager"),
-        *_in_sweep("even", AXES),
+        *_in_sweep("even", [*AXES, "cp=2,cp_shard_weights=true"]),
         *_in_sweep("even", [SEQUENCE, "cp=2"], "inductor"),
         *_in_sweep("checkpointed", ["dp_shard=2", "cp=2"]),
         *_in_sweep("lengths vary", [SEQUENCE, "cp=2", ULYSSES]),

@@ -46,7 +46,7 @@ def _averaged(case, layout, folder):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled("name")
+@pytest.mark.sampled(every_axis=False)
 def test_an_average_is_updated_evaluated_and_saved(pool, tmp_path, layout, name):
     if name == "gpt2" and layout == "tp=4":
         layout = "tp=3"  # It has three heads.
@@ -97,7 +97,7 @@ DISTILLING = Case(subclass=_with_a_teacher)
 
 
 @pytest.mark.parametrize("layout", ["tp=2", "cp=2", "dp_shard=2", "dp_replicate=2"])
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_a_copy_as_a_teacher(pool, layout):
     assert_parity(pool, DISTILLING, layout)
 

@@ -50,7 +50,7 @@ KERNELS = {
 }
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 @pytest.mark.parametrize("layout", AXES)
 @pytest.mark.parametrize("name", list(KERNELS)[3:])
 def test_layers_that_are_kernels_equal_one_process(pool, name, layout):

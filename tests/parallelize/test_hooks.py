@@ -100,7 +100,7 @@ HOOKS = {
 
 @pytest.mark.parametrize("layout", SPLITS)
 @pytest.mark.parametrize("name", HOOKS)
-@pytest.mark.sampled("name")
+@pytest.mark.sampled(every_axis=False)
 def test_a_hook(pool, name, layout):
     assert_parity(pool, HOOKS[name], layout)
 
@@ -162,7 +162,7 @@ STATES = {
 @pytest.mark.parametrize("layout", [*SPLITS, "pp=2,pp_schedule=zbv"])
 @pytest.mark.parametrize("name", STATES)
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.sampled("name")
+@pytest.mark.sampled(every_axis=False)
 def test_a_loss_on_hidden_states(pool, family, name, layout):
     assert_parity(pool, Case(family, **_on_hidden_states(STATES[name])), layout)
 
@@ -172,6 +172,7 @@ def _last_two(logits, labels):
 
 
 @pytest.mark.parametrize("layout", ["cp=2", "pp=2", "tp=2,sequence_parallel=true"])
+@pytest.mark.sampled(every_axis=False)
 def test_predictions_hold_whole_hidden_states(pool, layout):
     options = {
         "eval_data": models.samples([13] * 7),

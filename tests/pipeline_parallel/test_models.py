@@ -99,6 +99,7 @@ def test_rows_with_different_numbers_of_images(pool, family, layout):
 
 
 @pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2,dp_shard=2"])
+@pytest.mark.sweep
 def test_a_data_rank_or_a_whole_step_without_images(pool, layout):
     args = {"train_sampling_strategy": "sequential", "max_steps": 3}
     assert_parity(pool, _vision_case("llava", [1, 0, 0, 0, 0], batch=2, eval_batch=2, args=args), layout)

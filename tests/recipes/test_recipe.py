@@ -73,6 +73,7 @@ def test_pretraining_from_a_config_on_a_file(pool, tiny_llama, tmp_path):
     assert after < before
 
 
+@pytest.mark.sweep
 def test_the_long_context_recipe_packs_documents_and_splits_them(pool, tiny_llama, tmp_path):
     assert pack([[5, 6, 7], [8, 9, 10, 11], [12]], 5) == {
         "input_ids": [[5, 6, 7, 8, 9], [10, 11, 12]],

@@ -86,6 +86,7 @@ IN_EVERY_RUN = {("lora_chat.py", "tp=2"), ("bert_classification.py", "pp=2"), ("
         if (script, layout) != ("t5.py", "cp=2")  # Context parallelism takes no encoder-decoder.
     ],
 )
+@pytest.mark.sampled(every_axis=False)
 def test_two_ranks_report_the_figures_of_one(pool, tmp_path, script, layout):
     family, head, flags, names = RECIPES[script]
     models.tiny_model(family, head).save_pretrained(tmp_path / "model")

@@ -16,6 +16,7 @@ import hf_parallel
 from hf_parallel.distributed.parallel_dims import ParallelDims
 from hf_parallel.distributed.shard_spec import index, local
 from hf_parallel.integrations.trainer.install import uninstall
+from hf_parallel.weights.as_whole import as_shards
 from tests.support import models
 from tests.support.pool import TIME_LIMIT
 
@@ -108,6 +109,7 @@ def data_ranks(plugin, world_size):
     return world_size // (plugin.tp_size * plugin.cp_size * plugin.pp_size)
 
 
+@as_shards()  # A callback would see whole tensors.
 def held_blocks(trainer, of=lambda parameter: parameter):
     """For each parameter, this rank's boxes of it and their values."""
     tensors = trainer._parallel.weights.parameters() if is_parallel(trainer) else dict(trainer.model.named_parameters())

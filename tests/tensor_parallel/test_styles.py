@@ -148,7 +148,7 @@ def test_a_users_plan(pool, name, others):
 
 @pytest.mark.parametrize("axis", ["cp_size", "pp_size", "dp_shard_size"])
 @pytest.mark.parametrize("pattern", ["model.layers.*.self_attn", "model.layers.*"])
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 def test_data_parallel_layers_with_another_axis(pool, pattern, axis):
     args = {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": True}}
     layout = {"tp_size": 2, axis: 2, "num_microbatches": 2, "plan": {pattern: "data_parallel"}}

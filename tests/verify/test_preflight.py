@@ -7,6 +7,7 @@ from datetime import timedelta
 from unittest import mock
 
 import numpy
+import pytest
 import torch
 import transformers
 
@@ -61,6 +62,16 @@ def test_a_model_whose_rows_meet_passes_the_check_on_the_exact_way(pool):
     assert_parity(pool, case_of(Centring), "pp=2")
 
 
+def test_the_check_can_be_turned_off(pool, tmp_path):
+    def checks(layout):
+        with mock.patch.object(preflight, "_check", return_value=None) as check:
+            Case("gemma", config={"num_hidden_layers": 3}).trainer(tmp_path, plugin_for(layout))
+        preflight._passed.clear()
+        return check.call_count
+
+    assert pool.run(2, lambda: [checks("pp=2,verify=false"), checks("pp=2")]) == [[0, 1]] * 2
+
+
 def test_a_tiny_model_that_fails_on_one_rank_is_refused_on_all(pool):
     assert "The embedding has overflowed" in refusal(pool, case_of(Checking), "pp=2,pp_schedule=1f1b")
 
@@ -77,6 +88,7 @@ def test_the_model_s_own_refusal_comes_first(pool):
     assert message.startswith("pp_partition adds up to 7 blocks")
 
 
+@pytest.mark.sweep
 def test_the_check_leaves_no_trace_and_runs_once(pool):
     def check_twice():
         def state():
@@ -101,6 +113,7 @@ def test_the_check_leaves_no_trace_and_runs_once(pool):
         assert all("lora" in name for name in verdict.comparisons[0].gradient_errors)
 
 
+@pytest.mark.sweep
 def test_training_follows_the_check_under_fsdp(pool):
     assert_parity(pool, Case("gemma", config={"num_key_value_heads": 2}), "tp=2,dp_shard=2")
 

@@ -253,6 +253,7 @@ def _resize_and_adapt(model):
     return model
 
 
+@pytest.mark.sweep
 def test_a_pending_model_can_be_resized_and_given_adapters(pool, tmp_path):
     models.tiny_model(tie_word_embeddings=True).save_pretrained(tmp_path)
     assert_parity(pool, Case(prepare=_loading(tmp_path, "CausalLM", _resize_and_adapt)), "tp=2,pp=2")

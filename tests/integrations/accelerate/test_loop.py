@@ -81,7 +81,7 @@ def test_training_evaluating_and_resuming_on_another_layout(pool, tmp_path, layo
     _assert_same(pool.run(2, _with_a_plugin, "pp=2", tmp_path, resume=True), tmp_path, expected, first=2)
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 @pytest.mark.parametrize("layout", AXES)
 def test_a_loss_function(pool, tmp_path, layout):
     _assert_same(pool.run(2, _with_a_plugin, layout, tmp_path, True), tmp_path, _in_plain_torch(own_loss=True))

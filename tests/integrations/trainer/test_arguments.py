@@ -146,7 +146,7 @@ def _plotted_losses(folder):
     return [point.value for point in losses]
 
 
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", AXES)
 def test_metrics_early_stopping_the_best_model_and_tensorboard(pool, tmp_path, layout):
     expected = _stop_early(None, tmp_path / "stock")
@@ -201,7 +201,7 @@ def test_where_weights_are_whole_the_main_process_may_save_alone(pool, tmp_path)
     assert pool.run(2, save) == [len(saved_weights(tmp_path / "alone"))] * 2 != [0, 0]
 
 
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", [*AXES, "tp=2,dp_shard=2"])
 def test_an_adapter_resumes_and_loads_in_plain_peft(pool, tmp_path, layout):
     def train(layout, folder, resume=None):

@@ -89,7 +89,7 @@ def _averaging(trainer_class):
 
 
 @pytest.mark.parametrize("layout", ["tp=2", "pp=2", "dp_shard=2", "tp=2,dp_shard=2"])
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_an_average_over_shards(pool, layout):
     assert_parity(pool, Case(subclass=_averaging), layout)
 
@@ -149,6 +149,7 @@ def _using_the_model(trainer, model):
 
 
 @pytest.mark.parametrize("layout", ["tp=2", "pp=2", "dp_shard=2"])
+@pytest.mark.sampled(every_axis=False)
 def test_a_callback_may_call_generate_evaluate_and_save(pool, tmp_path, layout):
     _assert_same_figures(pool, layout, tmp_path, _using_the_model)
 
@@ -161,6 +162,12 @@ def _dividing_by_a_total(model):
     total = math.fsum(parameter.grad.norm().item() for parameter in model.parameters())
     for parameter in model.parameters():
         parameter.grad /= total
+
+
+def _into_a_whole_copy(model):
+    average = dict(models.tiny_model().named_parameters())
+    for name, parameter in model.named_parameters():
+        average[name].data.mul_(0.5).add_(parameter.data, alpha=0.5)
 
 
 def _assign(model):
@@ -176,6 +183,7 @@ def _assign(model):
         ("pp=2", _dividing_by_a_total, "collects values from model."),
         ("pp=2", lambda model: torch.stack([p.norm() for p in model.parameters()]), "collects values from model."),
         ("pp=2,pp_schedule=1f1b", _ratio, "reads .*, which lies on another pipeline stage"),
+        ("pp=2", _into_a_whole_copy, "writes .* into another model"),
         ("dp_shard=2", _assign, "assigns to the `data` of lm_head.weight"),
     ],
 )
@@ -218,7 +226,7 @@ SUMMONING = _case(lambda model: Mine(_summoning), config={"tie_word_embeddings":
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_summon_full_params(pool, layout):
     assert_parity(pool, SUMMONING, layout)
 

@@ -42,6 +42,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(every_axis=False)
 def test_every_subclass_takes_a_plugin(pool, kind):
     class Installing:
         def run(self, size, function, *args, **options):

@@ -45,7 +45,7 @@ COUNTED = Case(
 
 
 @pytest.mark.parametrize("layout", [*AXES, "cp=2,pp=2,dp_replicate=2"])
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_ranks_that_share_a_batch_count_it_once(pool, layout):
     expected = reference(COUNTED)["state"]
     assert expected.num_input_tokens_seen == 2 * 11 * 13
@@ -181,7 +181,7 @@ def _resized(model):
     ],
     ids=["LoRA", "LoRA with more", "DoRA", "resized"],
 )
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 def test_changes_before_the_trainer_is_built(pool, layout, prepare):
     assert_parity(pool, Case(config={"attention_bias": True, "num_key_value_heads": 1}, prepare=prepare), layout)
 

@@ -139,7 +139,7 @@ def test_its_router_loss_equals_one_process_with_the_same_accumulation(pool, tmp
     _assert_same(pool, tmp_path, "experts", layout, ("loss", "grad_norm", "aux_loss"), reference=(4, 2))
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 @pytest.mark.parametrize("layout", AXES)
 def test_a_reward_model(pool, tmp_path, layout):
     _assert_same(pool, tmp_path, "reward", layout)
@@ -151,7 +151,7 @@ def test_dpo(pool, tmp_path, layout):
     _assert_same(pool, tmp_path, "DPO", layout)
 
 
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", ["cp=2", "dp_replicate=2", "tp=2", "dp_shard=2"])
 def test_dpo_with_the_base_model_as_its_reference(pool, tmp_path, layout):
     _assert_same(pool, tmp_path, "DPO with LoRA", layout)
