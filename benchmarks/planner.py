@@ -2,7 +2,8 @@
 
 It fails if a peak is off by over 15%, or if the layout predicted to be fastest is over 10% slower than the fastest.
 Usage: planner.py [--memory-only] [RANKS:LAYOUT[:OPTION] ...], where an option is checkpointing, lora, bf16 or at-once.
-Only layouts with no option, and with a core for each rank, are timed.
+A layout with ep trains a Mixtral of 62 million instead.
+Only the Llama's layouts with no option, and with a core for each rank, are timed.
 """
 
 import gc
@@ -32,15 +33,28 @@ from hf_parallel.estimator.planner import Estimate, Planner
 from hf_parallel.estimator.setting import Batching
 
 SHAPE = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8, "num_key_value_heads": 4}
-CONFIG = transformers.LlamaConfig(**SHAPE, num_hidden_layers=8, vocab_size=8192)
+SHAPE |= {"num_hidden_layers": 8, "vocab_size": 8192}
+EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 512}
+TINY = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 4, "vocab_size": 64}
 ROWS, LENGTH, LORA_RANK = 4, 384, 16
 LAYOUTS = [
     *("2:dp_replicate=2", "2:dp_shard=2", "2:tp=2", "2:tp=2,sequence_parallel=true", "2:cp=2"),
     *("2:cp=2,cp_method=ulysses", "2:pp=2,pp_schedule=1f1b", "2:pp=2,pp_schedule=interleaved"),
     *("2:pp=2,pp_schedule=zbv", "4:tp=2,pp=2,pp_schedule=1f1b", "4:pp=2,dp_shard=2,pp_schedule=1f1b"),
     *("4:cp=2,dp_shard=2", "2:dp_replicate=2:at-once", "2:pp=2,pp_schedule=zbv:checkpointing", "2:tp=2:lora"),
+    *("2:ep=2", "2:dp_shard=2,ep=2", "2:ep=2:at-once", "4:dp_shard=4,ep=2"),
 ]
 MEMORY_ERROR, TIME_ERROR = 0.15, 0.10
+
+
+def has_experts(case: str) -> bool:
+    return ParallelConfig.from_spec(case.partition(":")[0]).ep_size > 1
+
+
+def config_of(case: str, **changes: int) -> Any:
+    if has_experts(case):
+        return transformers.MixtralConfig(**SHAPE | EXPERTS | changes)
+    return transformers.LlamaConfig(**SHAPE | changes)
 
 
 def batching_of(config: ParallelConfig, ranks: int, option: str) -> Batching:
@@ -51,7 +65,7 @@ def batching_of(config: ParallelConfig, ranks: int, option: str) -> Batching:
 
 def predict(case: str, cluster: Cluster) -> Estimate:
     layout, _, option = case.partition(":")
-    model = empty_model(CONFIG, torch.float32, lora_rank=LORA_RANK if option == "lora" else None)
+    model = empty_model(config_of(case), torch.float32, lora_rank=LORA_RANK if option == "lora" else None)
     job = Job(LENGTH, torch.bfloat16 if option == "bf16" else None, recomputes=option == "checkpointing")
     config = ParallelConfig.from_spec(layout)
     return Planner(model, cluster, job).estimate(config, batching_of(config, cluster.size, option))
@@ -92,14 +106,12 @@ def train(case: str, config: Any, steps: int, length: int = LENGTH) -> list[floa
 
 def measure_memory(layouts: list[str]) -> None:
     """Above the process as it is once a tiny model has loaded all the code. The second step has AdamW's state."""
-    tiny = transformers.LlamaConfig(**SHAPE | {"hidden_size": 32, "intermediate_size": 32}, num_hidden_layers=4)
-    tiny.vocab_size = 64
     for layout in layouts:
-        train(layout, tiny, steps=1, length=16)
+        train(layout, config_of(layout, **TINY), steps=1, length=16)
         gc.collect()
         reset_peak()
         bare = resident_bytes()
-        train(layout, CONFIG, steps=2)
+        train(layout, config_of(layout), steps=2)
         report(layout=layout, value=resident_bytes("VmHWM") - bare)
 
 
@@ -115,7 +127,7 @@ def measure_time(layouts: list[str]) -> None:
     }
     report(rates=rates)
     for layout in layouts:
-        report(layout=layout, value=statistics.median(train(layout, CONFIG, steps=4)))
+        report(layout=layout, value=statistics.median(train(layout, config_of(layout), steps=4)))
         gc.collect()
 
 
@@ -143,7 +155,8 @@ def main(arguments: list[str]) -> None:
     for ranks, layouts in by_ranks.items():
         peaks = measure(__file__, ranks, "memory", *layouts, exact_memory=True)
         is_timed = "--memory-only" not in arguments and ranks <= len(os.sched_getaffinity(0))
-        times = measure(__file__, ranks, "time", *[each for each in layouts if ":" not in each]) if is_timed else []
+        timed = [each for each in layouts if ":" not in each and not has_experts(each)]
+        times = measure(__file__, ranks, "time", *timed) if is_timed else []
         rates: dict[str, Any] = next((each["rates"] for each in times if "rates" in each), {})
         cluster = Cluster(replace(KINDS["cpu"], **rates), ranks, ranks)
         steps = []

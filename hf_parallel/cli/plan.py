@@ -59,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--lora", type=count, nargs="?", const=16, metavar="RANK", help="train only LoRA on all linear layers (16)")
     add("--checkpointing", action="store_true", help="activation checkpointing: recompute each block")
+    add("--parallel_config", "--parallel-config", metavar="SPEC", help="estimate only this layout, like tp=2,ep=8")
 
     add = parser.add_argument_group("the output").add_argument
     add("--top", type=count, default=10, metavar="N", help="how many layouts the table shows (default: 10)")
@@ -79,11 +80,15 @@ def run(arguments: argparse.Namespace) -> int:
         gc.freeze()
         gc.enable()
 
+    from hf_parallel.config.parallel_config import ParallelConfig
     from hf_parallel.estimator import report
     from hf_parallel.estimator.formatting import shortage
-    from hf_parallel.estimator.search import rank_layouts
+    from hf_parallel.estimator.search import rank_layouts, rank_one
 
-    ranking = rank_layouts(planner, arguments.global_batch)
+    if arguments.parallel_config in (None, "auto"):
+        ranking = rank_layouts(planner, arguments.global_batch)
+    else:
+        ranking = rank_one(planner, ParallelConfig.from_spec(arguments.parallel_config), arguments.global_batch)
     if arguments.json:
         print(json.dumps(report.as_data(planner, ranking), indent=2))
     else:

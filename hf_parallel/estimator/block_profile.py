@@ -1,4 +1,4 @@
-"""Each block's FLOPs, activations and tensor-parallel traffic for one row, counted in the model's own `forward`.
+"""Each block's FLOPs, activations and traffic for one row, counted in the model's own `forward`.
 
 A hollow copy of the model gets the real styles, and runs on three short rows. Each count is at most quadratic in the
 length, so the three give it at any length.
@@ -16,7 +16,9 @@ from torch import nn
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.distributed.shard_spec import ShardSpec
 from hf_parallel.estimator.op_counter import FakeGroup, OpCounter, hollow, hollow_copy, storage_of
+from hf_parallel.expert_parallel.apply import ExpertParallel
 from hf_parallel.modeling.dry_run import example_inputs
+from hf_parallel.modeling.experts import MoeLayer, moe_layers
 from hf_parallel.modeling.introspection import without_adapters
 from hf_parallel.modeling.kernels import stock_functions
 from hf_parallel.modeling.structure import ModelStructure, kind_of
@@ -26,11 +28,12 @@ from hf_parallel.plans.apply import apply_rules, attach_head
 from hf_parallel.plans.resolve import Rule
 from hf_parallel.tensor_parallel.sequence import SequenceParallel
 from hf_parallel.tensor_parallel.style import Sharding
-from hf_parallel.utils.patching import around_forward, on_output
+from hf_parallel.utils.patching import around_forward, on_output, temporarily
 from hf_parallel.utils.pytree import tensors_in
 from hf_parallel.utils.rng import seeded
 
 BEFORE, AFTER = "before the blocks", "after the blocks"
+_ROUTED = "experts of "  # before the name of a part
 _STEPS = (2, 3, 4)  # the lengths of the short rows
 _QUADRATIC = ("forward", "to_inputs", "touched", "kept")  # the counts that attention adds to
 _STEP = 8  # tokens
@@ -56,6 +59,7 @@ class Part(NamedTuple):
     touched: float = 0  # by the operations of the forward pass that are not products
     sent: float = 0  # to tensor-parallel ranks in the forward pass
     resent: float = 0  # in the backward pass on top of that, to all-gather a sequence shard again
+    dispatched: float = 0  # to the experts and back in the forward pass, also to those of this rank
     kept: float = 0  # for the backward pass
     remade: float = 0  # inputs of linear layers, which are not kept but under checkpointing
     scores: float = 0  # the part of `kept` that grows with the square of the length
@@ -66,6 +70,7 @@ class Part(NamedTuple):
     recasts: float = 0  # those of linear layers, which are made again instead
     operations: float = 0
     hops: float = 0
+    all_to_alls: float = 0
 
 
 def total(parts: Iterable[Part]) -> Part:
@@ -78,17 +83,27 @@ class BlockProfile:
     rank: int  # the tensor-parallel rank that holds the most
     parts: dict[str, Part]  # by the name of a block, in the order in which they run; and BEFORE and AFTER
     head: str | None  # the name of its weight, if the loss is computed from it in chunks and so is not in AFTER
+    routed: dict[str, Part]  # what `parts` leave out if tokens are dispatched: the experts, as if one rank had all
+    experts: dict[str, int]  # how many each of their parameters stacks
 
 
 def profile(
-    model: Any, rules: Mapping[str, Rule], tp_size: int, splits_tokens: bool, job: Job, on_cpu: bool
+    model: Any,
+    rules: Mapping[str, Rule],
+    tp_size: int,
+    splits_tokens: bool,
+    job: Job,
+    on_cpu: bool,
+    *,
+    dispatches: bool = False,
 ) -> BlockProfile:
+    """If it `dispatches`, experts run as they do under any `ep_size` but 1."""
     step = _step(model, job.seq_len, tp_size)
     try:
-        walk = _Walk(model, rules, FakeGroup(0, tp_size), splits_tokens)
-        held = [sum(spec.shard_shape(tp=rank).numel() for spec in walk.specs.values()) for rank in range(tp_size)]
+        walk = _Walk(model, rules, FakeGroup(0, tp_size), splits_tokens, dispatches)
+        held = [sum(s.shard_shape(tp=rank, ep=0).numel() for s in walk.specs.values()) for rank in range(tp_size)]
         if fullest := held.index(max(held)):
-            walk = _Walk(model, rules, FakeGroup(fullest, tp_size), splits_tokens)
+            walk = _Walk(model, rules, FakeGroup(fullest, tp_size), splits_tokens, dispatches)
         while True:
             first, second, third = (walk.run(steps * step, job, on_cpu) for steps in _STEPS)
             grows = any(first[name]["output"] < second[name]["output"] < third[name]["output"] for name in third)
@@ -99,7 +114,8 @@ def profile(
         cause = f"{type(error).__name__}: {error}"
         raise ValueError(f"{type(model).__name__} cannot be run without its weights ({cause}).") from error
     parts = {name: _extended(first[name], second[name], third[name], job.seq_len / step) for name in third}
-    return BlockProfile(walk.specs, fullest, parts, walk.head)
+    routed = {name.removeprefix(_ROUTED): parts.pop(name) for name in third if name.startswith(_ROUTED)}
+    return BlockProfile(walk.specs, fullest, parts, walk.head, routed, walk.experts)
 
 
 def _step(model: nn.Module, seq_len: int, tp_size: int) -> int:
@@ -126,10 +142,20 @@ def _extended(first: Counter[str], second: Counter[str], third: Counter[str], st
     return Part(**counts, attention=attention, scores=scores)
 
 
+class _WithoutOverlap(MoeLayer):
+    """Its shared experts run where the model calls them, and so are not counted with the routed ones."""
+
+    @property
+    def shared_experts(self) -> None:
+        return None
+
+
 class _Walk:
     """One tensor-parallel rank's hollow model. Of blocks that are alike, only the first is run."""
 
-    def __init__(self, model: Any, rules: Mapping[str, Rule], group: FakeGroup, splits_tokens: bool) -> None:
+    def __init__(
+        self, model: Any, rules: Mapping[str, Rule], group: FakeGroup, splits_tokens: bool, dispatches: bool
+    ) -> None:
         self._model = copy = hollow_copy(without_adapters(model)).train()
         self._group, axis, structure = group, Axis(group), ModelStructure(copy)
         stacks, names = structure.stacks, structure.names
@@ -146,16 +172,25 @@ class _Walk:
             on_output(copy.get_input_embeddings(), lambda embedded: embedded.requires_grad_())
 
         head = attach_head(structure, rules, axis)
-        for layer in filter(is_product, copy.modules()):
-            around_forward(layer, partial(self._run_product, layer))
+        for linear in filter(is_product, copy.modules()):
+            around_forward(linear, partial(self._run_product, linear))
         sequence = SequenceParallel(axis) if splits_tokens else None
         sharding = apply_rules(structure, rules, Sharding(axis), sequence)
         self._regions = sharding.regions
+        self._ep = FakeGroup(0, 1)
+        layers = [_WithoutOverlap(**vars(layer)) for layer in moe_layers(structure)] if dispatches else []
+        experts = ExpertParallel(structure, layers, Axis(self._ep))
+        for layer in layers:
+            around_forward(layer.outermost, partial(self._run_experts, layer))
+        stacked = {parameter: layer.count for layer in layers for parameter in layer.outermost.parameters()}
+        self.experts: dict[str, int] = {}
         self.specs, self.head, self._recomputation = {}, None, Recomputation()
         self._recomputation.watch(structure.blocks)
         for name, parameter in copy.named_parameters():
-            self.specs[name] = spec = sharding.spec_of(parameter)
-            parameter.data = hollow(spec.shard_shape(tp=axis.rank), spec.dtype)
+            self.specs[name] = spec = experts.spec_of(parameter, sharding.spec_of(parameter))
+            parameter.data = hollow(spec.shard_shape(tp=axis.rank, ep=0), spec.dtype)
+            if "ep" in spec.shards:
+                self.experts[name] = stacked[parameter]
             if head and parameter is getattr(structure.head, "weight", None):
                 self.head, head.is_lazy = name, True
 
@@ -164,13 +199,16 @@ class _Walk:
             _set_present(config, use_cache=False, output_router_logits=False, layerdrop=0)
             if window and window < job.seq_len:  # It needs a mask only if the window is shorter than the row.
                 _set_present(config, sliding_window=min(window, 2))
-        self._counter = self._group.counter = counter = OpCounter(self._model)
+        self._counter = self._group.counter = self._ep.counter = counter = OpCounter(self._model)
         self._counts: dict[str, Counter[str]] = defaultdict(Counter, {BEFORE: counter.counts, AFTER: Counter()})
-        self._seen: dict[object, tuple[Counter[str], Any]] = {}
+        self._seen: dict[object, tuple[Counter[str], Counter[str], Any]] = {}
+        self._routed: Counter[str] = Counter()
         inputs = example_inputs(self._model, 1, length, length)
         cpu = torch.device("cpu")
         with stock_functions(self._model), seeded(0, cpu), counter.running(job.autocast, as_on_cpu=on_cpu):
             output = self._model(**inputs)
+        if self._routed:  # Some experts lie in no block.
+            self._counts[_ROUTED + AFTER] = self._routed
         if not self.head and (logits := getattr(output, "logits", None)) is not None:
             # The stock loss holds them in fp32, and their log-softmax.
             self._counts[AFTER].update(kept=2 * 4 * logits.numel())
@@ -191,16 +229,27 @@ class _Walk:
         self._last_inputs = inputs
         return output
 
+    def _run_experts(self, layer: MoeLayer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with temporarily(self._counter, "counts", self._routed):
+            output = forward(*args, **kwargs)
+        # The grouped product casts a weight where autograd does not look, so the counter takes it for a frozen one.
+        is_trained = any(parameter.requires_grad for parameter in layer.outermost.parameters())
+        self._routed["to_weights"] = self._routed["forward"] * is_trained
+        return output
+
     def _run_block(self, name: str, kind: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         counter, (hidden, *others) = self._counter, tensors_in((args, kwargs))
         key = kind, *((tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in (hidden, *others))
         if key not in self._seen:
             counter.counts, counter.not_owned = Counter(), set(map(storage_of, others)) - {storage_of(hidden)}
-            output = forward(*args, **kwargs)
+            with temporarily(self, "_routed", Counter()):
+                output = forward(*args, **kwargs)
+                self._seen[key] = counter.counts, self._routed, output
             counter.counts["output"] = tensors_in(output)[0].nbytes
-            self._seen[key] = counter.counts, output
-        counts, output = self._seen[key]
+        counts, routed, output = self._seen[key]
         self._counts[name].update(counts)
+        if routed:
+            self._counts[_ROUTED + name].update(routed)
         counter.counts, counter.not_owned = self._counts[AFTER], set()
         return output
 

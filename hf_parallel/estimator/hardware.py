@@ -1,5 +1,6 @@
 """The devices that a layout is planned for, and the links between them."""
 
+import math
 from dataclasses import dataclass
 
 GIB = 2**30
@@ -64,6 +65,12 @@ class Cluster:
     def within_node(self, ranks: int) -> bool:
         """Whether no run of so many consecutive ranks, counted from the first, leaves its node."""
         return self.size <= self.per_node or self.per_node % ranks == 0
+
+    def neighbours(self, stride: int, size: int) -> int:
+        """Of `size` ranks that lie `stride` apart, how many are sure to share a node."""
+        if self.within_node(stride * size):
+            return size
+        return 1 if self.per_node % stride else math.gcd(size, self.per_node // stride)
 
     def rate(self, stride: int, size: int, *, collective: bool = True) -> float:
         """In groups of `size` ranks that lie `stride` apart. A collective pools the adapters of a node's members."""

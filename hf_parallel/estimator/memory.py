@@ -1,13 +1,13 @@
 """The peak memory of each pipeline rank in a step of AdamW: weights, gradients, optimizer state and activations."""
 
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple
 
 import torch
 
 from hf_parallel.distributed.mesh import Axis
-from hf_parallel.estimator.setting import HeadSize, Setting
-from hf_parallel.estimator.stages import Share
+from hf_parallel.estimator.setting import HeadSize, Holding, Setting
+from hf_parallel.estimator.stages import Bytes
 from hf_parallel.ops.cross_entropy import Logits
 from hf_parallel.pipeline_parallel.schedules import SCHEDULES
 
@@ -29,6 +29,29 @@ class Memory(NamedTuple):
     peak: int
 
 
+class _State(NamedTuple):
+    """What a rank holds for its parameters."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    gathered: float  # whole weights that FSDP holds throughout
+    in_transit: float  # blocks that FSDP is all-gathering and reduce-scattering
+    temporary: int  # the largest gradient or copy of a weight, of which there is one at a time
+    whole: Bytes  # before FSDP
+
+    def plus(self, other: "_State") -> "_State":
+        return _State(
+            self.weights + other.weights,
+            self.gradients + other.gradients,
+            self.optimizer + other.optimizer,
+            self.gathered + other.gathered,
+            self.in_transit + other.in_transit,
+            max(self.temporary, other.temporary),
+            Bytes(self.whole.all + other.whole.all, self.whole.trained + other.whole.trained),
+        )
+
+
 class _Load(NamedTuple):
     """What a stage holds."""
 
@@ -40,14 +63,11 @@ class _Load(NamedTuple):
 
 
 def memory_of(setting: Setting, rank: int) -> Memory:
-    share, moments = setting.shares[rank], setting.bubble.moments[rank]
-    stored = share.sharded(setting.shards) if setting.shards > 1 else share.whole
-    # In a pipeline FSDP keeps weights and gradients unsharded, and reduce-scatters once.
-    is_gathered = setting.shards > 1 and setting.config.pp_size > 1
-    gradients = setting.widening * share.whole.trained if is_gathered else stored.trained
-    loads = {stage: _load(setting, stage, share) for stage in moments[0]}
+    moments = setting.bubble.moments[rank]
+    state = reduce(_State.plus, [_state(setting, holding) for holding in setting.holdings[rank]])
+    loads = {stage: _load(setting, stage, state) for stage in moments[0]}
     sent = sum(load.sent for load in loads.values())
-    buffers = _gathered(setting, share) + max(load.working for load in loads.values())
+    buffers = state.gathered + max(load.working for load in loads.values())
 
     candidates = []
     for moment in moments:
@@ -55,30 +75,27 @@ def memory_of(setting: Setting, rank: int) -> Memory:
         for stage, (batches, halfway, has_gradients) in moment.items():
             activations += (batches - halfway) * loads[stage].activations + halfway * loads[stage].halfway
             copies += batches * loads[stage].copies
-            made += has_gradients * gradients / len(moment)
+            made += has_gradients * state.gradients / len(moment)
         candidates.append((made, activations, copies))
     made, activations, copies = max(candidates, key=sum)
-    optimizer = _MOMENTS * stored.trained
-    peak = stored.all + made + optimizer + activations + copies
-    return Memory(stored.all, gradients, optimizer, round(activations), round(copies), round(peak))
+    peak = state.weights + made + state.optimizer + activations + copies
+    return Memory(state.weights, state.gradients, state.optimizer, round(activations), round(copies), round(peak))
 
 
-def _gathered(setting: Setting, share: Share) -> float:
-    """The whole weights that FSDP holds throughout."""
-    if setting.shards == 1:
-        return 0
-    return setting.gathered(share) if setting.config.pp_size > 1 else share.ends.all
+def _state(setting: Setting, holding: Holding) -> _State:
+    share, shards = holding.share, holding.fsdp.size
+    stored = share.sharded(shards) if shards > 1 else share.whole
+    gradients, gathered, in_transit, temporary = stored.trained, 0.0, 0.0, share.largest
+    if shards > 1 and setting.config.pp_size > 1:  # FSDP keeps weights and gradients unsharded, and reduces once.
+        gradients, gathered = setting.widening * share.whole.trained, setting.gathered(share)
+    elif shards > 1:
+        blocks = _GATHERED_BLOCKS * setting.narrowing * share.block.all
+        blocks += _UNREDUCED_BLOCKS * setting.widening * share.block.trained
+        gathered, in_transit, temporary = share.ends.all, max(blocks, share.ends.all), 0
+    return _State(stored.all, gradients, _MOMENTS * stored.trained, gathered, in_transit, temporary, share.whole)
 
 
-def _in_transit(setting: Setting, share: Share) -> float:
-    """The largest gradient or copy of a weight, or the blocks that FSDP is all-gathering and reduce-scattering."""
-    if setting.shards == 1 or setting.config.pp_size > 1:
-        return share.largest
-    gathered = _GATHERED_BLOCKS * setting.narrowing * share.block.all
-    return max(gathered + _UNREDUCED_BLOCKS * setting.widening * share.block.trained, share.ends.all)
-
-
-def _load(setting: Setting, number: int, share: Share) -> _Load:
+def _load(setting: Setting, number: int, state: _State) -> _Load:
     stage, config = setting.stages[number], setting.config
     blocks, largest, ends = stage.blocks, stage.largest, stage.ends
     whole_rows = -(-setting.batching.per_device // setting.chunks)
@@ -86,12 +103,12 @@ def _load(setting: Setting, number: int, share: Share) -> _Load:
     no_scores = config.cp_size > 1  # Its attention keeps none, and needs no mask.
 
     activations, copies = end_rows * ends.kept, ends.casts
-    working = _WIDEST_GRADIENTS * rows * largest.widest + _in_transit(setting, share)
+    working = _WIDEST_GRADIENTS * rows * largest.widest + (state.in_transit + state.temporary)
     if setting.job.recomputes:
         activations += rows * blocks.output
         one_block = rows * (largest.kept + largest.remade - no_scores * largest.scores) + largest.casts
         # Autocast caches its copies of trained weights until the forward pass ends.
-        working = max(working + one_block, blocks.casts * share.whole.trained / max(share.whole.all, 1))
+        working = max(working + one_block, blocks.casts * state.whole.trained / max(state.whole.all, 1))
     else:
         activations += rows * (blocks.kept - no_scores * blocks.scores)
         copies += blocks.casts

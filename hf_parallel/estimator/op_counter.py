@@ -142,9 +142,18 @@ class FakeGroup(dist.ProcessGroup):
         part.zero_()
         return self._count(whole, rounds=1)
 
+    def all_to_all_single(self, arrived: Tensor, leaving: Tensor, *sizes_and_options: Any) -> Any:
+        """What leaves comes back, as if the others had routed their tokens alike."""
+        assert self.counter is not None
+        arrived.copy_(leaving.detach())
+        if leaving.is_floating_point():  # and so not the counts that go ahead
+            self.counter.counts.update(dispatched=leaving.nbytes, all_to_alls=1)
+        return self
+
     # Their names in earlier releases of torch.
     _allgather_base: Any = all_gather_single
     _reduce_scatter_base: Any = reduce_scatter_single
+    alltoall_base: Any = all_to_all_single
 
     def wait(self) -> None:
         """It also stands for the work that it returns."""

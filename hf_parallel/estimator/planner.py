@@ -9,13 +9,17 @@ from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.config.step_shape import StepShape
 from hf_parallel.distributed.head_sharding import Heads
 from hf_parallel.distributed.head_sharding import Share as HeadShare
+from hf_parallel.distributed.parallel_dims import ParallelDims
 from hf_parallel.estimator.block_profile import BlockProfile, Job, profile, total
 from hf_parallel.estimator.bubble import bubble
+from hf_parallel.estimator.experts import dealt_out
 from hf_parallel.estimator.hardware import Cluster
 from hf_parallel.estimator.memory import Memory, memory_of
-from hf_parallel.estimator.setting import Batching, HeadSize, Setting
+from hf_parallel.estimator.setting import Batching, Groups, HeadSize, Setting
 from hf_parallel.estimator.speed import Speed, speed_of
 from hf_parallel.estimator.stages import Owners, Share, Stage, stages_of
+from hf_parallel.expert_parallel.validate import check_experts
+from hf_parallel.modeling.experts import moe_layers
 from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.parallelize import validate
 from hf_parallel.parallelize.decide import decide
@@ -50,7 +54,7 @@ class Estimate:
 
     @property
     def global_batch(self) -> int:
-        return self.setting.batching.per_device * self.setting.batching.accumulation * self.setting.dims.size("dp")
+        return self.setting.batching.per_device * self.setting.batching.accumulation * self.setting.groups.dp
 
     @property
     def tokens_per_second(self) -> float:
@@ -67,6 +71,7 @@ class Planner:
         self._structure = ModelStructure(model)
         self._inner = self._structure.model
         self._owners = Owners(self._structure)
+        self._moe_layers = moe_layers(self._structure)
         self._known: dict[tuple[object, ...], Any] = {}
         weights = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
         if not weights:
@@ -77,7 +82,7 @@ class Planner:
 
     def estimate(self, config: ParallelConfig, batching: Batching) -> Estimate:
         """Raises the ValueError with which the Trainer would refuse `config`."""
-        config.sizes(self.cluster.size)
+        groups = self._groups(config)
         splits_in_collator = self._check(config)
         step = StepShape.of(config, self._inner, batching.accumulation, batching.per_device, self.job.recomputes)
         if config.pp_size > 1 and config.pp_schedule == "auto":
@@ -87,9 +92,10 @@ class Planner:
         count = step.microbatches
         simulate = partial(bubble, schedule, count=count, recomputes=self.job.recomputes)
         setting = Setting(
-            *(config, self.cluster, self.job, batching, step.chunks),
+            *(config, groups, self.cluster, self.job, batching, step.chunks),
             stages=self._stages(config),
             shares=self.shares(config),
+            expert_shares=self.shares(config, of_experts=True) if config.ep_size > 1 else [],
             bubble=self._once(("bubble", *_pipeline_of(config), count), lambda: simulate(self.costs(config))),
             head=self._head(config),
             heads=self.heads(config.tp_size) if config.cp_size > 1 else None,
@@ -100,8 +106,16 @@ class Planner:
         )
         return Estimate(setting, [memory_of(setting, rank) for rank in range(config.pp_size)])
 
-    def shares(self, config: ParallelConfig, tp_rank: int | None = None) -> list[Share]:
-        """Of each pipeline rank. By default those of the tensor-parallel rank that holds the most."""
+    def ep_sizes(self, config: ParallelConfig) -> list[int]:
+        """Those that leave no rank without an expert."""
+        fewest = min((layer.count for layer in self._moe_layers), default=1)
+        return [size for size in ParallelDims.of(config, self.cluster.size).ep_sizes() if size <= fewest]
+
+    def shares(self, config: ParallelConfig, tp_rank: int | None = None, *, of_experts: bool = False) -> list[Share]:
+        """Of each pipeline rank: the experts that are dealt out, or all else.
+
+        They are those of the first expert-parallel rank, and by default of the tensor-parallel rank that holds most.
+        """
 
         def find() -> list[Share]:
             assignment, found = self._assignment(config), self._profile(config)
@@ -109,13 +123,16 @@ class Planner:
                 ("holders", *_pipeline_of(config)),
                 lambda: {name: assignment.holders(name) if assignment else (0,) for name in found.specs},
             )
-            return self._owners.shares(found, found.rank if tp_rank is None else tp_rank, holders)
+            holders = {name: ranks for name, ranks in holders.items() if (name in found.experts) == of_experts}
+            return self._owners.shares(found, found.rank if tp_rank is None else tp_rank, config.pp_size, holders)
 
-        return self._once(("shares", config.tp_size, repr(config.plan), *_pipeline_of(config), tp_rank), find)
+        ep_size = config.ep_size if of_experts else min(config.ep_size, 2)  # The rest is the same under any but 1.
+        key = "shares", config.tp_size, repr(config.plan), *_pipeline_of(config), tp_rank, of_experts, ep_size
+        return self._once(key, find)
 
     def costs(self, config: ParallelConfig) -> list[Cost]:
         """The flops of each stage for one row, before any other axis divides them."""
-        alone = replace(config, tp_size=1, plan=None)
+        alone = replace(config, tp_size=1, ep_size=1, plan=None)
         costs = [Cost(*total([stage.blocks, stage.ends])[:3]) for stage in self._stages(alone)]
         if head := self._head(alone):
             costs[-1] += Cost(forward=head.flops(self.job.seq_len))
@@ -126,6 +143,16 @@ class Planner:
         if (heads := self._once(("heads",), lambda: _heads_of(self._inner))) is None:
             return None
         return max(heads.shares(tp_size if tp_size <= heads.queries else 1), key=lambda share: share.width)
+
+    def _groups(self, config: ParallelConfig) -> Groups:
+        def find() -> Groups:
+            dims = ParallelDims.of(config, self.cluster.size)
+            if config.ep_size > 1:
+                check_experts(self._structure, self._moe_layers, dims)
+            return Groups.of(dims)
+
+        sizes = config.tp_size, config.cp_size, config.pp_size, config.dp_shard_size, config.dp_replicate_size
+        return self._once(("groups", *sizes, config.cp_shard_weights, config.ep_size), find)
 
     def _check(self, config: ParallelConfig) -> bool:
         """The refusals of `decide`, with its dry runs taken apart by axis. Returns `splits_in_collator`."""
@@ -139,7 +166,7 @@ class Planner:
                 ("context",), lambda: decide(self.model, alone, size, StepShape()).splits_in_collator
             )
 
-        others = config.uses_fsdp, (config.num_microbatches or 1) > 1
+        others = config.uses_fsdp, config.ep_size > 1, (config.num_microbatches or 1) > 1
         return self._once(("check", config.tp_size, repr(config.plan), axes, others), check)
 
     def _rules(self, config: ParallelConfig) -> dict[str, Rule]:
@@ -150,8 +177,14 @@ class Planner:
 
     def _profile(self, config: ParallelConfig) -> BlockProfile:
         tp_size, splits, on_cpu = config.tp_size, config.splits_tokens, self.cluster.device.is_cpu
-        key = "profile", *_tensor_of(config)
-        return self._once(key, lambda: profile(self.model, self._rules(config), tp_size, splits, self.job, on_cpu))
+        key, dispatches = _tensor_of(config), config.ep_size > 1
+        found = self._once(
+            ("profile", *key, dispatches),
+            lambda: profile(self.model, self._rules(config), tp_size, splits, self.job, on_cpu, dispatches=dispatches),
+        )
+        if not dispatches:
+            return found
+        return self._once(("dealt out", *key, config.ep_size), lambda: dealt_out(found, config.ep_size))
 
     def _assigner(self) -> StageAssigner:
         return self._once(("assigner",), lambda: StageAssigner(self._structure))
@@ -162,7 +195,7 @@ class Planner:
         return self._once(("assignment", *_pipeline_of(config)), lambda: self._assigner().assign(config, StepShape()))
 
     def _stages(self, config: ParallelConfig) -> list[Stage]:
-        key = "stages", *_tensor_of(config), *_pipeline_of(config)
+        key = "stages", *_tensor_of(config), config.ep_size, *_pipeline_of(config)
         return self._once(key, lambda: stages_of(self._profile(config), self._assignment(config)))
 
     def _head(self, config: ParallelConfig) -> HeadSize | None:

@@ -1,7 +1,8 @@
 """The search over layouts: every factorisation of the devices into axes, ranked by throughput."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 
 from hf_parallel.config.parallel_config import ParallelConfig
@@ -22,6 +23,9 @@ class Ranking:
     too_large: list[Estimate] = field(default_factory=list)  # smallest first
     refused: list[tuple[ParallelConfig, str]] = field(default_factory=list)
 
+    def add(self, estimate: Estimate) -> None:
+        (self.fitting if estimate.fits else self.too_large).append(estimate)
+
 
 def rank_layouts(planner: Planner, batch: int | Batching, check: Check = lambda config: None) -> Ranking:
     """`batch` is the global batch, to be split as suits each layout; or what each replica takes in any layout."""
@@ -29,13 +33,18 @@ def rank_layouts(planner: Planner, batch: int | Batching, check: Check = lambda 
     for mesh in meshes(planner.cluster.size):
         try:
             check(mesh)
-            best = _best_on(mesh, planner, batch, check)
+            ranking.add(_best_on(mesh, planner, batch, check))
         except ValueError as refusal:
             ranking.refused.append((mesh, str(refusal)))
-        else:
-            (ranking.fitting if best.fits else ranking.too_large).append(best)
     ranking.fitting.sort(key=lambda estimate: -estimate.tokens_per_second)
     ranking.too_large.sort(key=lambda estimate: estimate.fullest.peak)
+    return ranking
+
+
+def rank_one(planner: Planner, layout: ParallelConfig, global_batch: int) -> Ranking:
+    """A layout as it is given, with the batch size that suits it. Raises the ValueError that refuses it."""
+    ranking, batchings = Ranking(), _batchings(layout, planner.cluster.size, global_batch)
+    ranking.add(_best_of(batchings, layout, planner))
     return ranking
 
 
@@ -55,8 +64,22 @@ def _best_on(mesh: ParallelConfig, planner: Planner, batch: int | Batching, chec
     if mesh.cp_size > 1 and 2 * mesh.cp_size > length:
         raise ValueError(f"Sequences of {length} tokens are too short to give each context rank two chunks.")
     batchings = [batch] if isinstance(batch, Batching) else _batchings(mesh, cluster.size, batch)
+    best_among = partial(_best_among, batchings, planner, check)
+    best = best_among(_variants(mesh, planner))
+    # The expert size and the other options are chosen in turn, as there are too many pairs to try them all.
+    if len(ep_sizes := planner.ep_sizes(mesh)) > 1:
+        options = replace(best.config, num_microbatches=None)
+        best = best_among(replace(options, ep_size=size) for size in ep_sizes)
+    if best.config.ep_size > 1:
+        best = best_among(_variants(replace(mesh, ep_size=best.config.ep_size), planner))
+    return best
+
+
+def _best_among(
+    batchings: list[Batching], planner: Planner, check: Check, variants: Iterable[ParallelConfig]
+) -> Estimate:
     estimates, refusals = [], []
-    for variant in _variants(mesh, planner):
+    for variant in variants:
         try:
             check(variant)
             estimates.append(_best_of(batchings, variant, planner))
@@ -94,7 +117,7 @@ def _best_of(batchings: list[Batching], config: ParallelConfig, planner: Planner
     best = planner.estimate(config, batchings[0])
     for batching in batchings[1:] if best.fits else ():
         # Each batch is one micro-batch, which a pipeline must be told if there are few accumulation steps.
-        would_split = config.chunks(batching.accumulation, router_loss=False) > 1
+        would_split = not config.num_microbatches and config.chunks(batching.accumulation, router_loss=False) > 1
         estimate = planner.estimate(replace(config, num_microbatches=1) if would_split else config, batching)
         if not estimate.fits or estimate.speed.seconds > best.speed.seconds:
             break

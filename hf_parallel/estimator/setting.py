@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
@@ -35,15 +36,54 @@ class HeadSize:
         return 2 * tokens * self.rows * self.features * (2 + self.trained)
 
 
+class Group(NamedTuple):
+    """Of ranks that lie `stride` apart."""
+
+    stride: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Where the data ranks' groups lie in the cluster, as `ParallelDims.grid` has them."""
+
+    dp: int  # ranks that read different samples
+    fsdp: Group
+    replicate: Group
+    ep: tuple[Group, Group]  # within FSDP's ranks, and across replicas
+    expert_fsdp: Group
+    expert_replicate: Group
+
+    @classmethod
+    def of(cls, dims: ParallelDims) -> "Groups":
+        along, stride = {}, 1
+        for axis, size in reversed(dims.grid("ep").items()):
+            along[axis], stride = Group(stride, size), stride * size
+        fsdp = Group(dims.tp, dims.size("fsdp"))
+        replicate = Group(fsdp.stride * fsdp.size, dims.size("replicate"))
+        ep = along["ep_within"], along["ep_across"]
+        return cls(dims.size("dp"), fsdp, replicate, ep, along["expert_fsdp"], along["expert_replicate"])
+
+
+class Holding(NamedTuple):
+    """Those parameters of a pipeline rank that are sharded and replicated over the same ranks."""
+
+    share: Share
+    fsdp: Group
+    replicate: Group
+
+
 @dataclass(frozen=True)
 class Setting:
     config: ParallelConfig
+    groups: Groups
     cluster: Cluster
     job: Job
     batching: Batching
     chunks: int  # micro-batches that each batch is split into
     stages: list[Stage]
-    shares: list[Share]  # of each pipeline rank
+    shares: list[Share]  # of each pipeline rank, but for experts that are dealt out
+    expert_shares: list[Share]  # none without `ep_size`
     bubble: Bubble
     head: HeadSize | None
     heads: HeadShare | None  # of attention, on this tensor-parallel rank
@@ -58,13 +98,14 @@ class Setting:
         return self.chunks * self.batching.accumulation
 
     @cached_property
-    def dims(self) -> ParallelDims:
-        return ParallelDims.of(self.config, self.cluster.size)
-
-    @cached_property
-    def shards(self) -> int:
-        """The ranks over which FSDP shards a weight."""
-        return self.dims.size("fsdp")
+    def holdings(self) -> list[list[Holding]]:
+        """Of each pipeline rank."""
+        groups = self.groups
+        holdings = [[Holding(share, groups.fsdp, groups.replicate)] for share in self.shares]
+        for rank, share in enumerate(self.expert_shares):
+            if share.shapes:  # A stage may have only dense blocks.
+                holdings[rank].append(Holding(share, groups.expert_fsdp, groups.expert_replicate))
+        return holdings
 
     @cached_property
     def in_blocks(self) -> float:

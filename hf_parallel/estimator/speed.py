@@ -1,10 +1,12 @@
 """The time of a step, and each rank's traffic along each axis."""
 
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from hf_parallel.distributed.head_sharding import Heads
-from hf_parallel.estimator.setting import Setting
-from hf_parallel.estimator.stages import Share, Stage
+from hf_parallel.estimator.setting import Holding, Setting
+from hf_parallel.estimator.stages import Stage
 
 # How often the memory of a trained parameter is read or written:
 _UPDATE_PASSES = 10  # by the norm, clipping and AdamW
@@ -22,6 +24,7 @@ class Traffic(NamedTuple):
     tensor: float
     context: float
     pipeline: float
+    expert: float
     data: float
 
 
@@ -37,20 +40,21 @@ class _Transfer(NamedTuple):
 
 
 def speed_of(setting: Setting) -> Speed:
-    busy, sent = [0.0] * len(setting.shares), [[0.0] * 4 for _ in setting.shares]
+    busy, sent = [0.0] * len(setting.shares), [[0.0] * len(Traffic._fields) for _ in setting.shares]
     for number, stage in enumerate(setting.stages):
-        transfers = _tensor(setting, stage), _context(setting, stage), _pipeline(setting, stage)
+        transfers = [along(setting, stage) for along in (_tensor, _context, _pipeline, _expert)]
         busy[stage.rank] += setting.count * (_computing(setting, number) + sum(t.seconds for t in transfers))
         for axis, transfer in enumerate(transfers):
             sent[stage.rank][axis] += setting.count * transfer.sent
 
     device, after = setting.cluster.device, []
-    for rank, share in enumerate(setting.shares):
-        busy[rank] += _moved(setting, share) / device.memory_rate
-        during, at_the_end = _data(setting, share)
+    for rank, holdings in enumerate(setting.holdings):
+        busy[rank] += (sum(_moved(setting, each) for each in holdings) + _cast(setting, rank)) / device.memory_rate
+        during, at_the_end = _data(setting, holdings)
         busy[rank] = _together(setting, busy[rank], during.seconds)
-        after.append(at_the_end.seconds + _UPDATE_PASSES * share.whole.trained / setting.shards / device.memory_rate)
-        sent[rank][3] = during.sent + at_the_end.sent
+        updated = sum(_UPDATE_PASSES * share.whole.trained / fsdp.size for share, fsdp, _ in holdings)
+        after.append(at_the_end.seconds + updated / device.memory_rate)
+        sent[rank][-1] = during.sent + at_the_end.sent
     passes_time = max(busy) * setting.bubble.stretch
     return Speed(passes_time + max(after), 1 - sum(busy) / len(busy) / passes_time, Traffic(*max(sent, key=sum)))
 
@@ -68,15 +72,23 @@ def _flop_rate(setting: Setting) -> float:
     return setting.cluster.device.half_flops if setting.itemsize == 2 else setting.cluster.device.flops
 
 
-def _moved(setting: Setting, share: Share) -> float:
+def _moved(setting: Setting, holding: Holding) -> float:
     """The bytes of weights and gradients that a step reads and writes, however short its micro-batches are."""
-    whole, count = share.whole, setting.count
-    reshards = setting.shards > 1 and setting.config.pp_size == 1
-    accumulated = (count - 1) * _ACCUMULATION_PASSES * whole.trained / (setting.shards if reshards else 1)
-    copied = count * (2 * whole.all + whole.trained) if reshards else (whole.all + whole.trained) * (setting.shards > 1)
+    whole, shards, count = holding.share.whole, holding.fsdp.size, setting.count
+    reshards = shards > 1 and setting.config.pp_size == 1
+    accumulated = (count - 1) * _ACCUMULATION_PASSES * whole.trained / (shards if reshards else 1)
+    copied = count * (2 * whole.all + whole.trained) if reshards else (whole.all + whole.trained) * (shards > 1)
     # On a GPU, products read their weights while they compute.
     multiplied = count * ((2 + setting.job.recomputes) * whole.all + whole.trained) * setting.cluster.device.is_cpu
     return accumulated + _COPY_PASSES * copied + multiplied
+
+
+def _cast(setting: Setting, rank: int) -> float:
+    """Experts keep no 16-bit copy, so each pass makes one, unless FSDP has all-gathered them in 16 bits."""
+    if setting.narrowing == 1 or not setting.expert_shares or setting.groups.expert_fsdp.size > 1:
+        return 0
+    whole = setting.expert_shares[rank].whole
+    return setting.count * (1 + setting.narrowing) * ((2 + setting.job.recomputes) * whole.all + whole.trained)
 
 
 def _halved(setting: Setting, rate: float) -> float:
@@ -145,23 +157,49 @@ def _pipeline(setting: Setting, stage: Stage) -> _Transfer:
     return _transfer(setting, sends * _rows(setting) * setting.in_blocks * stage.boundary, sends, rate)
 
 
-def _data(setting: Setting, share: Share) -> tuple[_Transfer, _Transfer]:
+def _expert(setting: Setting, stage: Stage) -> _Transfer:
+    """In each pass tokens go to their experts and come back. Each rank of the group gets an equal parcel."""
+    size, cluster, blocks = setting.config.ep_size, setting.cluster, stage.blocks
+    if size == 1:
+        return _Transfer()
+    device, forwards = cluster.device, 1 + setting.job.recomputes
+    parcel = (forwards + 1) * _rows(setting) * setting.in_blocks * blocks.dispatched / size
+    near = math.prod(cluster.neighbours(*group) for group in setting.groups.ep)
+    seconds = _together(setting, parcel * (near - 1) / device.link_rate, parcel * (size - near) / device.network_rate)
+    hops = (forwards + 1 + forwards / 2) * blocks.all_to_alls  # A forward pass sends the counts ahead.
+    return _Transfer(parcel * (size - 1), seconds + hops * device.latency)
+
+
+def _data(setting: Setting, holdings: Sequence[Holding]) -> tuple[_Transfer, _Transfer]:
     """What is sent beside the passes, and what after them."""
-    config, cluster, shards = setting.config, setting.cluster, setting.shards
-    replica = cluster.size // config.pp_size
-    copies, gradients = setting.dims.size("replicate"), setting.widening * share.whole.trained
-    all_reduced = 2 * gradients / shards * (copies - 1) / copies
-    last = [
-        _transfer(setting, all_reduced, 2 * (copies - 1), cluster.rate(config.tp_size * shards, copies)),
-        _transfer(setting, share.tied / shards, 0, cluster.rate(replica, config.pp_size, collective=False)),
-    ]
-    during, rate, part = _Transfer(), _halved(setting, cluster.rate(config.tp_size, shards)), (shards - 1) / shards
-    hops = (shards - 1) * sum(stage.count for stage in setting.stages) / config.pp_size
-    if config.pp_size > 1:  # One all-gather of the weights, and one reduce-scatter of the gradients.
-        last.append(_transfer(setting, part * (setting.gathered(share) + gradients), 2 * hops, rate))
-    else:  # For each micro-batch, blocks are all-gathered twice.
-        sent = part * (2 * setting.gathered(share) - share.ends.all + gradients)
-        during = _transfer(setting, setting.count * sent, setting.count * 3 * hops, rate)
+    cluster, pp_size = setting.cluster, setting.config.pp_size
+    all_reduce = _in_turn(_replicas(setting, holding) for holding in holdings)
     backward = _computing(setting, 0) * _BACKWARD / (1 + _BACKWARD)  # Replicas all-reduce beside the last one.
-    last[0] = _Transfer(last[0].sent, _together(setting, backward, last[0].seconds) - backward)
-    return during, _Transfer(*map(sum, zip(*last, strict=True)))
+    all_reduce = _Transfer(all_reduce.sent, _together(setting, backward, all_reduce.seconds) - backward)
+    tied = sum(share.tied / fsdp.size for share, fsdp, _ in holdings)
+    last = [all_reduce, _transfer(setting, tied, 0, cluster.rate(cluster.size // pp_size, pp_size, collective=False))]
+    fsdp = _in_turn(_fsdp(setting, holding) for holding in holdings)
+    return (_Transfer(), _in_turn([*last, fsdp])) if pp_size > 1 else (fsdp, _in_turn(last))
+
+
+def _replicas(setting: Setting, holding: Holding) -> _Transfer:
+    gradients, copies = setting.widening * holding.share.whole.trained, holding.replicate.size
+    all_reduced = 2 * gradients / holding.fsdp.size * (copies - 1) / copies
+    return _transfer(setting, all_reduced, 2 * (copies - 1), setting.cluster.rate(*holding.replicate))
+
+
+def _fsdp(setting: Setting, holding: Holding) -> _Transfer:
+    share, shards, pp_size = holding.share, holding.fsdp.size, setting.config.pp_size
+    if shards == 1:
+        return _Transfer()
+    gradients, part = setting.widening * share.whole.trained, (shards - 1) / shards
+    rate = _halved(setting, setting.cluster.rate(*holding.fsdp))
+    hops = (shards - 1) * sum(stage.count for stage in setting.stages) / pp_size
+    if pp_size > 1:  # One all-gather of the weights, and one reduce-scatter of the gradients.
+        return _transfer(setting, part * (setting.gathered(share) + gradients), 2 * hops, rate)
+    sent = part * (2 * setting.gathered(share) - share.ends.all + gradients)  # Blocks are all-gathered twice.
+    return _transfer(setting, setting.count * sent, setting.count * 3 * hops, rate)
+
+
+def _in_turn(transfers: Iterable[_Transfer]) -> _Transfer:
+    return _Transfer(*map(sum, zip(*transfers, strict=True)))

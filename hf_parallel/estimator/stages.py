@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -45,7 +46,7 @@ class Bytes(NamedTuple):
 
 @dataclass(frozen=True)
 class Share:
-    """The parameters of a pipeline rank, as tensor parallelism leaves them."""
+    """Parameters of a pipeline rank, as tensor and expert parallelism leave them."""
 
     shapes: dict[str, torch.Size]
     whole: Bytes
@@ -53,12 +54,18 @@ class Share:
     block: Bytes  # of the largest block
     largest: int  # bytes of the largest trained parameter
     tied: int  # trained bytes that another pipeline rank holds too
-    by_rows: dict[int, Bytes]  # by the length of the first dimension, along which FSDP shards
+    by_sides: dict[tuple[int, ...], Bytes]  # by the lengths of the dimensions along which FSDP may shard
 
     def sharded(self, shards: int) -> Bytes:
-        """FSDP pads every shard to the first one's size."""
-        parts = [(-(-rows // shards) / rows, held) for rows, held in self.by_rows.items()]
+        parts = [(_padded_part(sides, shards), held) for sides, held in self.by_sides.items()]
         return Bytes(*(round(sum(part * held[column] for part, held in parts)) for column in range(2)))
+
+
+@cache
+def _padded_part(sides: tuple[int, ...], shards: int) -> float:
+    """FSDP shards along a side that its ranks divide. Failing that, it pads every shard to the first one's size."""
+    rows = next((side for side in sides if side % shards == 0), sides[0])
+    return -(-rows // shards) / rows
 
 
 class Owners:
@@ -69,22 +76,25 @@ class Owners:
         self.blocks = {name: blocks.get(parameter) for name, parameter in model.named_parameters()}
         self.trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
 
-    def shares(self, profile: BlockProfile, tp_rank: int, holders: Mapping[str, tuple[int, ...]]) -> list[Share]:
-        """`holders` gives the pipeline ranks of each parameter."""
-        shapes: list[dict[str, torch.Size]] = [{} for _ in range(1 + max(map(max, holders.values())))]
-        for name, spec in profile.specs.items():
-            for rank in holders[name]:
-                shapes[rank][name] = spec.shard_shape(tp=tp_rank)
+    def shares(
+        self, profile: BlockProfile, tp_rank: int, pp_size: int, holders: Mapping[str, tuple[int, ...]]
+    ) -> list[Share]:
+        """Of the parameters in `holders`, which gives the pipeline ranks of each."""
+        shapes: list[dict[str, torch.Size]] = [{} for _ in range(pp_size)]
+        for name, ranks in holders.items():
+            for rank in ranks:
+                shapes[rank][name] = profile.specs[name].shard_shape(tp=tp_rank, ep=0)
         return [self._share(profile, mine, holders) for mine in shapes]
 
     def _share(self, profile: BlockProfile, shapes: dict[str, torch.Size], holders: Mapping[str, Sized]) -> Share:
         sizes = {name: math.prod(shape) * profile.specs[name].dtype.itemsize for name, shape in shapes.items()}
         trained = {name: size for name, size in sizes.items() if name in self.trained}
         by_block: dict[nn.Module | None, Bytes] = {}
-        by_rows: dict[int, Bytes] = {}
+        by_sides: dict[tuple[int, ...], Bytes] = {}
         for name, size in sizes.items():
             _add(by_block, self.blocks[name], size, trained.get(name, 0))
-            _add(by_rows, max(shapes[name][:1] or (1,)) or 1, size, trained.get(name, 0))
+            sides = shapes[name] if name in profile.experts else shapes[name][:1]
+            _add(by_sides, tuple(side or 1 for side in sides) or (1,), size, trained.get(name, 0))
         return Share(
             shapes,
             whole=Bytes(sum(sizes.values()), sum(trained.values())),
@@ -92,7 +102,7 @@ class Owners:
             block=max(by_block.values(), default=Bytes()),
             largest=max(trained.values(), default=0),
             tied=sum(size for name, size in trained.items() if len(holders[name]) > 1),
-            by_rows=by_rows,
+            by_sides=by_sides,
         )
 
 

@@ -102,6 +102,31 @@ def _plan(folder, config, *flags):
     return main(["plan", str(folder), "--devices", "2", "--seq-len", "16", "--global-batch", "2", *flags])
 
 
+def test_a_given_layout_is_estimated_alone(plan):
+    code, out, _ = plan("--json", "--parallel_config=dp_shard=4,ep=2", config=models.tiny_config("mixtral"))
+    (layout,) = json.loads(out)["layouts"]
+    assert (code, layout["spec"]) == (0, "dp_shard=4,ep=2") and layout["traffic"]["expert"] > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "remedy"),
+    [("mixtral", 3, "sizes work: 1, 2, 4."), ("gpt_oss", 4, "sizes work: 1, 2."), ("llama", 2, "only ep_size=1 works")],
+)
+def test_an_expert_size_that_cannot_work_gets_one_line_with_those_that_do(plan, family, size, remedy):
+    code, out, error = plan(f"--parallel_config=ep={size}", config=models.tiny_config(family))
+    assert (code, out, error.count("\n")) == (2, "", 1) and remedy in error
+
+
+@pytest.mark.sweep
+def test_gpt_oss_120b_fits_on_64_h100s(plan):
+    flags = "--devices=64", "--seq-len=4096", "--global-batch=128", "--checkpointing", "--json"
+    code, out, _ = plan(*flags, config=transformers.GptOssConfig())
+    found = json.loads(out)
+    assert code == 0 and found["parameters"] == 116_829_156_672
+    assert found["layouts"][0]["config"]["ep_size"] > 1
+    assert all(layout["memory"]["peak"] <= found["usable_memory"] for layout in found["layouts"])
+
+
 def test_planning_lora_on_stacked_experts(tmp_path):
     assert _plan(tmp_path, models.tiny_config("mixtral"), "--lora", "2") == 0
 

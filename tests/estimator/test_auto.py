@@ -13,6 +13,7 @@ import transformers
 import hf_parallel
 from hf_parallel.estimator import auto
 from hf_parallel.estimator.auto import choose_layout
+from hf_parallel.estimator.empty_model import empty_model
 from hf_parallel.weights.lazy_tensor import LazyTensor
 from tests.support import models
 from tests.support.parity import LENGTHS, Case, assert_parity
@@ -49,6 +50,12 @@ def test_choosing_passes_over_what_the_caller_cannot_use():
     assert choose_layout(models.tiny_model(), ranks_per_node=2, **options).tp_size == 2
     with pytest.raises(ValueError, match=r"No layout is valid.*Not this one.*within a node"):
         choose_layout(models.tiny_model(), ranks_per_node=1, **options)
+
+
+def test_it_deals_out_experts_that_are_too_large_to_all_gather():
+    model = empty_model(models.tiny_config("mixtral", num_local_experts=32, intermediate_size=4096), torch.float32)
+    options = {"ranks": 2, "ranks_per_node": 1, "device": CPU, "seq_len": 8, "per_device_batch": 1, "accumulation": 1}
+    assert choose_layout(model, **options).ep_size == 2
 
 
 def test_choosing_says_what_is_short():

@@ -139,7 +139,7 @@ def test_tensor_traffic_is_two_all_reduces_for_each_block_and_pass():
     for spec, in_a_block in (("tp=2", 4), ("tp=2,sequence_parallel=true", 5)):  # It all-gathers two inputs again.
         sent = planner.estimate(ParallelConfig.from_spec(spec), Batching(3, 1)).speed.traffic
         assert sent.tensor == pytest.approx(3 * row * (4 * in_a_block + 2), rel=0.1)
-        assert sent[1:] == (0, 0, 0)
+        assert sent[1:] == (0, 0, 0, 0)
 
 
 def test_sequence_parallelism_divides_the_activations_that_blocks_keep():
