@@ -26,6 +26,7 @@ _AXES: dict[str, tuple[str, list[str]]] = {
     "cp_ring": ("cp={degree}", ["send_recv"]),
     "cp_ulysses": ("cp={degree},cp_method=ulysses", ["all_to_all"]),
     "pp": ("pp={degree}", ["send_recv"]),
+    "ep": ("ep={degree}", ["all_to_all"]),
     "dp_shard": ("dp_shard={size}", ["reduce_scatter"]),
     "dp_replicate": ("dp_replicate={size}", []),
 }
@@ -47,10 +48,11 @@ class Case:
 
 def cases(placement: Placement, folder: Path) -> Iterator[Case]:
     """What is quick and what others need comes first, and of the compiled ones what people run: bf16."""
-    yield Case("one_process/fp32", partial(training.stock_in_fp32, placement, folder), [], is_alone=True)
-    yield Case(
-        "one_process/bf16", partial(training.stock_in_bf16, placement, folder), ["one_process/fp32"], is_alone=True
-    )
+    axes = list(_AXES) if placement.size > 1 else ["dp_replicate"]
+    for moe in (False, True) if "ep" in axes else (False,):
+        fp32, bf16 = (f"one_process/{training.reference(precision, moe=moe)}" for precision in ("fp32", "bf16"))
+        yield Case(fp32, partial(training.stock_in_fp32, placement, folder, moe=moe), [], is_alone=True)
+        yield Case(bf16, partial(training.stock_in_bf16, placement, folder, moe=moe), [fp32], is_alone=True)
     yield Case(START, partial(describe_rank, placement), [])
     for name in COLLECTIVES:
         job, is_optional = partial(try_collective, placement, name), name not in PROMISED_BY_GLOO
@@ -66,7 +68,6 @@ def cases(placement: Placement, folder: Path) -> Iterator[Case]:
         for name in attention.kernels_of(placement):
             yield Case(f"attention/{name}/{precision}", partial(attention.try_kernel, placement, name, precision))
         yield Case(f"attention/ring/{precision}", partial(attention.try_ring, placement, precision))
-    axes = list(_AXES) if placement.size > 1 else ["dp_replicate"]
     for mode, precision in (("eager", "fp32"), ("eager", "bf16"), ("compiled", "bf16"), ("compiled", "fp32")):
         yield from (_training(placement, folder, axis, precision, mode) for axis in axes)
     yield _training(placement, folder, axes[0], "bf16", "recompiled")  # for shapes that change, which takes long
@@ -81,7 +82,8 @@ def _training(placement: Placement, folder: Path, axis: str, precision: str, mod
         called.append("all_to_all")  # Data ranks trade rows.
     steps = training.PACKED_STEPS if mode == "compiled" else training.STEPS
     job = partial(training.train, placement, folder, spec, bf16=precision == "bf16", steps=steps)
-    needs = [f"one_process/{precision}", *(f"collective/{name}" for name in called)]
+    stock = training.reference(precision, moe=axis == "ep")
+    needs = [f"one_process/{stock}", *(f"collective/{name}" for name in called)]
     return Case(f"train/{axis}/{precision}/{mode}", job, needs, is_compiled=mode != "eager")
 
 

@@ -1,4 +1,4 @@
-"""A few steps of a tiny Llama: by the stock Trainer in one process, and by ours on each axis."""
+"""A few steps of a tiny Llama or Mixtral: by the stock Trainer in one process, and by ours on each axis."""
 
 import tempfile
 from collections.abc import Iterable
@@ -34,22 +34,27 @@ _GPU_STRETCH = 5  # so that a row spans several of a kernel's blocks
 _MOST_ROUNDING = 0.05  # Further from fp32 than this, the stock Trainer's bf16 is broken too, and is no yardstick.
 
 
-def stock_in_fp32(placement: Placement, folder: Path) -> Findings:
+def reference(precision: str, *, moe: bool) -> str:
+    """The name of a run in one process."""
+    return f"moe_{precision}" if moe else precision
+
+
+def stock_in_fp32(placement: Placement, folder: Path, *, moe: bool) -> Findings:
     """In one process. A GPU is held against the CPU, as it is to be the reference."""
-    exact = _train_stock(placement, placement.device, bf16=False)
-    torch.save(exact, folder / "fp32")
+    exact = _train_stock(placement, placement.device, bf16=False, moe=moe)
+    torch.save(exact, folder / reference("fp32", moe=moe))
     if not placement.gpus:
         return Findings(note="the reference")
-    on_cpu = _train_stock(placement, _CPU, bf16=False)
+    on_cpu = _train_stock(placement, _CPU, bf16=False, moe=moe)
     return Findings(in_fp32([errors_of(exact, on_cpu)], on_cpu), "the reference, against the CPU")
 
 
-def stock_in_bf16(placement: Placement, folder: Path) -> Findings:
+def stock_in_bf16(placement: Placement, folder: Path, *, moe: bool) -> Findings:
     if not placement.has_bf16:
         return Findings(note="This GPU has no bf16.", is_skipped=True)
-    stock = _train_stock(placement, placement.device, bf16=True)
-    torch.save(stock, folder / "bf16")
-    loss, gradients = stock_distances(stock, _load(folder / "fp32"))
+    stock = _train_stock(placement, placement.device, bf16=True, moe=moe)
+    torch.save(stock, folder / reference("bf16", moe=moe))
+    loss, gradients = stock_distances(stock, _load(folder / reference("fp32", moe=moe)))
     measurements = [Measurement("loss", loss, _MOST_ROUNDING), Measurement("gradients", gradients, _MOST_ROUNDING)]
     return Findings(measurements, "Ours may be twice as far from fp32.")
 
@@ -58,17 +63,19 @@ def train(
     placement: Placement, folder: Path, spec: str, *, bf16: bool, steps: int, backend: str | None = None
 ) -> Findings:
     """On all ranks. `backend` is that of `torch.compile`. Only the first rank is sure to be where `folder` is."""
+    plugin = ParallelPlugin.from_spec(spec)
+    dims, moe = ParallelDims.of(plugin, placement.size), plugin.ep_size > 1
 
     def by_stock(precision: str) -> Run:
-        return world().broadcast_object(_load(folder / precision).first(steps) if world().rank == 0 else None)
+        path = folder / reference(precision, moe=moe)
+        return world().broadcast_object(_load(path).first(steps) if world().rank == 0 else None)
 
-    exact, plugin = by_stock("fp32"), ParallelPlugin.from_spec(spec)
-    dims = ParallelDims.of(plugin, placement.size)
+    exact = by_stock("fp32")
     torch._dynamo.reset()
     (counts := torch._dynamo.utils.counters["stats"]).clear()
     options = {"max_steps": steps, "bf16": bf16, "torch_compile": bool(backend), "torch_compile_backend": backend}
     with on_groups_of_its_own(placement.device):
-        run = _train(Trainer, placement, placement.device, dims.size("dp"), options, parallel_plugin=plugin)
+        run = _train(Trainer, placement, placement.device, dims.size("dp"), options, moe=moe, parallel_plugin=plugin)
     if backend and not counts["unique_graphs"]:
         raise RuntimeError("torch_compile was set, but nothing was compiled.")
     everyone = world().all_gather_object(errors_of(run, exact))
@@ -81,7 +88,7 @@ def _load(path: Path) -> Run:
     return torch.load(path, weights_only=False)
 
 
-def _train_stock(placement: Placement, device: torch.device, *, bf16: bool) -> Run:
+def _train_stock(placement: Placement, device: torch.device, *, bf16: bool, moe: bool) -> Run:
     row_losses: list[float] = []
 
     class Stock(transformers.Trainer):
@@ -91,14 +98,22 @@ def _train_stock(placement: Placement, device: torch.device, *, bf16: bool) -> R
                 row_losses.append(float(torch.nn.functional.cross_entropy(logits[:-1], labels[1:])))
             return loss
 
-    return replace(_train(Stock, placement, device, 1, {"bf16": bf16}), row_losses=row_losses)
+    return replace(_train(Stock, placement, device, 1, {"bf16": bf16}, moe=moe), row_losses=row_losses)
 
 
 def _train(
-    kind: Any, placement: Placement, device: torch.device, data_ranks: int, options: dict[str, Any], **given: Any
+    kind: Any,
+    placement: Placement,
+    device: torch.device,
+    data_ranks: int,
+    options: dict[str, Any],
+    *,
+    moe: bool,
+    **given: Any,
 ) -> Run:
     with seeded(0, _CPU):
-        model, rows = _model(placement.degree), _rows(4 * max(placement.size, 2), _GPU_STRETCH if placement.gpus else 1)
+        model = _model(placement.degree, moe=moe)
+        rows = _rows(4 * max(placement.size, 2), _GPU_STRETCH if placement.gpus else 1)
     run = Run()
 
     class Recorder(transformers.TrainerCallback):
@@ -131,14 +146,18 @@ def _train(
     return run
 
 
-def _model(degree: int) -> Any:
+def _model(degree: int, *, moe: bool) -> Any:
     """With GQA and tied embeddings, and weights large enough that attention is far from uniform."""
-    config = transformers.LlamaConfig(
+    settings: dict[str, Any] = {
         **{"vocab_size": _VOCABULARY, "hidden_size": 32 * degree, "intermediate_size": 64 * degree, "head_dim": 32},
         **{"num_hidden_layers": 2 * degree, "num_attention_heads": 2 * degree, "num_key_value_heads": degree},
         **{"tie_word_embeddings": True, "initializer_range": 0.1, "use_cache": False},
-    )
-    return transformers.LlamaForCausalLM(config)
+    }
+    if not moe:
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings))
+    # Tokens go to all experts, as rounding would change a choice. The first rank has two, so the parcels are uneven.
+    experts = dict.fromkeys(["num_local_experts", "num_experts_per_tok"], degree + 1)
+    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**settings | experts | {"num_hidden_layers": 2}))
 
 
 def _rows(count: int, stretch: int) -> list[dict[str, Tensor]]:

@@ -26,7 +26,7 @@ from tests.support import models
 from tests.support.flash import flash_on_the_cpu
 from tests.support.launching import ROOT, launch
 
-AXES = ["tp", "tp_sequence", "cp_ring", "cp_ulysses", "pp", "dp_shard", "dp_replicate"]
+AXES = ["tp", "tp_sequence", "cp_ring", "cp_ulysses", "pp", "ep", "dp_shard", "dp_replicate"]
 on_cpu_forks = pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="needs forked ranks")
 
 
