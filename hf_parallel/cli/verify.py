@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
                 f"The layout has {size} ranks, and at most {_MOST_RANKS} are started on one machine. "
                 "Lower its data-parallel sizes, or run this command under `accelerate launch`."
             )
-    sizes = layout.sizes(size)
+    sizes = layout.sizes(size) | {"ep": layout.ep_size}
 
     model = _empty_with_head(arguments)
     original = Original.of(model)

@@ -48,6 +48,17 @@ def test_the_command_uses_a_launcher_s_ranks(tmp_path):
     assert output.count("on 4 x cpu: dp_replicate=2, cp=2") == 1
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_the_command_starts_the_ranks_that_experts_need(tmp_path, family):
+    words = ["verify", saved_config(tmp_path, family), "--parallel_config", "ep=2"]
+    done = subprocess.run(
+        [sys.executable, "-m", "hf_parallel.cli.main", *words], capture_output=True, text=True, cwd=ROOT, timeout=200
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "on 2 x cpu: dp_replicate=2, ep=2" in done.stdout
+
+
 def _without_gradient_sums():
     return mock.patch.object(Sharding, "all_reduce_gradients", lambda self, parameters: None)
 
@@ -103,6 +114,7 @@ def test_real_weights_are_read(pool, tmp_path):
         ("auto", "hf-parallel plan"),
         ("tq=2", "Unknown key 'tq'"),
         ("pp=2,pp_schedule=1f1b,pp_partition=3+4", "adds up to 7 blocks, but the model has 8"),
+        ("ep=2", "only ep_size=1 works"),
         ("tp=8,dp_shard=64", "accelerate launch"),
     ],
 )
