@@ -37,6 +37,7 @@ class _State(NamedTuple):
     optimizer: int
     gathered: float  # whole weights that FSDP holds throughout
     in_transit: float  # blocks that FSDP is all-gathering and reduce-scattering
+    ends_in_transit: int  # the gradients of what lies outside the blocks, which leave at another time
     temporary: int  # the largest gradient or copy of a weight, of which there is one at a time
     whole: Bytes  # before FSDP
 
@@ -47,6 +48,7 @@ class _State(NamedTuple):
             self.optimizer + other.optimizer,
             self.gathered + other.gathered,
             self.in_transit + other.in_transit,
+            self.ends_in_transit + other.ends_in_transit,
             max(self.temporary, other.temporary),
             Bytes(self.whole.all + other.whole.all, self.whole.trained + other.whole.trained),
         )
@@ -85,14 +87,14 @@ def memory_of(setting: Setting, rank: int) -> Memory:
 def _state(setting: Setting, holding: Holding) -> _State:
     share, shards = holding.share, holding.fsdp.size
     stored = share.sharded(shards) if shards > 1 else share.whole
-    gradients, gathered, in_transit, temporary = stored.trained, 0.0, 0.0, share.largest
-    if shards > 1 and setting.config.pp_size > 1:  # FSDP keeps weights and gradients unsharded, and reduces once.
-        gradients, gathered = setting.widening * share.whole.trained, setting.gathered(share)
-    elif shards > 1:
-        blocks = _GATHERED_BLOCKS * setting.narrowing * share.block.all
-        blocks += _UNREDUCED_BLOCKS * setting.widening * share.block.trained
-        gathered, in_transit, temporary = share.ends.all, max(blocks, share.ends.all), 0
-    return _State(stored.all, gradients, _MOMENTS * stored.trained, gathered, in_transit, temporary, share.whole)
+    state = _State(stored.all, stored.trained, _MOMENTS * stored.trained, 0, 0, 0, share.largest, share.whole)
+    if shards == 1:
+        return state
+    if setting.config.pp_size > 1:  # FSDP keeps weights and gradients unsharded, and reduce-scatters once.
+        return state._replace(gradients=setting.widening * share.whole.trained, gathered=setting.gathered(share))
+    blocks = _GATHERED_BLOCKS * setting.narrowing * share.block.all
+    blocks += _UNREDUCED_BLOCKS * setting.widening * share.block.trained
+    return state._replace(gathered=share.ends.all, in_transit=blocks, ends_in_transit=share.ends.all, temporary=0)
 
 
 def _load(setting: Setting, number: int, state: _State) -> _Load:
@@ -103,7 +105,9 @@ def _load(setting: Setting, number: int, state: _State) -> _Load:
     no_scores = config.cp_size > 1  # Its attention keeps none, and needs no mask.
 
     activations, copies = end_rows * ends.kept, ends.casts
-    working = _WIDEST_GRADIENTS * rows * largest.widest + (state.in_transit + state.temporary)
+    working = _WIDEST_GRADIENTS * rows * largest.widest + (
+        max(state.in_transit, state.ends_in_transit) + state.temporary
+    )
     if setting.job.recomputes:
         activations += rows * blocks.output
         one_block = rows * (largest.kept + largest.remade - no_scores * largest.scores) + largest.casts
