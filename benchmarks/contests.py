@@ -13,6 +13,7 @@ Option = Literal[
     "", "group_by_length", "batch_rebalance", "sync_each_batch", "Liger", "FlashAttention", "checkpointing", "by block"
 ]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+_MODELS = Path(__file__).parent / "models"
 _CHAT_LOG_LENGTHS = NormalDist(sigma=1.05)
 _SHORTEST_CHAT = 1 / 32  # of the longest
 # Who gets the two savings that do nothing for a GPU.
@@ -60,6 +61,7 @@ class Work:
     even_heads: bool = False  # The model gets heads that the ranks divide.
     one_gpu: bool = False  # One process draws random weights on its device, and trains in bf16 even on a CPU.
     lora: bool = False
+    has_experts: bool = False
 
     def is_bf16(self, settings: Settings) -> bool:
         return settings.on_gpus or self.one_gpu
@@ -68,6 +70,7 @@ class Work:
         if self.is_chat:
             return f"{self.rows} chats of up to {self.length:,} tokens"
         detail = f", {Path(self.model).stem} {'with LoRA' if self.lora else 'in full'}" * self.one_gpu
+        detail += f", {Path(self.model).stem}" * self.has_experts
         return f"{self.rows} x {self.length:,} tokens" + ", even heads" * self.even_heads + detail
 
     def batches(self, settings: Settings) -> list[list[Row]]:
@@ -93,7 +96,7 @@ class Work:
 @dataclass(frozen=True)
 class Entrant:
     work: Work
-    kind: Literal["ours", "one process", "DDP", "FSDP2", "stock TP", "TRL"]
+    kind: Literal["ours", "one process", "DDP", "FSDP2", "stock TP", "stock EP", "TRL"]
     layout: str = ""
     at_a_time: int = 0  # the rows of a micro-batch; if 0, a data rank's rows come as one batch
     option: Option = ""
@@ -134,6 +137,10 @@ class Contest:
     def one_gpu(self) -> bool:
         return self.entrants[0].work.one_gpu
 
+    @property
+    def needs_experts(self) -> bool:
+        return self.entrants[0].work.has_experts
+
 
 def contests(settings: Settings) -> list[Contest]:
     def also_compiled(entrants: list[Entrant]) -> list[Entrant]:
@@ -167,6 +174,8 @@ def _on_several_ranks(settings: Settings) -> list[Contest]:
         Entrant(chat, "DDP", at_a_time=2 * times, option="batch_rebalance"),
     ]
     stock_tp = [Entrant(even, "stock TP", at_a_time=rows) for rows in (even.rows, 2 * times)]
+    moe = work("moe", many * ranks, 512, str(_MODELS / "qwen3-moe-small.json"), has_experts=True)
+    with_experts = [Entrant(moe, "ours", f"dp_shard={ranks},ep={ranks}"), *ours(moe, "ep")]
     return [
         Contest("pp", [*ours(short, "pp"), *ddp, *alone, *fsdp], 1.10, 0.60, [ddp[1], alone[0], *fsdp]),
         Contest("cp", [*ours(long, "cp"), Entrant(long, "one process", at_a_time=1)], 1.15, 0.50),
@@ -174,6 +183,7 @@ def _on_several_ranks(settings: Settings) -> list[Contest]:
         Contest("tp", [*ours(even, "tp"), *stock_tp], 1.15, outsiders=stock_tp[:1]),
         Contest("dp", [*ours(short, "dp_replicate"), *ddp], 1.0, outsiders=ddp[1:]),
         Contest("fsdp", [*ours(short, "dp_shard"), *fsdp], 1.0, outsiders=fsdp[1:]),
+        Contest("moe", [*with_experts, Entrant(moe, "stock EP", at_a_time=many)], 1.15, 1.0),
     ]
 
 
@@ -181,8 +191,7 @@ def _on_one_gpu(settings: Settings) -> list[Contest]:
     few, many = settings.rows_times, 2 * settings.rows_times
 
     def entrants(name: str, model: str) -> list[Entrant]:
-        config = str(Path(__file__).parent / "models" / model)
-        work = _work(settings, name, 4 * many, 4096, config, one_gpu=True, lora=name == "lora")
+        work = _work(settings, name, 4 * many, 4096, str(_MODELS / model), one_gpu=True, lora=name == "lora")
         return [
             *(Entrant(work, "ours", at_a_time=rows) for rows in (few, many)),
             *(Entrant(work, "one process", at_a_time=rows) for rows in (few, many)),

@@ -163,7 +163,8 @@ def _stock_trainer(entrant: Entrant, settings: Settings, name: str, folder: str,
     if entrant.work.one_gpu:
         model = _draw(entrant.work, settings)
     else:  # Accelerate ignores `fsdp=` on a CPU and runs DDP, so FSDP2 comes from Transformers' own loading.
-        model = _load(name, fsdp_size=data_ranks) if entrant.kind == "FSDP2" else _load(name)
+        sizes = {"FSDP2": ["fsdp_size"], "stock EP": ["fsdp_size", "ep_size"]}.get(entrant.kind, [])
+        model = _load(name, **dict.fromkeys(sizes, data_ranks))
     if entrant.option == "FlashAttention":
         model.set_attn_implementation("flash_attention_2")
     if entrant.option == "by block":  # Masks are then made outside the graphs, where a causal one can be left out.
@@ -207,6 +208,8 @@ def _load(name: str, **degrees: int) -> Any:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, distributed_config=config)
     if degrees and not any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         raise RuntimeError(f"Transformers did not shard {name} for {degrees}.")
+    if "ep_size" in degrees and not any(getattr(part, "_is_expert_parallel", False) for part in model.modules()):
+        raise RuntimeError(f"Transformers found no experts to spread in {name}.")
     return model
 
 

@@ -15,6 +15,8 @@ from ranks import cores
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from hf_parallel.modeling.flops import ModelFlops
+from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.utils.cpu_malloc import keep_freed_memory
 
 _ROUNDS, _PRODUCTS = 6, 4
@@ -80,9 +82,12 @@ def prepare_model(work: Work, ranks: int, folder: str) -> dict[str, Any]:
     if is_new:
         model.save_pretrained(folder)
     for_a_weight = 4 if work.lora else 6  # A frozen weight needs no gradient.
+    active = ModelFlops.of(ModelStructure(model)) if work.has_experts else None
     return {
         "path": folder if is_new else name,
-        "token": for_a_weight * model.base_model.num_parameters(exclude_embeddings=True),
+        "token": active.of_blocks
+        if active
+        else for_a_weight * model.base_model.num_parameters(exclude_embeddings=True),
         "label": for_a_weight * model.get_output_embeddings().weight.numel(),
         "pair": 12 * config.num_hidden_layers * heads * size,
     }

@@ -21,7 +21,7 @@ from ranks import RankFailure, on_ranks
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("contests", nargs="*", help="of pp, cp, chat, tp, dp, fsdp and, on one GPU, full and lora; by default all")
+    add("contests", nargs="*", help="of pp, cp, chat, tp, dp, fsdp, moe and, on one GPU, full and lora; by default all")
     add("--only", nargs="+", default=[], metavar="TEXT", help="run the entrants whose name has one of these, as 'ours'")
     add("--quick", action="store_true", help="leave out the entrants that decide no target on a CPU")
     add("--earlier", type=Path, metavar="JSON", help="take the entrants that do not run from here, and mark them")
@@ -68,6 +68,7 @@ def choose(options: argparse.Namespace, settings: Settings) -> tuple[list[Contes
     if unknown := set(options.contests) - set(known):
         sys.exit(f"There is no contest {', '.join(sorted(unknown))}. Choose from {', '.join(known)}.")
     usual = [name for name in known if (settings.on_gpus if known[name].one_gpu else settings.ranks > 1)]
+    usual = [name for name in usual if not (settings.model and known[name].needs_experts)]  # It may have none.
     chosen = [known[name] for name in dict.fromkeys(options.contests or usual or known)]
     for contest in chosen:
         if not contest.one_gpu and settings.ranks < 2:

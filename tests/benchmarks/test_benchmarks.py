@@ -58,6 +58,12 @@ def test_the_one_gpu_contests_train_alike_on_a_cpu(tmp_path):
 
 
 @pytest.mark.sweep
+def test_our_expert_parallelism_and_the_stock_one_train_alike(tmp_path):
+    (verdict,) = _speed(tmp_path, "moe", "--model", "benchmarks/tiny_moe.json")["verdicts"]
+    assert not verdict["absent"]
+
+
+@pytest.mark.sweep
 def test_compiled_entrants_train_alike(tmp_path):
     record = _speed(tmp_path, "dp", "--quick", "--compiler", "aot_eager")
     assert [key.endswith("compiled") for key in record["results"]] == [False, False, True, True]
