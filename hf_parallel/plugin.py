@@ -35,6 +35,8 @@ class ParallelPlugin(ParallelConfig):
         num_microbatches: How many micro-batches to split each batch into, at most. By default, enough for a pipeline.
         plan: Changes to the model's tensor-parallel plan, as `{pattern: style}`.
         verify: Whether to compare a tiny version of an untested model with one process before training.
+        log_throughput: Whether to add `tokens_per_second`, `mfu`, `peak_memory_gib` and `slowest_rank` to the Trainer's
+            training logs, and `expert_imbalance` for a MoE model.
     """
 
     def __post_init__(self) -> None:

@@ -36,6 +36,7 @@ class ParallelConfig:
     verify: bool = True
     cp_shard_weights: bool = False
     ep_size: int = 1
+    log_throughput: bool = False
 
     def __post_init__(self) -> None:
         for name in (*_SIZES, "ep_size", "num_microbatches"):
@@ -43,7 +44,7 @@ class ParallelConfig:
             automatic = value is None and name in ("dp_replicate_size", "num_microbatches")
             if not automatic and (type(value) is not int or value < 1):
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
-        for name in ("sequence_parallel", "verify", "cp_shard_weights"):
+        for name in ("sequence_parallel", "verify", "cp_shard_weights", "log_throughput"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be true or false, not {getattr(self, name)!r}.")
         for name, choices in _CHOICES.items():

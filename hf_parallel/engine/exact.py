@@ -47,7 +47,12 @@ def exact_loss(
     def weighted(batch: dict[str, Any], share: float) -> tuple[Tensor | None, Any]:
         watcher = WeightWatcher(model)
         wrapper = partial(watcher.passing_over, by_rows)
-        with passes.guarding(), temporarily(model.backbones, "wrapper", wrapper), watcher:
+        with (
+            passes.guarding(),
+            model.measuring({}, counts=loss_scale is not None),
+            temporarily(model.backbones, "wrapper", wrapper),
+            watcher,
+        ):
             loss, output = predict(map_tensors(lambda tensor: tensor.to(mesh.device, copy=True), batch), 1.0)
         if loss is None:
             return None, output

@@ -112,7 +112,8 @@ class Engine:
 
             # 2. Each runs the model's own forward, and its loss is scaled. From here on, everything is a plain sum.
             def objective(microbatch: MicroBatch) -> Tensor:
-                term, value, _ = self._term(microbatch, predict, checked, is_training=True)
+                with model.measuring(microbatch.whole, counts=microbatch.size.rows > 0):
+                    term, value, _ = self._term(microbatch, predict, checked, is_training=True)
                 losses.append(value)
                 return term * loss_scale
 
@@ -177,7 +178,8 @@ class Engine:
         undo: Callable[[], None] = lambda: None,
     ) -> Any:
         """An attempt gives None if it has learned something about the loss, and must be thrown away."""
-        hooks = self.model.hooks
+        hooks, meters = self.model.hooks, self.model.meters
+        uncount = meters.bookmark() if meters else lambda: None
         while True:
             hooks.refresh(loss_may_use_them=self._passes.is_foreign)
             checked = if_unknown if hooks.see_whole else None  # A hook may compare rows, as a loss may.
@@ -200,6 +202,7 @@ class Engine:
                 if self.model.fsdp:
                     self.model.fsdp.reshard()
             undo()
+            uncount()
             rewind()
             if if_unknown.finder.is_exact and self._announces:
                 logger.warning("%s %s", if_unknown.finder.exact_because, _EXACT_WAY)

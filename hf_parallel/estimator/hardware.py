@@ -52,6 +52,16 @@ KINDS = {
 }
 
 
+def peak_flops(product: str, *, is_half: bool) -> float | None:
+    """The data sheet's dense rate for a product's name, if it is known."""
+    words = set(product.lower().replace("-", " ").split())
+    device = next((device for name, device in KINDS.items() if name in words and not device.is_cpu), None)
+    is_slower_form = bool(words & {"pcie", "nvl"}) and "a100" not in words
+    if device is None or is_slower_form or "mig" in words:
+        return None
+    return (device.half_flops if is_half else device.flops) / _GPU_EFFICIENCY
+
+
 @dataclass(frozen=True)
 class Cluster:
     device: Device

@@ -36,6 +36,7 @@ class Notes:
     # While a micro-batch is evaluated, the items of its global batch.
     predicting: tuple[Tensor | None] | None = None
     evaluated_rows: int = 0
+    throughput: Mapping[str, float] = field(default_factory=dict)  # for the training log that is being written
 
 
 def always_override(function: Override) -> Override:

@@ -24,7 +24,7 @@ class ModelFlops:
         """None unless every token goes through one list of blocks, and through a known number of experts."""
         optional, layers = structure.optional_modules(), moe_layers(structure)
         stacks = [stack for stack in structure.stacks if stack not in optional]
-        config = getattr(structure.body(stacks[0]), "config", None) if len(stacks) == 1 else None
+        config: Any = getattr(structure.body(stacks[0]), "config", None) if len(stacks) == 1 else None
         if not (heads := getattr(config, "num_attention_heads", None)) or not hasattr(config, "hidden_size"):
             return None
         has_other_experts = not layers and any("expert" in name for name, _ in stacks[0].named_parameters())

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any, NoReturn
@@ -35,6 +35,7 @@ from hf_parallel.parallelize.backbones import Backbones
 from hf_parallel.parallelize.decide import Decisions, decide
 from hf_parallel.parallelize.hidden_states import HiddenStates
 from hf_parallel.parallelize.hooks import UserHooks
+from hf_parallel.parallelize.meters import Meters
 from hf_parallel.pipeline_parallel.lockstep import Lockstep
 from hf_parallel.pipeline_parallel.schedules import SCHEDULES, Forward, Pipeline, Sizes
 from hf_parallel.pipeline_parallel.stage import Stages
@@ -88,6 +89,7 @@ class ParallelModel:
         _log(decisions)
 
         # 2. Attach the communication of each axis, and learn from it where each parameter goes.
+        self.meters = Meters(structure, mesh, shifts_labels=self.shifts_labels) if config.log_throughput else None
         self.sequence = SequenceParallel(mesh.tp) if config.splits_tokens else None
         self.stages = Stages(inner, assignment, mesh.pp.rank, device) if assignment else None
         self.head = attach_head(structure, decisions.rules, mesh.tp)
@@ -223,6 +225,10 @@ class ParallelModel:
             self.fsdp.reshard()
         if self.stages and torch.is_grad_enabled():
             self.stages.share_out_gradients()
+
+    def measuring(self, batch: Mapping[str, Any], *, counts: bool) -> AbstractContextManager[None]:
+        """Around a forward pass, which `counts` if it trains on real samples."""
+        return self.meters.measuring(batch) if self.meters and counts else nullcontext()
 
     @contextmanager
     def attending(self) -> Iterator[None]:

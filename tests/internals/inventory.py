@@ -23,6 +23,10 @@ PRIVATE_TRAINER_OVERRIDES = {
         "transformers.Trainer._clip_grad_norm(model)",
         "transformers.Trainer._get_grad_norm(model, grad_norm)",
     ],
+    "Unlike `log`, all ranks call it together, and it holds all the time that is not spent on training.": [
+        "transformers.Trainer._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval, "
+        "start_time, learning_rate)",
+    ],
     "Each shard is on its device already.": ["transformers.Trainer._move_model_to_device(model, device)"],
     "All ranks write one atomic checkpoint. Callbacks run only before and after a save.": [
         "transformers.Trainer._save(output_dir, state_dict)",

@@ -49,7 +49,7 @@ def choose(trainer: Any, model: Any) -> ParallelPlugin:
             f"`auto` finds no layout for rows of {length} tokens. {refusal} For another length, run "
             "`hf-parallel plan`. Data parallelism, as dp_replicate=N or dp_shard=N, needs no plan."
         ) from None
-    return ParallelPlugin(**asdict(config))
+    return ParallelPlugin(**asdict(config) | {"log_throughput": trainer.parallel_plugin.log_throughput})
 
 
 def _longest_sequence(dataset: Any, args: Any, model: Any) -> int:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 
@@ -55,8 +56,9 @@ def set_initial_training_values(trainer: Any, stock: Stock, args: Any, dataloade
 
 @override
 def get_batch_samples(trainer: Any, stock: Stock, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
-    loader = trainer.callback_handler.train_dataloader
-    with keeping_samples(loader, wanted=has_custom_loss(trainer)):
+    loader, meters = trainer.callback_handler.train_dataloader, trainer._parallel.meters
+    timed = meters.own_work.on_host() if meters else nullcontext()
+    with keeping_samples(loader, wanted=has_custom_loss(trainer)), timed:
         batches = [with_samples(batch, loader) for batch in islice(epoch_iterator, num_batches)]
     notes, batches = trainer._parallel_notes, agree_on_batches(batches, trainer._parallel.mesh)
     notes.loaded, notes.place, notes.collected, notes.step_was_run = batches, 0, [], False

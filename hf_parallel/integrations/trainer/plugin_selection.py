@@ -27,7 +27,13 @@ defaults = _Defaults()
 
 def plugin_from(spec: str | Mapping[str, Any]) -> ParallelPlugin:
     """A file of training arguments may hold the layout's fields themselves."""
-    return Automatic() if str(spec).strip().lower() == "auto" else ParallelPlugin.from_spec(spec)
+    first, _, rest = str(spec).partition(",")
+    if first.strip().lower() != "auto":
+        return ParallelPlugin.from_spec(spec)
+    plugin = Automatic.from_spec(rest.strip() or {})
+    if plugin != Automatic(log_throughput=plugin.log_throughput):
+        raise ValueError(f"`auto` chooses the whole layout, so only log_throughput may follow it, not {rest!r}.")
+    return plugin
 
 
 def checked(plugin: object, argument: str) -> ParallelPlugin | None:

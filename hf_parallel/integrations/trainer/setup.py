@@ -16,6 +16,7 @@ from hf_parallel.integrations.trainer.arguments import join_ranks
 from hf_parallel.integrations.trainer.first_batch import showing_columns
 from hf_parallel.integrations.trainer.plugin_selection import Automatic, choose_plugin
 from hf_parallel.integrations.trainer.preemption import checkpoint_together
+from hf_parallel.integrations.trainer.throughput import Throughput
 from hf_parallel.integrations.trl.trainers import adapter_of
 
 
@@ -29,6 +30,8 @@ def __init__(trainer: Any, stock: Stock, *args: Any, parallel_plugin: Any = None
     trainer._parallel_notes.given = {}
     if trainer._parallel is not None:
         checkpoint_together(trainer)
+        if trainer._parallel.meters:
+            trainer.add_callback(Throughput(trainer))
 
 
 @always_override

@@ -14,6 +14,7 @@ from hf_parallel.integrations.trainer import (  # noqa: F401
     resume,
     save,
     setup,
+    throughput,
     training_step,
 )
 from hf_parallel.plugin import ParallelPlugin
