@@ -54,13 +54,15 @@ def load_data(
 
 
 def build_trainer(
-    source: ModelArguments, data: DataArguments, args: TrainingArguments, recipe: Recipe
+    source: ModelArguments, data: DataArguments, args: TrainingArguments, recipe: Recipe, **settings: Any
 ) -> hf_parallel.Trainer:
+    """`settings` change the model's config."""
     if source.config_name:
-        config, plugin = AutoConfig.from_pretrained(source.config_name), layout(args) or hf_parallel.ParallelPlugin()
+        config = AutoConfig.from_pretrained(source.config_name, **settings)
+        plugin = layout(args) or hf_parallel.ParallelPlugin()
         model = plugin.from_config(AutoModelForCausalLM, config, seed=args.seed, dtype=torch.float32)
     else:
-        model = load_model(AutoModelForCausalLM, source, args)
+        model = load_model(AutoModelForCausalLM, source, args, **settings)
     tokenizer = load_tokenizer(source, model)
     training, held_out = load_data(data, tokenizer, args.seed, recipe)
     return hf_parallel.Trainer(

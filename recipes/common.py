@@ -6,7 +6,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import datasets
@@ -64,10 +64,11 @@ class TokensAtStart(transformers.TrainerCallback):
 
 def layout(args: TrainingArguments) -> hf_parallel.ParallelPlugin | None:
     """Data parallelism if no layout was given. None for "auto", which the Trainer settles once it has the model."""
-    spec = args.parallel_config or os.environ.get("HF_PARALLEL_CONFIG")
-    if not spec:
-        return hf_parallel.ParallelPlugin()
-    return None if spec.strip().lower() == "auto" else hf_parallel.ParallelPlugin.from_spec(spec)
+    spec = args.parallel_config or os.environ.get("HF_PARALLEL_CONFIG") or ""
+    if spec.partition(",")[0].strip().lower() == "auto":
+        args.parallel_config = spec if "," in spec else "auto,log_throughput=true"
+        return None
+    return replace(hf_parallel.ParallelPlugin.from_spec(spec or {}), log_throughput=True)
 
 
 def load_model(auto_class: Any, source: ModelArguments, args: TrainingArguments, **options: Any) -> Any:

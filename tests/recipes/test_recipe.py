@@ -85,6 +85,25 @@ def test_the_long_context_recipe_packs_documents_and_splits_them(pool, tiny_llam
     assert after < before
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("family", "flags", "expected"),
+    [
+        ("mixtral", [], "Weight of the load-balancing loss: 0.001.*Layout: dp_shard=2 with ep=2.*expert_imbalance"),
+        ("mixtral", ["--parallel_config", "auto", "--router_aux_loss_coef", 0], "expert_imbalance"),
+        ("deepseek_v3", [], "expert_imbalance"),
+        ("deepseek_v3", ["--router_aux_loss_coef", 0.1], "error: .* has no load-balancing loss"),
+        ("llama", [], "error: .* has no experts"),
+    ],
+)
+def test_the_moe_recipe_spreads_experts_or_says_why_not(pool, tiny_llama, tmp_path, family, flags, expected):
+    models.tiny_config(family).save_pretrained(tmp_path)
+    flags = [*flags, "--config_name", tmp_path, "--tokenizer_name", tiny_llama, "--max_steps", 2, "--block_size", 32]
+    code, output = pool.launch("recipes/moe.py", "--output_dir", tmp_path / "saved", *flags)
+    assert re.search(expected, output, re.DOTALL), output
+    assert bool(code) == expected.startswith("error")
+
+
 def test_bad_input_ends_all_ranks_with_one_message(pool, tiny_llama):
     code, output = pool.launch("recipes/llama.py", "--model_name_or_path", tiny_llama, "--parallel_config", "tp=3")
     assert code != 0

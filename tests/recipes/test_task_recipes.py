@@ -1,4 +1,4 @@
-"""The recipes for chat, classification and T5: their data, and whole runs on tiny models."""
+"""The recipes for chat, classification, T5 and MoE models: their data, and whole runs on tiny models."""
 
 import json
 import logging
@@ -69,12 +69,14 @@ def _run_script(script, flags):
     return {name: [float(before), float(after)] for name, before, after in figures}
 
 
+EP2 = "configs/ep2.yaml"
 RECIPES = {
     "lora_chat.py": ("llama", "CausalLM", ["--lora_r", 2], {"loss"}),
     "bert_classification.py": ("bert", "MaskedLM", ["--max_length", 24], {"loss", "accuracy"}),
     "t5.py": ("t5", "Seq2SeqLM", ["--max_target_length", 6], {"loss", "exact match", "word f1"}),
+    "moe.py": ("qwen3_moe", "CausalLM", ["--block_size", 32, "--router_aux_loss_coef", 0.1], {"loss"}),
 }
-IN_EVERY_RUN = {("lora_chat.py", "tp=2"), ("bert_classification.py", "pp=2"), ("t5.py", "pp=2")}
+IN_EVERY_RUN = {("lora_chat.py", "tp=2"), ("bert_classification.py", "pp=2"), ("t5.py", "pp=2"), ("moe.py", EP2)}
 
 
 @pytest.mark.parametrize(
@@ -82,7 +84,7 @@ IN_EVERY_RUN = {("lora_chat.py", "tp=2"), ("bert_classification.py", "pp=2"), ("
     [
         pytest.param(script, layout, marks=[] if (script, layout) in IN_EVERY_RUN else pytest.mark.sweep)
         for script in RECIPES
-        for layout in ("tp=2", "pp=2", "dp_shard=2", "cp=2")
+        for layout in ("tp=2", "pp=2", "dp_shard=2", "cp=2", *[EP2] * (script == "moe.py"))
         if (script, layout) != ("t5.py", "cp=2")  # Context parallelism takes no encoder-decoder.
     ],
 )
@@ -95,7 +97,12 @@ def test_two_ranks_report_the_figures_of_one(pool, tmp_path, script, layout):
     flags += ["--optim", "sgd", "--learning_rate", 0.1, "--output_dir", tmp_path / "saved"]
     batch = "--per_device_train_batch_size"
     (expected,) = pool.run(1, _run_script, script, [*flags, batch, 8])
-    flags += [batch, 4 if "dp" in layout else 8, "--parallel_config", layout]
+    flags += [
+        batch,
+        4 if layout in ("dp_shard=2", EP2) else 8,
+        "--parallel_config",
+        ROOT / EP2 if layout == EP2 else layout,
+    ]
     figures, _ = pool.run(2, _run_script, script, flags)
     assert figures.keys() == names
     assert figures["loss"][1] < figures["loss"][0]
@@ -106,6 +113,10 @@ def test_two_ranks_report_the_figures_of_one(pool, tmp_path, script, layout):
         assert all(weight.any() for name, weight in saved.named_parameters() if "lora_B" in name)
     elif script == "bert_classification.py":
         assert transformers.pipeline("text-classification", str(tmp_path / "saved"))("a")[0]["label"].isalpha()
+    elif script == "moe.py":
+        assert transformers.pipeline("text-generation", str(tmp_path / "saved"))("a b", max_new_tokens=3)
+        first_step = json.loads((tmp_path / "saved" / "trainer_state.json").read_text())["log_history"][0]
+        assert first_step["expert_imbalance"] >= 1
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
