@@ -39,7 +39,7 @@ class ParallelDims:
             cp_shard_weights=config.cp_shard_weights,
             ep=config.ep_size,
         )
-        if dims.ep not in dims.ep_sizes():
+        if dims.size("dp_cp") % dims.ep:
             raise ValueError(
                 f"ep_size={dims.ep} must divide dp_replicate x dp_shard x cp, which is {dims.size('dp_cp')} on "
                 f"{world_size} ranks. These sizes work: {', '.join(map(str, dims.ep_sizes()))}."
@@ -47,7 +47,8 @@ class ParallelDims:
         return dims
 
     def ep_sizes(self) -> list[int]:
-        return [size for size in range(1, self.size("dp_cp") + 1) if self.size("dp_cp") % size == 0]
+        ranks = self.size("dp_cp")
+        return [size for size in range(1, ranks + 1) if ranks % size == 0]
 
     @property
     def degrees(self) -> dict[str, int]:

@@ -39,12 +39,14 @@ _QUERY_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attent
 _LEAST_VOCABULARY, _SMALL = 80, 64
 
 
-def shrink(settings: Settings, ranks: int, least_head_size: int) -> Settings:
+def shrink(settings: Settings, ranks: int, least_head_size: int, least_experts: int = 1) -> Settings:
     """`ranks` is the number of ranks that heads and features will be sharded over."""
     tokens = special_tokens(settings)
     large = sorted(token for token in tokens if token >= _LEAST_VOCABULARY)
     free = [token for token in range(_LEAST_VOCABULARY) if token not in tokens]
-    return _Scale(settings, ranks, least_head_size, dict(zip(large, reversed(free), strict=False))).of_all(settings)
+    ceilings = _CEILINGS | {"experts": max(_CEILINGS["experts"], least_experts + least_experts % 2)}  # for two groups
+    renumbered = dict(zip(large, reversed(free), strict=False))
+    return _Scale(settings, ranks, least_head_size, renumbered, ceilings).of_all(settings)
 
 
 def special_tokens(settings: Settings) -> set[int]:
@@ -57,8 +59,15 @@ def is_sub_config(value: Any) -> bool:
 
 
 class _Scale:
-    def __init__(self, settings: Settings, ranks: int, least_head_size: int, tokens: Mapping[int, int]) -> None:
-        self._ranks, self._least_head_size, self._tokens = ranks, least_head_size, tokens
+    def __init__(
+        self,
+        settings: Settings,
+        ranks: int,
+        least_head_size: int,
+        tokens: Mapping[int, int],
+        ceilings: Mapping[str, int],
+    ) -> None:
+        self._ranks, self._least_head_size, self._tokens, self._ceilings = ranks, least_head_size, tokens, ceilings
         numbers = [(_kind(name), n) for name, n in _numbers(settings) if n > 1 or name == "num_key_value_heads"]
         groups = math.gcd(*(value for kind, value in numbers if kind == "heads")) or 1
         self._hidden = hidden = _first(settings, _HIDDEN)
@@ -81,7 +90,7 @@ class _Scale:
 
     def _of(self, name: str, value: Any) -> Any:
         if is_sub_config(value):
-            return _Scale(value, self._ranks, self._least_head_size, self._tokens).of_all(value)
+            return _Scale(value, self._ranks, self._least_head_size, self._tokens, self._ceilings).of_all(value)
         if isinstance(value, dict):
             return value if name in ("id2label", "label2id") else self.of_all(value)
         if isinstance(value, list | tuple):
@@ -115,7 +124,7 @@ class _Scale:
             case "vocabulary":
                 return _congruent(value, max(_LEAST_VOCABULARY, self._ranks), self._ranks)
             case kind:
-                return min(value, _CEILINGS.get(kind or "", value))
+                return min(value, self._ceilings.get(kind or "", value))
 
     def _width(self, value: int) -> int:
         exact, queries = value * self._heads * self._sizes, int(self._queries * self._heads) or 1

@@ -167,6 +167,13 @@ def test_a_callback_sees_all_experts(pool, layout):
     assert_parity(pool, Case("mixtral", config={"num_local_experts": 5}, trainer_options=_surgery), layout)
 
 
+@pytest.mark.sweep
+def test_the_tiny_model_of_the_first_check_has_an_expert_for_each_rank(pool):
+    assert_parity(
+        pool, replace(DEEPSEEK, eval_batch=8, config={"n_routed_experts": 16, "num_hidden_layers": 2}), "ep=8"
+    )
+
+
 def test_a_model_without_experts_is_refused(pool):
     assert "no experts on Transformers' experts interface, so only ep_size=1" in refusal(pool, Case(), "ep=2")
 

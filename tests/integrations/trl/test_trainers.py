@@ -99,9 +99,9 @@ def _reference(run, batch, accumulation):
         return *_run(folder, run, None, batch, accumulation), saved_weights(folder)
 
 
-def _assert_same(pool, folder, run, layout, names=("loss", "grad_norm", "num_tokens"), reference=(8, 1)):
+def _assert_same(pool, folder, run, layout, names=("loss", "grad_norm", "num_tokens"), reference=(8, 1), split=(4, 2)):
     steps, evaluation, saved = _reference(run, *reference)
-    ranks = pool.run(ranks_for(layout), _run, str(folder), run, layout, 4, 2)
+    ranks = pool.run(ranks_for(layout), _run, str(folder), run, layout, *split)
     for their_steps, their_evaluation in ranks:
         for name in names:
             assert_close([step[name] for step in their_steps], [step[name] for step in steps], name)
@@ -136,7 +136,8 @@ def test_its_own_metrics_equal_one_process_with_the_same_microbatches(pool, tmp_
 @pytest.mark.sampled(every_axis=False)
 @pytest.mark.parametrize("layout", ["ep=2", *AXES])
 def test_its_router_loss_equals_one_process_with_the_same_accumulation(pool, tmp_path, layout):
-    _assert_same(pool, tmp_path, "experts", layout, ("loss", "grad_norm", "aux_loss"), reference=(4, 2))
+    ranks, names = ranks_for(layout) // _sharing(layout), ("loss", "grad_norm", "aux_loss")
+    _assert_same(pool, tmp_path, "experts", layout, names, reference=(4, 2), split=(4 // ranks, 2 * ranks))
 
 
 @pytest.mark.sampled(every_axis=False)
