@@ -48,7 +48,7 @@ def compile_blocks(model: ParallelModel, **options: Any) -> None:
             elif isinstance(vars(layer).get("forward"), partial):
                 layer.forward = _as_function(layer.forward)
         run = partial(_run, block, compiled)
-        if layers & sharding.reseeding and not draws:
+        if layers & sharding.reseeding and not draws and compiled is not _call:  # With Dynamo off, layers reseed.
             run = partial(_refuse_draws, model, run)
         replace_own_forward(block, partial(partial, run))
         setattr(block, _COMPILED, True)

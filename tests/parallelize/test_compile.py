@@ -126,3 +126,14 @@ def test_dropout_draws_the_same_masks_as_without_compiling(pool, layout):
 @pytest.mark.sweep
 def test_dropout_that_is_turned_on_after_compiling_is_refused(pool):
     assert "no dropout when it was compiled" in pool.refusal(2, _with_dropout, "tp=2", later=True)
+
+
+def _with_dynamo_off():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHDYNAMO_DISABLE", "1")
+        _compiling(EVEN).trainer(folder, plugin_for("tp=2"), max_steps=1).train()
+    return _compiled()
+
+
+def test_with_dynamo_off_the_seeds_of_split_layers_are_not_taken_for_dropout(pool):
+    assert pool.run(2, _with_dynamo_off) == [(0, [])] * 2
