@@ -11,6 +11,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d, pipelining
 
+# The names of a process group's methods.
+ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL = (
+    name if hasattr(dist.ProcessGroup, name) else earlier
+    for name, earlier in [
+        ("all_gather_single", "_allgather_base"),
+        ("reduce_scatter_single", "_reduce_scatter_base"),
+        ("all_to_all_single", "alltoall_base"),
+    ]
+)
+
 
 def new_group(ranks: list[int], timeout: timedelta) -> Any:
     """A process group whose members are numbered in the order of `ranks`."""
@@ -20,14 +30,12 @@ def new_group(ranks: list[int], timeout: timedelta) -> Any:
         return dist.new_group(ranks, timeout=timeout)
 
 
-def all_gather_single(whole: Tensor, part: Tensor, group: Any, *, async_op: bool = False) -> Any:
-    return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(whole, part, group=group, async_op=async_op)
+def all_gather_single(whole: Tensor, part: Tensor, group: Any) -> None:
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(whole, part, group=group)
 
 
-def reduce_scatter_single(part: Tensor, whole: Tensor, group: Any, *, async_op: bool = False) -> Any:
-    return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(
-        part, whole, group=group, async_op=async_op
-    )
+def reduce_scatter_single(part: Tensor, whole: Tensor, group: Any) -> None:
+    getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(part, whole, group=group)
 
 
 class PipelineStage(pipelining.PipelineStage):

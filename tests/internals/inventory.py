@@ -232,7 +232,7 @@ PRIVATE_NAMES_OF_OTHER_RELEASES = {
         "It greets a neighbouring stage even on its own rank, which gloo cannot send to.": [
             "torch.distributed.pipelining.PipelineStage._get_init_p2p_neighbors_ops",
         ],
-        "The estimator's fake process group is called by these names.": [
+        "A process group, also the estimator's fake one, is called by these names.": [
             "torch.distributed.ProcessGroup._allgather_base",
             "torch.distributed.ProcessGroup._reduce_scatter_base",
         ],

@@ -7,6 +7,7 @@ device when it is moved to a `torch.device`. Whatever existed before is on the d
 import sys
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ import hf_parallel
 from hf_parallel.ops.lazy_logits import LazyLogits
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.pytree import tensors_in
+from hf_parallel.utils.torch_compat import ALL_GATHER, ALL_TO_ALL, REDUCE_SCATTER
 from hf_parallel.utils.torch_function import function_name
 
 _PACKAGE, _TORCH = (str(Path(module.__file__).parent) for module in (hf_parallel, torch))
@@ -37,6 +39,7 @@ _SIZED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_co
 _HOST = torch.device("cpu")  # known by its identity
 _INDEXING = {"__getitem__", "__setitem__"}
 _COLLECTIVES = ("all_reduce", "broadcast", "all_gather_single", "reduce_scatter_single", "all_to_all_single")
+_OF_A_GROUP = ("allreduce", ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL)
 _OBJECT_COLLECTIVES = ("all_gather_object", "broadcast_object_list", "gather_object")
 
 
@@ -134,9 +137,9 @@ def pretend_gpu():
         return call
 
     with pytest.MonkeyPatch.context() as patch, gpu:
-        for name in _COLLECTIVES:  # NCCL takes no tensor on the host.
-            if hasattr(torch.distributed, name):
-                patch.setattr(torch.distributed, name, checked(name, getattr(torch.distributed, name)))
+        for owner, names in [(torch.distributed, _COLLECTIVES), (torch.distributed.ProcessGroup, _OF_A_GROUP)]:
+            for name in filter(partial(hasattr, owner), names):  # NCCL takes no tensor on the host.
+                patch.setattr(owner, name, checked(name, getattr(owner, name)))
         for owner, name in [(torch.cpu, "synchronize"), *((torch.distributed, name) for name in _OBJECT_COLLECTIVES)]:
             patch.setattr(owner, name, counted(name, getattr(owner, name)))
         yield gpu
