@@ -65,6 +65,9 @@ class GradAccumulator:
         with temporarily(self, "_postponed", work):
             yield work
 
+    def is_large(self, inputs: Tensor, weight: Tensor) -> bool:
+        return inputs.nbytes + weight.nbytes >= self.least_bytes
+
     def takes(self, weight: Tensor, *, frozen_too: bool = False) -> bool:
         """A hook on a weight expects to see its gradient pass."""
         return (
@@ -112,7 +115,7 @@ class GradAccumulator:
         if torch.compiler.is_compiling() or not _is_plain(args, kwargs):
             return forward(*args, **kwargs)
         (inputs,), weight = args, layer.weight
-        if type(weight) is not nn.Parameter or inputs.nbytes + weight.nbytes < self.least_bytes:
+        if type(weight) is not nn.Parameter or not self.is_large(inputs, weight):
             return forward(inputs)
         dtype, bias = autocast_dtype(inputs), layer.bias
         frozen_too = not weight.requires_grad and (dtype or prefers_onednn(weight))

@@ -61,7 +61,7 @@ class Region:
         if output is None:
             self._close_stream()  # An adapter's dropout sees an input that all ranks share.
             if self._whole is None:
-                self._whole = all_reduce_grad(narrowed(hidden), self._axis)
+                self._whole = self._shared(narrowed(hidden))
             output = forward(self._whole, *args, **kwargs)
         # Under sequence parallelism the whole block has this rank's stream. A compiled region has no dropout.
         if self._stream is None and self.owner.training and not (self.splits_tokens or torch.compiler.is_compiling()):
@@ -90,17 +90,22 @@ class Region:
         self._source, self._whole = hidden, self._sequence.all_gather_scatter_grad(narrowed(hidden))
         return self._whole
 
+    def _shared(self, hidden: Tensor) -> Tensor:
+        axis = self._axis
+        return all_gather_scatter_grad(hidden, axis, -2) if self.splits_tokens else all_reduce_grad(hidden, axis)
+
     def _enter(self, number: int, hidden: Tensor) -> None:
         self._input, self._outputs = hidden, {}
         if self._sequence is None:
-            self._source = hidden
-            self._whole = all_gather_scatter_grad(narrowed(hidden), self._axis, -2) if self.splits_tokens else None
+            self._source, self._whole = hidden, None
         elif hidden is not self._whole:  # The module has computed something from all tokens.
             self._source, self._whole = None, hidden
         if self._is_fused and self._source is not None and self._accumulator is not None and type(hidden) is Tensor:
             layers = self.columns[number : number + 1 if self._has_second_input and number == 0 else None]
-            if all(_takes(layer, hidden) for layer in layers):
-                outputs = column_linears(layers, self._source, self._whole, self._axis, self._accumulator)
+            if _all_take(layers, hidden):
+                outputs = column_linears(
+                    layers, self._source, self._whole, self._axis, self._accumulator, splits_tokens=self.splits_tokens
+                )
                 self._outputs = dict(enumerate(outputs, number))
 
     def _clear(self) -> None:
@@ -113,8 +118,11 @@ class Region:
             stream.__exit__(None, None, None)
 
 
-def _takes(layer: Any, hidden: Tensor) -> bool:
-    """If not, the layer's own `forward` knows what to do, or what to raise."""
-    features = layer.in_features if isinstance(layer, nn.Linear) else layer.nx
-    dtypes = (torch.float32, mixed) if (mixed := autocast_dtype(hidden)) else (layer.weight.dtype,)
-    return features == hidden.shape[-1] and hidden.dtype in dtypes and hidden.numel() > 0
+def _all_take(layers: Sequence[Any], hidden: Tensor) -> bool:
+    """If not, each layer's own `forward` knows what to do, or what to raise."""
+    features, dtype, mixed = hidden.shape[-1], hidden.dtype, autocast_dtype(hidden)
+    return hidden.numel() > 0 and all(
+        features == (layer.in_features if isinstance(layer, nn.Linear) else layer.nx)
+        and dtype in ((torch.float32, mixed) if mixed else (layer.weight.dtype,))
+        for layer in layers
+    )
