@@ -23,7 +23,7 @@ _OF_ALL_AXES = ["broadcast", "all_reduce", "all_gather"]
 _AXES: dict[str, tuple[str, list[str]]] = {
     "tp": ("tp={degree}", []),
     "tp_sequence": ("tp={degree},sequence_parallel=true", ["reduce_scatter"]),
-    "cp_ring": ("cp={degree}", ["send_recv"]),
+    "cp_ring": ("cp={degree}", ["all_to_all"]),
     "cp_ulysses": ("cp={degree},cp_method=ulysses", ["all_to_all"]),
     "pp": ("pp={degree}", ["send_recv"]),
     "ep": ("ep={degree}", ["all_to_all"]),

@@ -123,6 +123,8 @@ class ContextParallel:
             attention.mask_maker.reset(token)
 
     def _run_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._whole and SplitMask in map(type, (*args, *kwargs.values())):  # the usual case, without a walk
+            return forward(*args, **kwargs)
         masks = instances_in(SplitMask, (args, kwargs))
         if not masks and attention.mask_maker.get():
             self._refuse(f"cp_size cannot split this batch: {READY_MADE_MASK}. Or use tp_size or dp_shard_size.")

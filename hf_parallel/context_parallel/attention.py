@@ -23,7 +23,7 @@ from hf_parallel.modeling.kernels import has_flash_rules
 from hf_parallel.utils.host_copy import to_device
 from hf_parallel.utils.padding import pad
 from hf_parallel.utils.patching import temporarily
-from hf_parallel.utils.precision import autocast_dtype
+from hf_parallel.utils.precision import autocast_dtype, cast
 from hf_parallel.utils.pytree import register_tensor_holder
 from hf_parallel.utils.rng import draw
 
@@ -101,14 +101,15 @@ def _attention(
         query = rescaled(module, query, to_device(places, query.device))
     dtype = autocast_dtype(query) or value.dtype
     # The kernels want one head size, and latent attention has narrower values than keys.
-    inputs = [pad(tensor.to(dtype), 3, max(key.shape[3], value.shape[3])) for tensor in (query, key, value)]
+    size, value_size = max(key.shape[3], value.shape[3]), value.shape[3]
+    inputs = [pad(cast(tensor, dtype), 3, size) for tensor in (query, key, value)]
     # They also take it for granted that a head's values are adjacent, and a norm over heads may reorder memory.
     inputs = [tensor if tensor.stride(3) == 1 else tensor.contiguous() for tensor in inputs]
     dropout, scale = kwargs.get("dropout", 0.0), kwargs.get("scaling") or query.shape[3] ** -0.5
     seed = draw() if dropout and not torch.compiler.is_compiling() else 0
     options = Kernel(scale, dropout=dropout, softcap=kwargs.get("softcap"), seed=seed)
     output = attention_mask.attend(inputs, options, kwargs.get("s_aux"))
-    return output[..., : value.shape[3]].transpose(1, 2).contiguous(), None
+    return (output if value_size == size else output[..., :value_size]).transpose(1, 2).contiguous(), None
 
 
 def _stock_attention(stock: str, module: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch import Tensor
 from hf_parallel.context_parallel.block_sparse import BlockSparseMask
 from hf_parallel.context_parallel.kernels import CudaVarlen, Kernel, Unfused, fused_kernel, has_flash
 from hf_parallel.context_parallel.varlen import VarlenBatch, varlen_batches_of
-from hf_parallel.distributed.collectives import refuse_second_order
-from hf_parallel.distributed.mesh import Axis, exchange, wait
+from hf_parallel.distributed.collectives import Handle, refuse_second_order, start_passing_on
+from hf_parallel.distributed.mesh import Axis
+from hf_parallel.utils.precision import autocast_dtype, cast
 from hf_parallel.utils.rng import mix
 
 # An index into [rows, heads, tokens]. With tensors in it, what it selects is a copy, as [tokens, heads].
@@ -29,24 +31,22 @@ class Ring:
 
     def attend(self, inputs: Sequence[Tensor], options: Kernel, sinks: Tensor | None) -> Tensor:
         """`inputs` are queries, keys and values. `sinks` has a logit for each head, which competes with the keys."""
-        with torch.autocast(inputs[0].device.type, enabled=False):
+        with torch.autocast(inputs[0].device.type, enabled=False) if autocast_dtype(inputs[0]) else nullcontext():
             return _RingAttention.apply(*inputs, sinks, self, options)
 
     def circulate(self, key: Tensor, value: Tensor) -> Iterator[tuple[int, Sequence[Tensor]]]:
-        """Yield each rank's keys and values in turn. The next are on their way while the caller computes."""
-        pair = torch.stack([key, value])
-        for step in range(self.axis.size):
-            arriving, transfers = self.pass_on(pair) if step < self.axis.size - 1 else (pair, [])
-            yield (self.axis.rank - step) % self.axis.size, pair.unbind()
-            wait(transfers)
-            pair = arriving
+        """Yield each rank's keys and values, ours first. The next are on their way while the caller computes."""
+        rank, size = self.axis.rank, self.axis.size
+        arriving = self.pass_on(torch.stack([key, value])) if size > 1 else None
+        yield rank, (key, value)
+        for step in range(1, size):
+            assert arriving is not None
+            pair = arriving()
+            arriving = self.pass_on(pair) if step < size - 1 else None
+            yield (rank - step) % size, pair.unbind()
 
-    def pass_on(self, tensor: Tensor) -> tuple[Tensor, list[Any]]:
-        axis, arriving = self.axis, torch.empty_like(tensor)
-        if axis.size == 1:
-            return tensor, []
-        after, before = (axis.rank + 1) % axis.size, (axis.rank - 1) % axis.size
-        return arriving, exchange([axis.send(tensor, after), axis.receive(arriving, before)])
+    def pass_on(self, tensor: Tensor) -> Handle:
+        return start_passing_on(tensor, self.axis)
 
     def kernels(self, source: int, query: Tensor, options: Kernel) -> Iterator[tuple[Kernel, Place, Place]]:
         """Kernel calls that cover what our queries see of the keys of `source`: varlen ones, or else tiles."""
@@ -81,20 +81,21 @@ class Ring:
                     continue
                 out, lse = _empty_sums(query, sinks) if out is None or lse is None else (out, lse)
                 my_out, my_lse = _at(at_queries, out, lse)
-                share = (tile_lse - my_lse).sigmoid_().nan_to_num_()[..., None]
-                out[at_queries], lse[at_queries] = my_out.lerp_(tile_out.float(), share), my_lse.logaddexp(tile_lse)
+                my_out.lerp_(tile_out.float(), (tile_lse - my_lse).sigmoid_().nan_to_num_().unsqueeze(-1))
+                torch.logaddexp(my_lse, tile_lse, out=my_lse)
+                if _copies(at_queries):
+                    out[at_queries], lse[at_queries] = my_out, my_lse
         out, lse = _empty_sums(query, sinks) if out is None or lse is None else (out, lse)
-        return out.to(query.dtype), lse.nan_to_num(nan=math.nan, neginf=0.0)
+        return cast(out, query.dtype), lse.nan_to_num(nan=math.nan, neginf=0.0)
 
     def backward(self, grad: Tensor, saved: Sequence[Tensor], options: Kernel) -> tuple[Tensor, Tensor]:
         """The gradients of the queries, and of keys and values stacked. `saved` are inputs and results of `forward`."""
         query, key, value, out, lse = saved
         grad_query = torch.zeros_like(query, dtype=torch.float32)
-        # The gradients of keys and values follow them around the ring, one step behind, and so end at home.
-        arriving: Tensor | None = None
-        transfers: list[Any] = []
+        # The gradients of others' keys and values follow them around the ring, one step behind, and so end at home.
+        arriving: Handle | None = None
         for source, (keys, values) in self.circulate(key, value):
-            grad_pair = grad_query.new_zeros(2, *key.shape)
+            grad_pair = key.new_zeros(2, *key.shape, dtype=torch.float32)
             grad_keys, grad_values = grad_pair.unbind()
             for kernel, at_queries, at_keys in self.kernels(source, query, options):
                 my_grad, my_query, *results = _at(at_queries, grad, query, out, lse)
@@ -102,11 +103,12 @@ class Ring:
                 _add_at(at_queries, grad_query, to_query)
                 _add_at(at_keys, grad_keys, to_keys)
                 _add_at(at_keys, grad_values, to_values)
-            wait(transfers)
-            arriving, transfers = self.pass_on(grad_pair if arriving is None else grad_pair.add_(arriving))
-        wait(transfers)
-        assert arriving is not None
-        return grad_query.to(query.dtype), arriving.to(key.dtype)
+            if source == self.axis.rank:
+                ours = grad_pair
+            else:
+                arriving = self.pass_on(grad_pair.add_(arriving()) if arriving else grad_pair)
+        ours = ours.add_(arriving()) if arriving else ours
+        return cast(grad_query, query.dtype), cast(ours, key.dtype)
 
 
 def sink_gradient(grad: Tensor, sinks: Tensor | None, out: Tensor, lse: Tensor) -> Tensor | None:
@@ -139,9 +141,13 @@ def _empty_sums(query: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     return out, lse if sinks is None else lse.copy_(sinks[:, None])
 
 
+def _copies(place: Place) -> bool:
+    return not isinstance(place[0], slice)
+
+
 def _is_all(place: Place, tensor: Tensor) -> bool:
-    rows, _, tokens = place
-    return isinstance(rows, slice) and rows == slice(0, tensor.shape[0]) and tokens == slice(0, tensor.shape[2])
+    (rows, _, tokens), shape = place, tensor.shape
+    return not _copies(place) and rows == slice(0, shape[0]) and tokens == slice(0, shape[2])
 
 
 def _at(place: Place, *tensors: Tensor) -> Sequence[Tensor]:
@@ -149,7 +155,7 @@ def _at(place: Place, *tensors: Tensor) -> Sequence[Tensor]:
 
 
 def _add_at(place: Place, total: Tensor, term: Tensor) -> None:
-    if isinstance(place[0], slice):
-        _at(place, total)[0].add_(term)
-    else:
+    if _copies(place):
         total[place] += term
+    else:
+        _at(place, total)[0].add_(term)

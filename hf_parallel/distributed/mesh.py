@@ -137,10 +137,11 @@ class Mesh:
         self.dims, self._timeout = dims, timeout
         self.device = torch.device("cpu") if device.type == "cpu" else device  # `.to("cpu:0")` would always copy
         self._axes: dict[str, Axis] = {}
-        self.world, self.tp, self.cp, self.fsdp, self.dp, self.model_parallel, self.replicate = (
-            self._axis(self._rows(group))
-            for group in ("world", "tp", "cp", "fsdp", "dp", "model_parallel", "replicate")
+        self.world, self.tp, self.fsdp, self.dp, self.model_parallel, self.replicate = (
+            self._axis(self._rows(group)) for group in ("world", "tp", "fsdp", "dp", "model_parallel", "replicate")
         )
+        # In a shared group, attention's transfers would wait behind those of gradients and weights.
+        self.cp = self.apart("cp")
         self._pipelines = self._rows("pp").flip(1) if last_stage_first else self._rows("pp")
         self.pp = self._axis(self._pipelines)
         self.ep, self.expert_fsdp, self.expert_replicate = (

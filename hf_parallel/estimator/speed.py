@@ -141,7 +141,7 @@ def _context(setting: Setting, stage: Stage) -> _Transfer:
         rate = setting.cluster.rate(config.tp_size, size, collective=False)
         return _transfer(setting, (forwards + 1) * (size - 1) * parcel, (forwards + 1) * 2 * stage.count, rate)
     # Keys and values go round in every pass, and their gradients in fp32.
-    sent = 2 * len(heads.keys) * per_head * ((forwards + 1) * (size - 1) * setting.itemsize + size * 4)
+    sent = 2 * len(heads.keys) * per_head * (size - 1) * ((forwards + 1) * setting.itemsize + 4)
     rate = setting.cluster.rate(config.tp_size, size)
     ring = _transfer(setting, sent, (forwards + 2) * stage.count * (size - 1), rate)
     attending = (forwards + _BACKWARD) * rows * stage.blocks.attention / _flop_rate(setting)

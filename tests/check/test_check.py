@@ -130,7 +130,7 @@ def test_ranks_that_crash_hang_or_raise_do_not_take_the_report_with_them(check, 
 def test_where_ranks_share_a_gpu_the_axes_that_gloo_cannot_serve_are_skipped(check, monkeypatch):
     monkeypatch.setattr(Placement, "shares_gpus", True)
     on_second_rank(monkeypatch, "send_recv", lambda: os._exit(1))
-    code, cases, _ = check("--only", "train/pp/fp32", "train/cp_ring/fp32", "rate/links")
+    code, cases, _ = check("--only", "train/pp/fp32", "rate/links")
     assert code == 0 and set(statuses(cases, "train/").values()) == {"skipped"}
     assert cases["train/pp/fp32/eager"]["note"] == "It needs collective/send_recv."
     assert cases["collective/send_recv"]["note"].startswith("Gloo lacks it on a GPU")

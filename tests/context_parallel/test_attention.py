@@ -114,14 +114,10 @@ def _events(window):
     """The order of fused kernel calls and transfers in a forward pass."""
     events, forward, pass_on = [], kernels.CpuFlash.forward, Ring.pass_on
 
-    class Watched:
-        def __init__(self, transfer):
-            self.wait = lambda: (events.append("wait"), transfer.wait())
-
     def watched_pass_on(ring, tensor):
-        arriving, transfers = pass_on(ring, tensor)
+        arriving = pass_on(ring, tensor)
         events.append(f"start {tensor.shape[2]} heads")
-        return arriving, [Watched(transfer) for transfer in transfers]
+        return lambda: (events.append("wait"), arriving())[1]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels.CpuFlash, "forward", lambda *args: (events.append("kernel"), forward(*args))[1])
@@ -133,7 +129,7 @@ def _events(window):
 
 def test_masked_blocks_are_skipped_and_transfers_overlap_the_rest(pool):
     for events in pool.run(4, _events, None):
-        assert events == ["start 2 heads", "kernel", "wait", "wait"] * 3 + ["kernel"]
+        assert events == ["start 2 heads", "kernel", "wait"] * 3 + ["kernel"]
     assert [events.count("kernel") for events in pool.run(4, _events, 3)] == [2, 3, 3, 2]
 
 

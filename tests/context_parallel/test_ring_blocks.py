@@ -32,7 +32,7 @@ class _Played(Ring):
 
     def pass_on(self, tensor):
         self.passed.append(tensor)
-        return torch.zeros_like(tensor), []
+        return lambda: torch.zeros_like(tensor)
 
 
 def _packed(*rows):
@@ -57,9 +57,11 @@ def _by_blocks(batch, window, degree, problem):
     pairs, results, grad_pairs = [torch.stack(shard[1:3]) for shard in shards], [], 0
     for rank, (query, key, value, grad) in enumerate(shards):
         ring = _Played(SimpleNamespace(rank=rank, size=degree), block_masks[rank], pairs)
-        out = ring.attend([query.requires_grad_(), key, value], kernels.Kernel(query.shape[-1] ** -0.5), None)
-        results.append([out.detach(), *torch.autograd.grad(out, query, grad)])
-        grad_pairs = grad_pairs + torch.stack(ring.passed)
+        inputs = [tensor.requires_grad_() for tensor in (query, key, value)]
+        out = ring.attend(inputs, kernels.Kernel(query.shape[-1] ** -0.5), None)
+        to_query, *ours = torch.autograd.grad(out, inputs, grad)
+        results.append([out.detach(), to_query])
+        grad_pairs = grad_pairs + torch.stack([*ring.passed[:rank], torch.stack(ours).float(), *ring.passed[rank:]])
     by_tensor = [*zip(*results, strict=True), *grad_pairs.unbind(1)]
     return [split.in_order(torch.cat([*parts], 2).transpose(1, 2)).transpose(1, 2) for parts in by_tensor]
 
