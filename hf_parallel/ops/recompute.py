@@ -32,7 +32,7 @@ class Recomputation:
 
     def __init__(self) -> None:
         self._norm: tuple[Tensor, int, Recipe, Tensor] | None = None  # the latest output, its version, and its input
-        self._factors: dict[Any, Tensor] = {}  # the last two outputs in an MLP, by their autograd edges
+        self._factors: tuple[Tensor, ...] = ()  # the last two outputs in an MLP
 
     def watch(self, blocks: Iterable[nn.Module]) -> None:
         for block in blocks:
@@ -50,11 +50,12 @@ class Recomputation:
             return self._norm[2], (self._norm[3],)
         node = inputs.grad_fn
         edges = node.next_functions if node and node.name() == "MulBackward0" and inputs._version == 0 else ()
-        factors = tuple(self._factors[edge] for edge in edges if edge in self._factors)
+        by_edge = {(factor.grad_fn, factor.output_nr): factor for factor in self._factors}
+        factors = tuple(by_edge[edge] for edge in edges if edge in by_edge)
         return (Recipe(torch.mul), factors) if len(factors) == 2 else (None, (inputs,))
 
     def forget(self) -> None:
-        self._norm, self._factors = None, {}
+        self._norm, self._factors = None, ()
 
     def _run_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -71,7 +72,7 @@ class Recomputation:
 
     def _run_factor(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if _is_recorded(output := forward(*args, **kwargs)):
-            self._factors = dict([*self._factors.items(), ((output.grad_fn, output.output_nr), output)][-2:])
+            self._factors = *self._factors[-1:], output
         return output
 
 
@@ -81,4 +82,4 @@ def _is_stock_fp32(norm: nn.Module) -> bool:
 
 
 def _is_recorded(output: Any) -> bool:
-    return not torch.compiler.is_compiling() and type(output) is Tensor and output.grad_fn is not None
+    return not torch.compiler.is_compiling() and type(output) is Tensor and not output.is_leaf

@@ -99,15 +99,17 @@ class _ConfigView:
 def _shard_masks_by_head(attention: nn.Module, heads: int, mine: range) -> None:
     """A mask may differ from head to head, as it does with ALiBi."""
 
-    def my_heads(name: str, value: Any) -> Any:
-        per_head = name.endswith("mask") and isinstance(value, Tensor) and value.ndim == 4 and value.shape[1] == heads
-        return value[:, mine.start : mine.stop] if per_head else value
+    def my_heads(mask: Any) -> Any:
+        per_head = isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] == heads
+        return mask[:, mine.start : mine.stop] if per_head else mask
 
-    names = list(inspect.signature(attention.forward).parameters)
+    places = {at for at, name in enumerate(inspect.signature(attention.forward).parameters) if name.endswith("mask")}
 
     def with_my_heads(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        named = [my_heads(name, value) for name, value in zip(names, args, strict=False)]
-        return forward(*named, *args[len(named) :], **{name: my_heads(name, value) for name, value in kwargs.items()})
+        return forward(
+            *[my_heads(value) if at in places else value for at, value in enumerate(args)],
+            **{name: my_heads(value) if name.endswith("mask") else value for name, value in kwargs.items()},
+        )
 
     around_forward(attention, with_my_heads)
 

@@ -77,14 +77,14 @@ class SequenceParallel:
     def _run_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._common_seed = draw() if block.training else 0  # A draw would change what `generate` samples.
         state = self.length, self._padding, self._common_seed
-        with seeded(mix(self._common_seed, self._axis.rank), tensors_in((args, kwargs))[0].device):
+        with seeded(mix(self._common_seed, self._axis.rank), _first_tensor(*args, *kwargs.values()).device):
             output = forward(*args, **kwargs)
 
         def restore(gradient: Tensor) -> None:
             """A checkpointed block is recomputed in the backward pass, perhaps after other batches have run."""
             self.length, self._padding, self._common_seed = state
 
-        hidden = tensors_in(output)[0]
+        hidden = _first_tensor(output)
         if hidden.requires_grad:
             hidden.register_hook(restore)
         return output
@@ -98,7 +98,7 @@ class SequenceParallel:
             if self._has_all_tokens:
                 return forward(*args, **kwargs)
             args, kwargs = map_input(gather, args, kwargs)
-            hidden, is_compiled = tensors_in((args, kwargs))[0], torch.compiler.is_compiling()
+            hidden, is_compiled = _first_tensor(*args, *kwargs.values()), torch.compiler.is_compiling()
             with nullcontext() if is_compiled else seeded(mix(self._common_seed, name), hidden.device):
                 output = forward(*args, **kwargs)
             # Llama 4's MoE layer returns its tokens flattened, and its block gives them their shape back.
@@ -141,6 +141,10 @@ class _SharedGradients(TorchFunctionMode):
             tensor = tensor.view_as(tensor)
             tensor.register_hook(lambda gradient: gradient / self._ranks)
         return tensor
+
+
+def _first_tensor(*values: Any) -> Tensor:
+    return values[0] if isinstance(values[0], Tensor) else tensors_in(values)[0]
 
 
 def _treats_tokens_alone(layer: nn.Module) -> bool:
