@@ -157,7 +157,7 @@ def _drafts(original: Original, layout: ParallelConfig) -> Iterator[TinyModel]:
     for count, head_size in ((least, 8), (3 * least, 8), (least, 32), (depth_of(settings), 8)):
         if (blocks := blocks_to_keep(settings, count, named), head_size) not in tried:
             tried.append((blocks, head_size))
-            yield TinyModel(shrink(thin(settings, blocks), max(ranks, 2, layout.ep_size), head_size), blocks)
+            yield TinyModel(shrink(thin(settings, blocks), max(ranks, 2), head_size, layout.ep_size), blocks)
 
 
 def _check_build(original: Original, tiny: TinyModel, wanted: set[tuple[str, str]]) -> None:
