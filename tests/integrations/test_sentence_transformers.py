@@ -12,10 +12,16 @@ WORDS = ["apple", "bread and butter", "cloud", "a long day", "egg", "fig tree", 
 PAIRS = {"anchor": WORDS, "positive": [f"about {word[::-1]}" for word in WORDS]}
 
 
-def _train(layout, source, folder, gathers, resumes=None, **options):
+def _saved_encoder(folder):
+    models.tiny_model("bert").bert.save_pretrained(folder / "source")
+    models.tiny_tokenizer().save_pretrained(folder / "source")
+    return folder / "source"
+
+
+def _train(layout, source, folder, gathers, resumes=None, cached=False, **options):
     import sentence_transformers as st
+    from sentence_transformers.sentence_transformer import losses
     from sentence_transformers.sentence_transformer.evaluation import EmbeddingSimilarityEvaluator
-    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
     plugin = layout and plugin_for(layout)
     ranks, accumulation = (data_ranks(plugin, 2), 2) if plugin else (1, 1)
@@ -29,26 +35,25 @@ def _train(layout, source, folder, gathers, resumes=None, **options):
             **options,
         )
         args.dataloader_drop_last = False  # Its default under a launcher is not that of one process.
-        data, loss = (
-            datasets.Dataset.from_dict(PAIRS),
-            MultipleNegativesRankingLoss(model, gather_across_devices=gathers),
-        )
+        data = datasets.Dataset.from_dict(PAIRS)
+        if cached:
+            loss = losses.CachedMultipleNegativesRankingLoss(model, mini_batch_size=3)
+        else:
+            loss = losses.MultipleNegativesRankingLoss(model, gather_across_devices=gathers)
         evaluator = EmbeddingSimilarityEvaluator(*PAIRS.values(), [len(word) / 16 for word in WORDS], batch_size=3)
         trainer = st.SentenceTransformerTrainer(model, args, data, data, loss, evaluator)
         trainer.train(resume_from_checkpoint=resumes)
-        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+        logged = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         trainer.save_model()
         metrics = trainer.evaluate()
-        return [*losses, metrics["eval_loss"], metrics["eval_pearson_cosine"]]
+        return [*logged, metrics["eval_loss"], metrics["eval_pearson_cosine"]]
 
 
 @pytest.mark.parametrize("layout", AXES)
 @pytest.mark.parametrize("gathers", [False, True])
 @pytest.mark.sampled(every_axis=False)
 def test_in_batch_negatives(pool, tmp_path, layout, gathers):
-    source, alone, parallel = (tmp_path / name for name in ("source", "alone", "parallel"))
-    models.tiny_model("bert").bert.save_pretrained(source)
-    models.tiny_tokenizer().save_pretrained(source)
+    source, alone, parallel = _saved_encoder(tmp_path), tmp_path / "alone", tmp_path / "parallel"
     (expected,) = pool.run(1, _train, None, source, alone, False)
     for losses in pool.run(2, _train, layout, source, parallel, gathers):
         assert_close(torch.tensor(losses), torch.tensor(expected), "losses")
@@ -61,12 +66,19 @@ def test_in_batch_negatives(pool, tmp_path, layout, gathers):
 @pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2", "tp=2"])
 @pytest.mark.sweep
 def test_it_resumes_and_loads_the_best_model_in_its_own_way(pool, tmp_path, layout):
-    source, alone, parallel = (tmp_path / name for name in ("source", "alone", "parallel"))
-    models.tiny_model("bert").bert.save_pretrained(source)
-    models.tiny_tokenizer().save_pretrained(source)
+    source, alone, parallel = _saved_encoder(tmp_path), tmp_path / "alone", tmp_path / "parallel"
     options = {"save_steps": 1, "eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
     options |= {"metric_for_best_model": "eval_loss", "greater_is_better": True}  # so that it is not the last
     (expected,) = pool.run(1, _train, None, source, alone, False, **options)
     for resumes in (None, str(parallel / "checkpoint-1")):
         for losses in pool.run(2, _train, layout, source, parallel, False, resumes, **options):
             assert_close(torch.tensor(losses), torch.tensor(expected), "losses")
+
+
+@pytest.mark.parametrize("layout", ["dp_shard=2", "dp_replicate=2", "pp=2", "tp=2"])
+@pytest.mark.sweep
+def test_a_loss_that_runs_the_model_again_in_its_backward_pass(pool, tmp_path, layout):
+    source = _saved_encoder(tmp_path)
+    (expected,) = pool.run(1, _train, None, source, tmp_path / "alone", False, cached=True)
+    for losses in pool.run(2, _train, layout, source, tmp_path / "parallel", False, cached=True):
+        assert_close(torch.tensor(losses), torch.tensor(expected), "losses")

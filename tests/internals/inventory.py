@@ -92,6 +92,7 @@ PRIVATE_NAMES = {
         "peft.tuners.lora.layer.ParamWrapper._did_swap_in_out_features",
     ],
     "It tells a loss's call of `backward` from one of `grad`.": ["torch.autograd._is_checkpoint_valid"],
+    "A loss may call the model during the backward pass.": ["torch._C._current_graph_task_id"],
     "FSDP must not all-gather these weights in 16 bits.": [
         "transformers.PreTrainedModel._keep_in_fp32_modules",
         "transformers.PreTrainedModel._keep_in_fp32_modules_strict",
