@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.distributed.shard_spec import Shards, ShardSpec, balanced
@@ -15,7 +15,7 @@ from hf_parallel.expert_parallel.local_experts import run_local
 from hf_parallel.expert_parallel.shared_experts import SharedExperts
 from hf_parallel.modeling.experts import MoeLayer, takes_every_token
 from hf_parallel.modeling.structure import ModelStructure
-from hf_parallel.utils.patching import around_forward, replace_own_forward
+from hf_parallel.utils.patching import around_forward, around_own_forward
 from hf_parallel.utils.precision import cast, narrowed
 
 
@@ -71,7 +71,7 @@ class _Routed:
         if takes_every_token(layer.experts):
             around_forward(layer.owner.router, partial(self._note_choices, layer.owner.top_k))
             run = self._with_every_token
-        replace_own_forward(layer.experts, partial(_wrapped, layer.experts, run))
+        around_own_forward(layer.experts, run)
 
     def _with_choices(self, forward: Callable[..., Tensor], /, *args: Tensor, **kwargs: Tensor) -> Tensor:
         hidden, choices, weights = *args, *kwargs.values()
@@ -94,9 +94,3 @@ class _Routed:
     def _dispatch(self, forward: Callable[..., Tensor], tokens: Tensor, choices: Tensor) -> Tensor:
         compute = partial(run_local, self._experts, forward, self._shares[self._axis.rank].start)
         return dispatch(self._axis, self._shares, narrowed(tokens), choices, compute, self._meanwhile)
-
-
-def _wrapped(module: nn.Module, wrapper: Callable[..., Any], forward: Any) -> Any:
-    module.forward = forward
-    around_forward(module, wrapper)
-    return module.forward

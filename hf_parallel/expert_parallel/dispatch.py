@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hf_parallel.distributed.collectives import refuse_second_order
 from hf_parallel.distributed.mesh import Axis
+from hf_parallel.ops.grouped_linear import Runs
 
 
 class Arrivals(NamedTuple):
@@ -17,7 +18,7 @@ class Arrivals(NamedTuple):
 
     rows: Tensor
     experts: Tensor  # of each row, counted from this rank's first
-    ends: Tensor  # of each expert's run of rows
+    runs: Runs
 
 
 def dispatch(
@@ -33,31 +34,37 @@ def dispatch(
     `tokens` are [tokens, width] and `choices` [tokens, k]. Returns the chosen experts' outputs, as [tokens, k, width].
     """
     chosen, mine = choices.flatten(), len(shares[axis.rank])
-    counts = chosen.new_zeros(shares[-1].stop).scatter_add_(0, chosen, torch.ones_like(chosen))
-    sent, received, arriving, needs_gradient = _exchange_counts(axis, shares, counts, tokens.requires_grad)
-    if needs_gradient and not tokens.requires_grad:  # The backward pass of another rank will wait for this one's.
+    per_expert = chosen.new_zeros(shares[-1].stop).scatter_add_(0, chosen, torch.ones_like(chosen))
+    counts = _exchange_counts(axis, shares, per_expert, tokens.requires_grad)
+    if counts.any_needs_gradient and not tokens.requires_grad:  # That rank's backward pass will wait for this one's.
         tokens = tokens.detach().requires_grad_()
 
     leaving = _Order.of(chosen)
-    transfer = _Transfer(axis, sent, received)
+    transfer = _Transfer(axis, counts.sent, counts.received)
     rows = _Start.apply(_Reordered.apply(tokens, leaving, choices.shape[1]), transfer)
     meanwhile()
     # They arrive by rank, and from each rank by expert.
     experts = torch.arange(mine, device=chosen.device).repeat(axis.size)
-    experts = experts.repeat_interleave(arriving.flatten(), output_size=sum(received))
-    by_expert, ends = _Order.of(experts), arriving.sum(0).cumsum(0, dtype=torch.int32)
+    experts = experts.repeat_interleave(counts.arriving.flatten(), output_size=sum(counts.received))
+    by_expert = _Order.of(experts)
     rows = _Reordered.apply(_Wait.apply(rows, transfer), by_expert, 1)
 
-    rows = _Reordered.apply(compute(Arrivals(rows, experts[by_expert.sources], ends)), by_expert.undone(), 1)
-    transfer = _Transfer(axis, received, sent)
+    rows = _Reordered.apply(compute(Arrivals(rows, experts[by_expert.sources], counts.runs)), by_expert.undone(), 1)
+    transfer = _Transfer(axis, counts.received, counts.sent)
     rows = _Wait.apply(_Start.apply(rows, transfer), transfer)
     return _Reordered.apply(rows, leaving.undone(), 1).unflatten(0, choices.shape)
 
 
-def _exchange_counts(
-    axis: Axis, shares: Sequence[range], counts: Tensor, needs_gradient: bool
-) -> tuple[list[int], list[int], Tensor, bool]:
-    """The rows that go to each rank and come from each, and those of [rank, expert]. The host waits here, only."""
+class _Counts(NamedTuple):
+    sent: list[int]  # rows, to each rank
+    received: list[int]
+    arriving: Tensor  # as [rank, this rank's expert]
+    runs: Runs
+    any_needs_gradient: bool
+
+
+def _exchange_counts(axis: Axis, shares: Sequence[range], counts: Tensor, needs_gradient: bool) -> _Counts:
+    """The host waits here, and nowhere else in the layer."""
     # Shares differ by at most one, the longer first. A last column says whether this rank's tokens need a gradient.
     most, mine = len(shares[0]), len(shares[axis.rank])
     longer = sum(len(share) == most for share in shares)
@@ -67,8 +74,11 @@ def _exchange_counts(
         table[longer:, : most - 1] = counts[longer * most :].view(-1, most - 1)
     table[:, most] = needs_gradient
     dist.all_to_all_single(theirs := torch.empty_like(table), table, group=axis.group)
-    sent, received, needs = torch.stack([table[:, :most].sum(1), theirs[:, :most].sum(1), theirs[:, most]]).tolist()
-    return sent, received, theirs[:, :mine], any(needs)
+    arriving, ranks = theirs[:, :mine], axis.size
+    lengths = arriving.sum(0)
+    figures = torch.cat([table[:, :most].sum(1), arriving.sum(1), lengths, theirs[:, most].amax(0, True)]).tolist()
+    runs = Runs(lengths.cumsum(0, dtype=torch.int32), figures[2 * ranks : -1])
+    return _Counts(figures[:ranks], figures[ranks : 2 * ranks], arriving, runs, bool(figures[-1]))
 
 
 class _Order(NamedTuple):

@@ -18,9 +18,9 @@ def run_local(experts: Any, forward: Callable[..., Tensor], first: int, arrivals
     """`first` is the number of this rank's first expert. A kernel that the script has chosen does the work itself."""
     rows = arrivals.rows
     if takes_every_token(experts):
-        gate, up = grouped_linear(rows, experts.gate_up_proj, arrivals.ends, is_transposed=True).chunk(2, -1)
-        output = grouped_linear(up * experts.act_fn(gate), experts.down_proj, arrivals.ends, is_transposed=True)
-    elif _is_ours_to_run(experts, forward, rows):
+        gate, up = grouped_linear(rows, experts.gate_up_proj, arrivals.runs, is_transposed=True).chunk(2, -1)
+        output = grouped_linear(up * experts.act_fn(gate), experts.down_proj, arrivals.runs, is_transposed=True)
+    elif _is_ours_to_run(experts, forward):
         output = _as_the_interface_says(experts, first, arrivals)
     else:  # One more row, as not every kernel takes none.
         rows, choices = (torch.cat([each, each.new_zeros(1, *each.shape[1:])]) for each in (rows, arrivals.experts))
@@ -28,18 +28,16 @@ def run_local(experts: Any, forward: Callable[..., Tensor], first: int, arrivals
     return cast(narrowed(output), arrivals.rows.dtype)
 
 
-def _is_ours_to_run(experts: Any, forward: Callable[..., Tensor], rows: Tensor) -> bool:
-    if experts.has_post_expert_norm:  # It goes by the experts' numbers among all.
-        return True
-    has_grouped_product = not rows.is_cuda or torch.cuda.get_device_capability(rows.device) >= (8, 0)
-    return has_grouped_product and has_portable_experts(experts.config) and packages_behind(forward) == {"transformers"}
+def _is_ours_to_run(experts: Any, forward: Callable[..., Tensor]) -> bool:
+    is_stock = has_portable_experts(experts.config) and packages_behind(forward) == {"transformers"}
+    return is_stock or experts.has_post_expert_norm  # That norm goes by the experts' numbers among all.
 
 
 def _as_the_interface_says(experts: Any, first: int, arrivals: Arrivals) -> Tensor:
     """An implementation for Transformers' experts interface, for rows that are sorted and need no weights."""
 
     def projected(rows: Tensor, name: str) -> Tensor:
-        rows = grouped_linear(rows, getattr(experts, name), arrivals.ends, is_transposed=experts.is_transposed)
+        rows = grouped_linear(rows, getattr(experts, name), arrivals.runs, is_transposed=experts.is_transposed)
         # In the bias's dtype, in which its gradient is then added up.
         return cast(rows + getattr(experts, f"{name}_bias")[arrivals.experts], rows.dtype) if experts.has_bias else rows
 

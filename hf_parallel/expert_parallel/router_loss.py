@@ -60,7 +60,8 @@ class RouterLoss:
         having = [file for file in files if hasattr(file, _FUNCTION)]
         self._files = [file for file in having if file and _is_the_usual_one(getattr(file, _FUNCTION))]
         self.is_unknown = len(self._files) < len(having)  # Then only the whole global batch gives it.
-        if self._files and (trls := importlib.import_module(_TRLS)) not in self._files:
+        records_logits = any(hasattr(getattr(part, "config", None), "output_router_logits") for part in model.modules())
+        if (self._files or records_logits) and (trls := importlib.import_module(_TRLS)) not in self._files:
             self._files.append(trls)
         self._ranks = mesh.apart("dp") if self._files else Axis()
         self._running: _MicroBatch | None = None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_parallel.utils.patching import around_forward
+from hf_parallel.utils.patching import around_forward, around_own_forward
 from hf_parallel.utils.pytree import map_instances, tensors_in
 
 
@@ -19,7 +19,7 @@ class SharedExperts:
         self._input: Tensor | None = None  # of the running layer, until the tokens leave
         self._put_off: Callable[[], Tensor] | None = None
         self._ahead: tuple[Tensor, int, Tensor] | None = None  # an input, its version, and the output
-        around_forward(owner, self._run_owner)
+        around_own_forward(owner, self._run_owner)  # where sequence parallelism has gathered its input
         around_forward(shared, self._run_shared)
 
     def run(self) -> None:

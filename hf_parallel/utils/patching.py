@@ -55,6 +55,11 @@ def replace_own_forward(module: nn.Module, replacement: Callable[[Any], Any]) ->
         around_forward(module, wrapper)
 
 
+def around_own_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """Like `around_forward`, but inside the wrappers that are there."""
+    replace_own_forward(module, lambda forward: functools.update_wrapper(functools.partial(wrapper, forward), forward))
+
+
 def layers_of(function: Any) -> Iterator[Any]:
     """A function, and all that it says it wraps."""
     while function is not None:

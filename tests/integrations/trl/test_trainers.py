@@ -43,6 +43,7 @@ RUNS = {
     "dft": ("SFT", {"loss_type": "dft"}, {}),
     "LoRA": ("SFT", {}, {"lora": {"modules_to_save": ["lm_head"]}}),
     "metrics": ("SFT", {}, {"compute_metrics": _top_tokens}),
+    "experts without a loss": ("SFT", {"router_aux_loss_coef": 0.5}, {"family": "deepseek_v3"}),
     "experts": ("SFT", {"router_aux_loss_coef": 0.5}, {"family": "mixtral"}),
     "reward": ("Reward", {"center_rewards_coefficient": 0.1}, {"head": "SequenceClassification"}),
     "DPO": ("DPO", {}, {}),
@@ -135,9 +136,10 @@ def test_its_own_metrics_equal_one_process_with_the_same_microbatches(pool, tmp_
 
 @pytest.mark.sampled(every_axis=False)
 @pytest.mark.parametrize("layout", ["ep=2", *AXES])
-def test_its_router_loss_equals_one_process_with_the_same_accumulation(pool, tmp_path, layout):
+@pytest.mark.parametrize("run", ["experts", "experts without a loss"])
+def test_its_router_loss_equals_one_process_with_the_same_accumulation(pool, tmp_path, run, layout):
     ranks, names = ranks_for(layout) // _sharing(layout), ("loss", "grad_norm", "aux_loss")
-    _assert_same(pool, tmp_path, "experts", layout, names, reference=(4, 2), split=(4 // ranks, 2 * ranks))
+    _assert_same(pool, tmp_path, run, layout, names, reference=(4, 2), split=(4 // ranks, 2 * ranks))
 
 
 @pytest.mark.sampled(every_axis=False)
