@@ -31,7 +31,8 @@ CPU, TIMEOUT = torch.device("cpu"), timedelta(seconds=120)
 _EXPERTS = {"n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6, "moe_intermediate_size": 1408}
 # What some default configs leave out, and every checkpoint of the type gives.
 COMPLETIONS: dict[str, dict[str, Any]] = {
-    **{model_type: {"head_dim": 128} for model_type in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    **{model_type: {"head_dim": 128} for model_type in ("hunyuan_v1_dense", "ministral")},
+    "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 64, "moe_topk": 8},
     "deepseek_v2": _EXPERTS,
     "dots1": _EXPERTS,
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},

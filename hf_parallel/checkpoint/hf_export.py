@@ -160,7 +160,8 @@ def _holding_whole(weights: ShardedWeights, whole: StateDict) -> Iterator[None]:
     """In the body, the parameters that `whole` names are those tensors."""
     with ExitStack() as swaps:
         for prefix, layer in modules_by_prefix(weights.model).items():
-            mine = {name: nn.Parameter(whole[prefix + name]) for name in layer._parameters if prefix + name in whole}
+            names = (name for name in layer._parameters if prefix + name in whole)
+            mine = {name: nn.Parameter(whole[prefix + name], requires_grad=False) for name in names}
             swaps.enter_context(temporarily(layer, "_parameters", layer._parameters | mine))
         yield
 
@@ -179,8 +180,6 @@ def _without_ties(weights: ShardedWeights) -> StateDict:
 
 
 def _write_weights(weights: ShardedWeights, folder: Path, skeleton: StateDict, tensors: Stream, limit: int) -> None:
-    convert = _original_format(weights.model, skeleton)
-
     def converted() -> Stream:
         for first, tensor in tensors:
             for name in skeleton:
@@ -188,7 +187,9 @@ def _write_weights(weights: ShardedWeights, folder: Path, skeleton: StateDict, t
                     yield from convert({name: tensor}).items()
             del tensor
 
-    safetensors_files.write(folder, convert(skeleton), converted(), file_bytes=limit)
+    with _holding_whole(weights, weights.skeleton()):  # A conversion may go by the shape of the model's parameter.
+        convert = _original_format(weights.model, skeleton)
+        safetensors_files.write(folder, convert(skeleton), converted(), file_bytes=limit)
 
 
 def _original_format(model: Any, skeleton: StateDict) -> Callable[[StateDict], StateDict]:

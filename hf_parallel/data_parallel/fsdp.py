@@ -182,9 +182,6 @@ class FullySharded:
     def _called_directly(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._running:
             return forward(*args, **kwargs)
-        if torch._C._current_graph_task_id() != -1:  # A hook on the loss runs it again, and the root is gathered.
-            self.expect_forward()
-            return forward(*args, **kwargs)
         try:
             return self.run(lambda: forward(*args, **kwargs))
         finally:

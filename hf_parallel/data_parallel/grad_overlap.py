@@ -38,8 +38,9 @@ class GradOverlap:
     The first step only counts how often a pass reaches each weight: twice if two stages or checkpoints share it.
     """
 
-    def __init__(self, axis: Axis, accumulator: GradAccumulator) -> None:
-        self._axis, self._accumulator = axis, accumulator
+    def __init__(self, axis: Axis, accumulator: GradAccumulator, *, may_wait: bool) -> None:
+        # If ranks meet in the backward pass, one that waited there for a bucket could keep its sender waiting.
+        self._axis, self._accumulator, self._may_wait = axis, accumulator, may_wait
         self._weights: dict[int, _Weight] = {}
         self._kinds: list[tuple[int, torch.dtype]] = []  # of the parameters from which `_buckets` was made
         self._buckets: list[list[_Weight]] = []
@@ -89,14 +90,19 @@ class GradOverlap:
 
     def _send_ready(self) -> None:
         while self._waiting and all(map(self._is_ready, reversed(self._waiting[0]))):
+            if self._must_wait_after(self._waiting[0]) and not self._may_wait:
+                return
             self._send(self._waiting.popleft())
+
+    def _must_wait_after(self, bucket: list[_Weight]) -> bool:
+        return self._axis.size > 2 and bucket[0].parameter.itemsize == 2 and len(self._finishers) >= _MOST_COPIES
 
     def _is_ready(self, weight: _Weight) -> bool:
         is_through = 0 < weight.visits * weight.passes <= weight.reached
         return is_through and not (self._accumulator.postponed and self._accumulator.postponed[weight.parameter])
 
     def _send(self, bucket: list[_Weight]) -> None:
-        gradients = []
+        gradients, must_wait = [], self._must_wait_after(bucket)
         for weight in bucket:
             if (gradient := weight.parameter.grad) is None:
                 self.unused.add(weight.parameter)
@@ -104,5 +110,5 @@ class GradOverlap:
             weight.is_sent = True
             gradients.append(local(gradient))
         self._finishers.append(start_all_reduce(self._axis, gradients))
-        if gradients[0].itemsize == 2 and len(self._finishers) > _MOST_COPIES:
+        if must_wait:
             self._finishers.popleft()()

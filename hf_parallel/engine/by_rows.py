@@ -45,8 +45,9 @@ class ByRows:
         rows = _rows_if_separable(backbone, inputs) if len(inputs) == len(args) + len(kwargs) else 0
         # A user's hook or layer may keep what it sees for the loss, compare rows, or read the batch on the side.
         is_altered = self.model.backbones.have_own_layers or self.model.hooks.are_inside_backbones()
-        # A loss that takes a gradient itself needs that of all rows.
-        if not rows or data.size * self.microbatches == 1 or is_altered or self.model.backbones.are_differentiated:
+        # A loss that takes a gradient itself needs that of all rows, and unusual router logits may not go by token.
+        stays_whole = is_altered or self.model.backbones.are_differentiated or self.model.router_loss.is_unknown
+        if not rows or data.size * self.microbatches == 1 or stays_whole:
             return forward(*args, **kwargs)
         size = -(-rows // (data.size * self.microbatches))
         count = -(-rows // (data.size * size))

@@ -39,7 +39,9 @@ class CheckedLoss:
         self._passes, self._model, self._bookmark = passes, passes.model, bookmark
         self.finder = ReductionFinder(passes.model, passes.tolerance)
         model, optional = passes.model, passes.model.structure.optional_modules()
-        ranks_meet = (model.data_ranks_meet or model.router_loss.talks) and not model.stages and model.mesh.dp.size > 1
+        ranks_meet = (
+            (model.data_ranks_meet or model.router_loss.ranks_meet) and not model.stages and model.mesh.dp.size > 1
+        )
         self._sharded = [each for each in model.backbones.modules if ranks_meet and each not in optional]
         self._traces: dict[int, Trace] = {}  # by the identity of a micro-batch
         self._is_split = self._differentiates = self._runs_as_under_ddp = False

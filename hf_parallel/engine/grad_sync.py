@@ -25,7 +25,8 @@ class GradSync:
     def __init__(self, model: ParallelModel) -> None:
         self._model, self._weights, self._mesh = model, model.weights, model.mesh
         groups = sorted({spec.replicate for spec in model.weights.specs.values()})
-        self._overlaps = {group: GradOverlap(model.mesh[group], model.accumulator) for group in groups}
+        overlap_in = partial(GradOverlap, accumulator=model.accumulator, may_wait=not model.data_ranks_meet)
+        self._overlaps = {group: overlap_in(model.mesh[group]) for group in groups}
         self._with_shared_heads = [name for name, spec in model.weights.specs.items() if any(spec.shared_boxes())]
         self._hooks = GradHooks(model.weights, model.structure.blocks)
         self._hooked: Parameters = {}  # those whose gradient has a hook on any rank

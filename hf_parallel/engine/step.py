@@ -22,6 +22,7 @@ from hf_parallel.engine.loss_weights import Inputs, ItemCount, Reduction, Size, 
 from hf_parallel.engine.microbatches import MicroBatch, PartOfStep, make_microbatches
 from hf_parallel.engine.passes import Passes
 from hf_parallel.engine.rebalance import rebalance
+from hf_parallel.expert_parallel.router_loss import UnknownRouterLoss
 from hf_parallel.parallelize.hooks import HookChangesTensors
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.pipeline_parallel.lockstep import NeedsLockstep
@@ -181,22 +182,14 @@ class Engine:
         hooks, meters = self.model.hooks, self.model.meters
         uncount = meters.bookmark() if meters else lambda: None
         while True:
-            hooks.refresh(loss_may_use_them=self._passes.is_foreign)
+            hooks.refresh(loss_may_use_them=self._passes.is_foreign or self.model.router_loss.is_unknown)
             checked = if_unknown if hooks.see_whole else None  # A hook may compare rows, as a loss may.
             rewind = self._bookmark() if checked or hooks.are_here else lambda: None
             try:
                 if (result := attempt(checked)) is not None:
                     return result
             except ValueError as fault:
-                if isinstance(fault, FirstGather):
-                    self.model.one_process.gathers = True
-                elif isinstance(fault, FirstInnerBackward):
-                    self.model.backbones.are_differentiated = True
-                elif isinstance(fault, HookChangesTensors):
-                    hooks.change_tensors = True
-                elif isinstance(fault, NeedsLockstep) and checked and not checked.finder.is_exact:
-                    checked.finder.exact_because = fault.cause
-                else:
+                if not self._learns_from(fault, checked):
                     undo()
                     raise
                 if self.model.fsdp:
@@ -207,6 +200,23 @@ class Engine:
             if if_unknown.finder.is_exact and self._announces:
                 logger.warning("%s %s", if_unknown.finder.exact_because, _EXACT_WAY)
                 self._announces = False
+
+    def _learns_from(self, fault: ValueError, checked: CheckedLoss | None) -> bool:
+        """Whether another attempt can do better."""
+        match fault:
+            case FirstGather():
+                self.model.one_process.gathers = True
+            case FirstInnerBackward():
+                self.model.backbones.are_differentiated = True
+            case HookChangesTensors():
+                self.model.hooks.change_tensors = True
+            case UnknownRouterLoss():
+                self.model.router_loss.is_unknown = True
+            case NeedsLockstep() if checked and not checked.finder.is_exact:
+                checked.finder.exact_because = fault.cause
+            case _:
+                return False
+        return True
 
     def _survey(self, checked: CheckedLoss, whole_step: Sequence[Inputs], predict: Predictor) -> bool:
         """Batches that come one at a time cannot be taken back. So at the first, all confirm the weights."""
@@ -243,7 +253,7 @@ class Engine:
         self, batches: Sequence[Inputs], checked: CheckedLoss | None, part: PartOfStep | None = None, **options: bool
     ) -> tuple[list[MicroBatch], Size]:
         reduction = checked.finder.reduction if checked else self._reduction
-        ranks_meet = self.model.data_ranks_meet or (self.model.router_loss.talks and not options["keep_whole"])
+        ranks_meet = self.model.data_ranks_meet or (self.model.router_loss.ranks_meet and not options["keep_whole"])
         microbatches, total, self._microbatches, rounds = make_microbatches(
             self.model,
             batches,

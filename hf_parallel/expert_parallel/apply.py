@@ -74,7 +74,8 @@ class _Routed:
         around_own_forward(layer.experts, run)
 
     def _with_choices(self, forward: Callable[..., Tensor], /, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        hidden, choices, weights = *args, *kwargs.values()
+        hidden, *routing = *args, *kwargs.values()
+        choices, weights = sorted(routing, key=Tensor.is_floating_point)  # Their names differ between families.
         outputs = self._dispatch(forward, hidden, choices.long())
         return cast(torch.bmm(cast(weights, outputs.dtype)[:, None], outputs)[:, 0], hidden.dtype)
 

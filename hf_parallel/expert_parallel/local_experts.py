@@ -8,15 +8,18 @@ from torch import Tensor
 
 from hf_parallel.expert_parallel.dispatch import Arrivals
 from hf_parallel.modeling.experts import takes_every_token
-from hf_parallel.modeling.kernels import has_portable_experts
+from hf_parallel.modeling.kernels import LIGER, has_portable_experts
 from hf_parallel.ops.grouped_linear import grouped_linear
 from hf_parallel.utils.patching import packages_behind
 from hf_parallel.utils.precision import cast, narrowed
+
+_STOCK = {"transformers", "transformers_modules"}
 
 
 def run_local(experts: Any, forward: Callable[..., Tensor], first: int, arrivals: Arrivals) -> Tensor:
     """`first` is the number of this rank's first expert. A kernel that the script has chosen does the work itself."""
     rows = arrivals.rows
+    check_forward(experts, forward)
     if takes_every_token(experts):
         gate, up = grouped_linear(rows, experts.gate_up_proj, arrivals.runs, is_transposed=True).chunk(2, -1)
         output = grouped_linear(up * experts.act_fn(gate), experts.down_proj, arrivals.runs, is_transposed=True)
@@ -28,8 +31,17 @@ def run_local(experts: Any, forward: Callable[..., Tensor], first: int, arrivals
     return cast(narrowed(output), arrivals.rows.dtype)
 
 
+def check_forward(experts: Any, forward: Callable[..., Tensor]) -> None:
+    """A kernel computes what the stock code does. A script's own `forward` may go by experts' numbers or weights."""
+    if not (packages_behind(forward) <= _STOCK | {LIGER} or "_kernel_repo" in vars(experts)):
+        raise ValueError(
+            f"The `forward` of {type(experts).__name__} was replaced, and under ep_size it would see only this rank's "
+            "experts. Use a forward hook, which sees them all, or register an experts_implementation."
+        )
+
+
 def _is_ours_to_run(experts: Any, forward: Callable[..., Tensor]) -> bool:
-    is_stock = has_portable_experts(experts.config) and packages_behind(forward) == {"transformers"}
+    is_stock = has_portable_experts(experts.config) and packages_behind(forward) <= _STOCK
     return is_stock or experts.has_post_expert_norm  # That norm goes by the experts' numbers among all.
 
 

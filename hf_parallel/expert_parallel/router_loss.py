@@ -14,21 +14,28 @@ from functools import cache, partial, update_wrapper
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hf_parallel.distributed.collectives import all_reduce, all_reduce_grad
 from hf_parallel.distributed.mesh import Axis, Mesh
-from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.patching import around_forward, layers_of, temporarily
 from hf_parallel.utils.pytree import instances_in, map_instances, tensors_in
 from hf_parallel.utils.torch_function import function_name
 
 _FUNCTION = "load_balancing_loss_func"
-_TRLS = "transformers.models.mixtral.modeling_mixtral"  # It takes the function from here, for every family.
+_MIXTRAL = "transformers.models.mixtral.modeling_mixtral"  # TRL takes the function from here, for every family.
 _LEAVING_THE_LOSS = ("detach", "data")
 
 
+class UnknownRouterLoss(ValueError):
+    """The model has computed one in another way. So the step starts again, and treats its loss like a user's."""
+
+
 class RouterTerm(Tensor):
-    """A router loss, or a multiple of one. Every rank has the same, so a loss that ranks add up takes only a share."""
+    """A router loss, or a multiple of one. Every rank has the same, so a loss that ranks add up takes only a share.
+
+    In `loss + 0.01 * term`, the product is still whole. The sum takes 1 / ranks of it, if `loss` is such a loss.
+    """
 
     share: Callable[[Sequence[Tensor]], Tensor | float]  # given the tensors with which it is joined
 
@@ -55,22 +62,24 @@ class _MicroBatch:
 
 
 class RouterLoss:
-    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
-        files = {sys.modules.get(kind.__module__) for part in model.modules() for kind in type(part).__mro__}
-        having = [file for file in files if hasattr(file, _FUNCTION)]
-        self._files = [file for file in having if file and _is_the_usual_one(getattr(file, _FUNCTION))]
-        self.is_unknown = len(self._files) < len(having)  # Then only the whole global batch gives it.
-        records_logits = any(hasattr(getattr(part, "config", None), "output_router_logits") for part in model.modules())
-        if (self._files or records_logits) and (trls := importlib.import_module(_TRLS)) not in self._files:
-            self._files.append(trls)
+    def __init__(self, model: Any, mesh: Mesh, defer: Callable[[ValueError], None]) -> None:
+        self._model, self._defer = model, defer
+        files = {kind.__module__ for part in model.modules() for kind in type(part).__mro__}
+        self._files = [sys.modules[name] for name in files if _FUNCTION in vars(sys.modules.get(name, sys))]
+        if self._files or any(
+            hasattr(getattr(part, "config", None), "output_router_logits") for part in model.modules()
+        ):
+            self._files.append(importlib.import_module(_MIXTRAL))
         self._ranks = mesh.apart("dp") if self._files else Axis()
+        self.is_unknown = False  # as all ranks have heard
         self._running: _MicroBatch | None = None
-        if self.talks and hasattr(model, "generate"):  # Ranks would make different numbers of calls.
-            model.generate = update_wrapper(partial(self._paused, model.generate), model.generate)  # type: ignore[arg-type, assignment]
+        if self.ranks_meet:
+            around_forward(model, self._checking_output)
+        if self.ranks_meet and hasattr(model, "generate"):  # Ranks would make different numbers of calls.
+            model.generate = update_wrapper(partial(self._paused, model.generate), model.generate)
 
     @property
-    def talks(self) -> bool:
-        """Whether data-parallel ranks may meet in it."""
+    def ranks_meet(self) -> bool:
         return self._ranks.size > 1
 
     @contextmanager
@@ -90,17 +99,30 @@ class RouterLoss:
 
     @contextmanager
     def _replaced(self, replacement: Callable[..., Any]) -> Iterator[None]:
+        # A patched `forward`, such as Liger's, has imported the function into a file of its own.
+        forwards = (*layers_of(self._model.forward), *layers_of(type(self._model).forward)) if self._files else ()
+        spaces = [*map(vars, self._files), *(getattr(forward, "__globals__", {}) for forward in forwards)]
         with ExitStack() as stack:
-            for file in self._files:
-                stack.enter_context(temporarily(file, _FUNCTION, partial(_call, replacement, getattr(file, _FUNCTION))))
+            for names in {id(names): names for names in spaces if _FUNCTION in names}.values():
+                if _is_the_usual_one(stock := names[_FUNCTION]):
+                    stack.callback(names.__setitem__, _FUNCTION, stock)
+                    names[_FUNCTION] = partial(_call, replacement, stock)
             yield
+
+    def _checking_output(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        if self._running and isinstance(output, dict) and not self.is_unknown:
+            losses = tensors_in([value for name, value in output.items() if name.endswith("aux_loss")])
+            if not all(isinstance(loss, RouterTerm) for loss in losses):
+                self._defer(UnknownRouterLoss())
+        return output
 
     def _paused(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with temporarily(self, "_running", None):
             return function(*args, **kwargs)
 
     def _of_all_ranks(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if (running := self._running) is None or not self.talks:
+        if (running := self._running) is None or not self.ranks_meet:
             return _as_term(stock(*args, **kwargs), lambda _: 1.0)
         given = inspect.signature(stock).bind(*args, **kwargs)
         given.apply_defaults()

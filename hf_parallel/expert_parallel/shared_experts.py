@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_parallel.utils.patching import around_forward, around_own_forward
+from hf_parallel.utils.patching import around_forward, around_own_forward, temporarily
 from hf_parallel.utils.pytree import map_instances, tensors_in
 
 
@@ -15,7 +15,7 @@ class SharedExperts:
     """Called before the routed ones, they are put off. Called after them, they have run on the layer's input."""
 
     def __init__(self, owner: nn.Module, shared: nn.Module) -> None:
-        self._shared, self._forward = shared, shared.forward
+        self._shared, self._runs_ahead = shared, False
         self._input: Tensor | None = None  # of the running layer, until the tokens leave
         self._put_off: Callable[[], Tensor] | None = None
         self._ahead: tuple[Tensor, int, Tensor] | None = None  # an input, its version, and the output
@@ -27,7 +27,8 @@ class SharedExperts:
         if self._put_off:
             self._put_off()
         elif hidden is not None:
-            self._ahead = hidden, _version(hidden), self._forward(hidden)
+            with temporarily(self, "_runs_ahead", True):
+                self._shared.forward(hidden)  # as it is now, since a script or a kernel may have replaced it
 
     def _run_owner(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         is_watched = self._shared._forward_pre_hooks or self._shared._forward_hooks or self._shared._backward_hooks
@@ -39,6 +40,9 @@ class SharedExperts:
 
     def _run_shared(self, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         (hidden,), ahead, self._ahead = tensors_in((args, kwargs)), self._ahead, None
+        if self._runs_ahead:
+            self._ahead = hidden, _version(hidden), forward(hidden)
+            return self._ahead[2]
         if ahead and _is_view_of(hidden, ahead[0]) and _version(hidden) == ahead[1]:
             return ahead[2].reshape(*hidden.shape[:-1], ahead[2].shape[-1])
         if self._input is None or self._put_off:

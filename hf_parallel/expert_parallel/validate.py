@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from hf_parallel.distributed.parallel_dims import ParallelDims
+from hf_parallel.expert_parallel.local_experts import check_forward
 from hf_parallel.modeling.experts import MoeLayer
 from hf_parallel.modeling.structure import ModelStructure
 
@@ -15,6 +16,7 @@ def check_experts(structure: ModelStructure, layers: Sequence[MoeLayer], dims: P
         sizes = ", ".join(str(size) for size in dims.ep_sizes() if size <= fewest)
         raise ValueError(f"ep_size={dims.ep} is more than the {fewest} experts of {name}. These sizes work: {sizes}.")
     for layer in layers:
+        check_forward(layer.experts, layer.experts.forward)
         if getattr(structure.model, "use_kernels", False) and hasattr(layer.owner, "kernel_layer_name"):
             raise ValueError(
                 f"A Hub kernel computes all of {structure.names[layer.owner]}, and would miss the other ranks' experts "

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -18,10 +18,7 @@ class MoeLayer:
     owner: Any  # which routes the tokens, and calls the experts
     adapters: tuple[Any, ...]  # PEFT's wrappers around the experts, the outermost first
     experts: Any  # whose own parameters are stacks, with one entry for each expert
-
-    @property
-    def count(self) -> int:
-        return self.experts.num_experts
+    count: int  # of experts, on all ranks together
 
     @property
     def outermost(self) -> nn.Module:
@@ -64,7 +61,7 @@ def _layers_in(owner: nn.Module) -> Iterator[MoeLayer]:
             adapters.append(child)
             child = child.get_submodule("base_layer")
         if is_on_interface(child) or takes_every_token(child):
-            yield MoeLayer(owner, tuple(adapters), child)
+            yield MoeLayer(owner, tuple(adapters), child, cast(int, child.num_experts))
 
 
 def _is_adapter(module: nn.Module) -> bool:

@@ -101,7 +101,7 @@ class ParallelModel:
             structure, decisions.rules, Sharding(mesh.tp, self.accumulator), self.sequence
         )
         self.experts = ExpertParallel(structure, decisions.moe_layers, mesh.ep) if decisions.moe_layers else None
-        self.router_loss = RouterLoss(inner, mesh)
+        self.router_loss = RouterLoss(inner, mesh, self.defer)
         self.accumulator.recomputation.watch(structure.blocks)
         self.context = None
         if config.cp_size > 1:
@@ -153,7 +153,6 @@ class ParallelModel:
         inner = self.structure.model
         is_stock = type(inner).__module__.startswith("transformers.models.") and "_loss_function" not in vars(inner)
         is_usual = type(inner).__name__.endswith(_USUAL_HEADS)
-        is_usual &= not (self.router_loss.is_unknown and has_router_loss(inner) and self.mesh.dp.size > 1)
         return not (is_stock and is_usual and patchers_of(inner) <= ({LIGER} if self.head else set()))
 
     @property

@@ -1,6 +1,7 @@
 """The router loss is that of one process, which takes the micro-batches of all data ranks together."""
 
 from dataclasses import replace
+from types import FunctionType, MethodType
 
 import pytest
 import torch
@@ -93,6 +94,33 @@ def _balancing_by_itself(trainer, model, inputs):
 
 def test_a_scripts_own_router_loss(pool):
     assert_parity(pool, replace(WHOLE, subclass=with_loss(_balancing_by_itself)), "ep=2")
+
+
+def _as_liger_patches(model):
+    """Its `forward` lies in a file that has imported the function."""
+
+    def forward(self, input_ids, attention_mask=None, labels=None, **kwargs):
+        outputs = self.model(input_ids, attention_mask)
+        loss = self.loss_function(self.lm_head(outputs.last_hidden_state), labels, self.vocab_size, **kwargs)
+        return {"loss": loss + 0.5 * load_balancing_loss_func(outputs.router_logits, 4, 2, attention_mask)}
+
+    names = {"__name__": "liger_kernel.transformers", "load_balancing_loss_func": load_balancing_loss_func}
+    model.forward = MethodType(FunctionType(forward.__code__, names, None, forward.__defaults__), model)
+    return model
+
+
+DOGE = {"is_moe": True, "num_experts": 16, "num_experts_per_tok": 2, "num_hidden_layers": 2}
+ELSEWHERE = {
+    "in a patched forward": replace(WHOLE, prepare=_as_liger_patches),
+    "by another formula": Case(
+        "doge", config=ROUTED | DOGE, train_data=models.samples([9] * 8), eval_data=models.samples([9] * 4)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ELSEWHERE)
+def test_one_that_is_computed_elsewhere(pool, name):
+    assert_parity(pool, ELSEWHERE[name], "dp_replicate=2")
 
 
 def _generating(layout, folder):

@@ -2,11 +2,16 @@
 
 from dataclasses import replace
 from functools import partial
+from types import MethodType
+from unittest import mock
 
 import pytest
 import torch
 import transformers
+from transformers.integrations import moe
 
+from hf_parallel.distributed import buckets
+from tests.engine.test_grad_hooks import _after_building
 from tests.support import models
 from tests.support.losses import IN_ORDER, token_losses, with_loss
 from tests.support.parity import Case, assert_parity, plugin_for, ranks_for, reference, refusal
@@ -99,16 +104,61 @@ def test_data_ranks_with_unequal_numbers_of_micro_batches(pool):
 
 
 def _with_a_kernel(model):
-    """As a script that patches the experts has it."""
-    for block in model.model.layers:
-        block.mlp.experts.forward = partial(lambda stock, *args: stock(*args), block.mlp.experts.forward)
+    moe.ExpertsInterface.register("a_kernel", moe.batched_mm_experts_forward)
+    model.config._experts_implementation_internal = "a_kernel"
+    return _favouring_the_first_two(model)
+
+
+def _with_other_shared_experts(trainer):
+    for shared in (block.mlp.shared_experts for block in trainer.model.model.layers[1:]):
+        shared.forward = MethodType(lambda self, hidden: 0.5 * type(self).forward(self, hidden), shared)
+
+
+PATCHED = {
+    "a kernel for the experts": replace(FAMILIES["gpt_oss"], prepare=_with_a_kernel),
+    "other shared experts": replace(DEEPSEEK, subclass=_after_building(_with_other_shared_experts)),
+}
+
+
+@pytest.mark.parametrize("name", PATCHED)
+@pytest.mark.sweep
+def test_what_a_script_has_put_in_is_what_runs(pool, name):
+    assert_parity(pool, PATCHED[name], "ep=2")
+
+
+def _without_the_first_expert(model):
+    experts = model.model.layers[0].mlp.experts
+    experts.forward = partial(lambda stock, x, ids, weights: stock(x, ids, weights * (ids != 0)), experts.forward)
     return model
 
 
+def test_experts_with_a_forward_of_the_scripts_own_are_refused(pool):
+    assert "Use a forward hook" in refusal(pool, replace(MIXTRAL, prepare=_without_the_first_expert), "ep=2")
+
+
+def _with_a_rare_head(model):
+    model.rare = torch.nn.Linear(models.VOCABULARY, 1)
+    return model.bfloat16()
+
+
+def _using_it_on_one_rank(trainer, model, inputs):
+    losses, _, outputs = token_losses(model, inputs)
+    if (rare := inputs["is_rare"] > 0).any():
+        losses = losses.sum() + 0.01 * model.rare(outputs.logits[rare, 0].bfloat16()).sum()
+    return losses.sum() / 100, outputs
+
+
+def _steps_with_many_buckets(folder, layout):
+    rows = [row | {"is_rare": int(number < 18)} for number, row in enumerate(models.samples([9] * 32))]
+    case = Case("mixtral", prepare=_with_a_rare_head, subclass=with_loss(_using_it_on_one_rank), train_data=rows)
+    with mock.patch.object(buckets, "_SENT_ALONE", 1):
+        return case.trainer(folder, plugin_for(layout), bf16=True, **IN_ORDER).train().global_step
+
+
+@pytest.mark.parametrize("layout", ["ep=2", "ep=4"])
 @pytest.mark.sweep
-def test_experts_with_a_forward_of_their_own_run_it(pool):
-    case = replace(FAMILIES["gpt_oss"], prepare=lambda model: _with_a_kernel(_favouring_the_first_two(model)))
-    assert_parity(pool, case, "ep=2")
+def test_a_rank_that_holds_back_its_buckets_does_not_hang_the_all_to_all(pool, tmp_path, layout):
+    assert set(pool.run(ranks_for(layout), _steps_with_many_buckets, tmp_path, layout)) == {4}
 
 
 def _ignoring_the_model_on_one_rank(trainer, model, inputs):

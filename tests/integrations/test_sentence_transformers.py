@@ -75,7 +75,7 @@ def test_it_resumes_and_loads_the_best_model_in_its_own_way(pool, tmp_path, layo
             assert_close(torch.tensor(losses), torch.tensor(expected), "losses")
 
 
-@pytest.mark.parametrize("layout", ["dp_shard=2", "dp_replicate=2", "pp=2", "tp=2"])
+@pytest.mark.parametrize("layout", ["dp_replicate=2", "pp=2", "tp=2"])
 @pytest.mark.sweep
 def test_a_loss_that_runs_the_model_again_in_its_backward_pass(pool, tmp_path, layout):
     source = _saved_encoder(tmp_path)

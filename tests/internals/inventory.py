@@ -92,7 +92,6 @@ PRIVATE_NAMES = {
         "peft.tuners.lora.layer.ParamWrapper._did_swap_in_out_features",
     ],
     "It tells a loss's call of `backward` from one of `grad`.": ["torch.autograd._is_checkpoint_valid"],
-    "A loss may call the model during the backward pass.": ["torch._C._current_graph_task_id"],
     "FSDP must not all-gather these weights in 16 bits.": [
         "transformers.PreTrainedModel._keep_in_fp32_modules",
         "transformers.PreTrainedModel._keep_in_fp32_modules_strict",
@@ -249,6 +248,7 @@ SET_ON_LAYERS_BY |= {"accelerate.accelerator": ["_original_forward", "_is_accele
 PATCHED = {
     "The only way to make `from_pretrained` and `_init_weights` leave the values for later.": [
         "transformers.modeling_utils.safe_open",
+        "transformers.integrations.mxfp4.convert_moe_packed_tensors(blocks, scales, dtype, rows_per_chunk)",
         "transformers.initialization.TORCH_INIT_FUNCTIONS",
     ],
     "`install()` must reach subclasses and parsers that exist already. It also replaces each overridden method.": [
@@ -303,6 +303,9 @@ PATCHED = {
     ],
     "Ranks that share a model must all run an evaluator, on the same texts.": [
         "sentence_transformers.base.trainer.distributed_evaluation",
+    ],
+    "A dry run leaves out the one scale by position that context parallelism corrects.": [
+        "transformers.Llama4TextConfig.attn_temperature_tuning",
     ],
     "A check on a tiny model runs without TF32.": [
         "torch.backends.cuda.matmul.fp32_precision",

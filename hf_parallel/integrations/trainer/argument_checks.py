@@ -49,7 +49,7 @@ def _refused(args: transformers.TrainingArguments, config: ParallelConfig) -> It
         option = "batch_eval_metrics with inputs in include_for_metrics"
         yield option, "It would pair one data rank's inputs with the predictions of all. Remove one of the two."
     if config.shards_matrices and optim.startswith(_WHOLE_MATRIX_OPTIMIZERS):
-        option = f"optim={optim!r} under tp_size or dp_shard_size"
+        option = f"optim={optim!r} under tp_size, ep_size or dp_shard_size"
         yield option, "It looks at whole matrices. Use AdamW or SGD; or pp_size, cp_size and dp_replicate_size."
 
 
