@@ -66,9 +66,8 @@ class RouterLoss:
         self._model, self._defer = model, defer
         files = {kind.__module__ for part in model.modules() for kind in type(part).__mro__}
         self._files = [sys.modules[name] for name in files if _FUNCTION in vars(sys.modules.get(name, sys))]
-        if self._files or any(
-            hasattr(getattr(part, "config", None), "output_router_logits") for part in model.modules()
-        ):
+        configs = (getattr(part, "config", None) for part in model.modules())
+        if self._files or any(hasattr(config, "output_router_logits") for config in configs):
             self._files.append(importlib.import_module(_MIXTRAL))
         self._ranks = mesh.apart("dp") if self._files else Axis()
         self.is_unknown = False  # as all ranks have heard

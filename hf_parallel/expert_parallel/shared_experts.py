@@ -65,7 +65,7 @@ class PendingOutput(Tensor):
 
 def _is_view_of(tensor: Tensor, other: Tensor) -> bool:
     """With the same tokens in the same order."""
-    is_alike = (tensor.numel(), tensor.shape[-1], tensor.dtype) == (other.numel(), other.shape[-1], other.dtype)
+    is_alike = len({(each.numel(), each.shape[-1], each.dtype, each.requires_grad) for each in (tensor, other)}) == 1
     is_same_memory = tensor.is_contiguous() and other.is_contiguous() and tensor.data_ptr() == other.data_ptr()
     return tensor is other or (is_alike and is_same_memory)
 
