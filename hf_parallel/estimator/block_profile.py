@@ -22,6 +22,7 @@ from hf_parallel.modeling.experts import MoeLayer, moe_layers
 from hf_parallel.modeling.introspection import without_adapters
 from hf_parallel.modeling.kernels import stock_functions
 from hf_parallel.modeling.structure import ModelStructure, kind_of
+from hf_parallel.ops import grouped_linear
 from hf_parallel.ops.linear import is_product
 from hf_parallel.ops.recompute import Recomputation
 from hf_parallel.plans.apply import apply_rules, attach_head
@@ -205,7 +206,12 @@ class _Walk:
         self._routed: Counter[str] = Counter()
         inputs = example_inputs(self._model, 1, length, length)
         cpu = torch.device("cpu")
-        with stock_functions(self._model), seeded(0, cpu), counter.running(job.autocast, as_on_cpu=on_cpu):
+        with (
+            stock_functions(self._model),
+            temporarily(grouped_linear, "has_grouped_kernel", lambda rows: True),  # The counter knows only that form.
+            seeded(0, cpu),
+            counter.running(job.autocast, as_on_cpu=on_cpu),
+        ):
             output = self._model(**inputs)
         if self._routed:  # Some experts lie in no block.
             self._counts[_ROUTED + AFTER] = self._routed

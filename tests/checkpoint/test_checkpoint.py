@@ -99,7 +99,14 @@ def test_resuming_other_models(pool, tmp_path, case, first):
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    [("ep=2", "tp=2"), (STOCK, "dp_shard=2,ep=2"), ("dp_shard=4,ep=2", "ep=4"), ("pp=2", "tp=2,ep=2"), ("ep=4", ALONE)],
+    [
+        ("ep=2", "tp=2"),
+        (STOCK, "dp_shard=2,ep=2"),
+        ("dp_shard=4,ep=2", "ep=4"),
+        ("pp=2", "tp=2,ep=2"),
+        ("dp_shard=2,ep=2", "dp_shard=2"),
+        ("ep=4", ALONE),
+    ],
 )
 @pytest.mark.sampled(every_axis=False)
 def test_resuming_with_experts_dealt_out_otherwise(pool, tmp_path, first, second):

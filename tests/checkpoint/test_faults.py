@@ -214,7 +214,12 @@ def _record(layout, folder):
     with pytest.MonkeyPatch.context() as patch, calls:
         patch.setattr(dist, "batch_isend_irecv", recorded_batch)
         patch.setattr(dist, "new_group", lambda ranks, **kw: (groups.append(ranks), new_group(ranks, **kw))[1])
-        run_case(Case(config={"tie_word_embeddings": True}, args={"save_strategy": "epoch"}), layout, folder)
+        config = {"tie_word_embeddings": True} | ({"output_router_logits": True} if "ep=" in layout else {})
+        run_case(
+            Case("mixtral" if "ep=" in layout else "llama", config=config, args={"save_strategy": "epoch"}),
+            layout,
+            folder,
+        )
     return calls.steps, groups
 
 
@@ -243,11 +248,12 @@ def test_the_replay_finds_peers_that_both_send_first():
         *("cp=3", "pp=2,cp=2,cp_method=ulysses", "pp=2,cp=2", "pp=2,tp=2,pp_schedule=1f1b", "pp=4", "pp=2,dp_shard=2"),
         *(f"pp=2,pp_schedule={name}" for name in ("gpipe", "interleaved", "dualpipev")),
         *("cp=2,dp_shard=2", "cp=2,tp=2,sequence_parallel=true"),
+        *(pytest.param(layout, marks=pytest.mark.sweep) for layout in ("dp_shard=4,ep=2", "pp=2,ep=2", "tp=2,ep=2")),
     ],
 )
 @pytest.mark.sampled
 def test_the_order_of_calls_cannot_deadlock_nccl(pool, tmp_path, layout):
     steps, groups = zip(*pool.run(ranks_for(layout), _record, layout, tmp_path), strict=True)
     assert all(made == groups[0] for made in groups)
-    assert any(call[0].startswith("transfer") for step in steps[0] for call in step)
+    assert any(call[0].startswith(("transfer", "alltoall")) for step in steps[0] for call in step)
     assert not _stuck_ranks(steps)

@@ -307,6 +307,7 @@ PATCHED = {
     "A dry run leaves out the one scale by position that context parallelism corrects.": [
         "transformers.Llama4TextConfig.attn_temperature_tuning",
     ],
+    "An optimizer's groups must not depend on where the experts lie.": ["transformers.trainer.has_mixed_dtensor"],
     "A check on a tiny model runs without TF32.": [
         "torch.backends.cuda.matmul.fp32_precision",
         "torch.backends.cudnn.allow_tf32",

@@ -1,7 +1,7 @@
 """An `Accelerator` that sees only the data-parallel ranks, so that loaders, counts and gathers come out right."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,11 @@ from accelerate.data_loader import prepare_data_loader
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import DynamoBackend, recursively_apply
 from torch import Tensor, nn
-from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
+from hf_parallel.data_parallel.mixed_meshes import step_mesh_by_mesh
 from hf_parallel.distributed.collectives import all_gather
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.engine.dataloader import DummyBatch, is_sharded_loader, shard_loader
@@ -72,7 +72,7 @@ class DataParallelAccelerator(Accelerator):
         validate.check_optimizer(bare, self.parallel.module.parameters(), self.parallel.config)
         bare.register_step_post_hook(_after_update)
         if self.parallel.fsdp and self.parallel.experts:
-            _allow_plain_tensors(bare)
+            step_mesh_by_mesh(bare)
         return super().prepare_optimizer(optimizer, device_placement)
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> DataLoader[Any]:
@@ -166,13 +166,6 @@ def _all_gather_rows(ranks: Axis, tensor: Tensor) -> Tensor:
     tensor = torch.atleast_1d(tensor.detach())
     lengths = ranks.all_gather_object(len(tensor))
     return all_gather(tensor, ranks, 0, lengths) if any(lengths) else tensor
-
-
-def _allow_plain_tensors(optimizer: Optimizer) -> None:
-    """A fused update would refuse a rank's own experts in one list with FSDP's shards."""
-    stack = ExitStack()
-    optimizer.register_step_pre_hook(lambda *_: stack.enter_context(implicit_replication()))
-    optimizer.register_step_post_hook(lambda *_: stack.close())
 
 
 def _after_update(optimizer: Optimizer, *_: object) -> None:

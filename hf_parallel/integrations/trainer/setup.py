@@ -4,6 +4,7 @@ import inspect
 from datetime import timedelta
 from typing import Any
 
+import transformers.trainer
 from torch import nn
 
 from hf_parallel.config.step_shape import StepShape
@@ -18,6 +19,7 @@ from hf_parallel.integrations.trainer.plugin_selection import Automatic, choose_
 from hf_parallel.integrations.trainer.preemption import checkpoint_together
 from hf_parallel.integrations.trainer.throughput import Throughput
 from hf_parallel.integrations.trl.trainers import adapter_of
+from hf_parallel.utils.patching import temporarily
 
 
 @always_override
@@ -68,6 +70,15 @@ def call_model_init(trainer: Any, stock: Stock, trial: Any = None) -> nn.Module:
 def _move_model_to_device(trainer: Any, stock: Stock, model: nn.Module, device: Any) -> None:
     if model is not trainer._parallel.module:
         stock(model, device)
+
+
+@override
+def create_optimizer(trainer: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """It would give experts groups of their own, which would tie a checkpoint to its layout."""
+    if not trainer._parallel.experts:
+        return stock(*args, **kwargs)
+    with temporarily(transformers.trainer, "has_mixed_dtensor", lambda parameters: False):
+        return stock(*args, **kwargs)
 
 
 def _transform(trainer: Any, model: nn.Module) -> None:
