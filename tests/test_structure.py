@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import hf_parallel
 
 PACKAGE = Path(hf_parallel.__file__).parent
@@ -46,6 +48,7 @@ def test_imports_point_one_way():
                     assert imported == part or depth[imported] > depth[part], f"{path} imports {imported}"
 
 
+@pytest.mark.sweep
 def test_importing_patches_nothing():
     script = """
 import transformers, accelerate

@@ -147,7 +147,7 @@ class Mesh:
         self.ep, self.expert_fsdp, self.expert_replicate = (
             self.apart(group) if dims.ep > 1 else Axis() for group in EXPERT_GROUPS
         )
-        self.ranks = {"tp": self.tp.rank, "ep": self.ep.rank}  # in the groups along which a shard spec splits
+        self.ranks = {group: self[group].rank for group in ("tp", "ep", "fsdp", "replicate")}  # for shard specs
         _warn_if_across_nodes(self.tp)
 
     @classmethod

@@ -95,6 +95,7 @@ def test_a_fault_in_a_kernel_is_named(check, monkeypatch):
 
 
 @on_cpu_forks
+@pytest.mark.sweep
 def test_a_missing_gradient_all_reduce_is_named(check, monkeypatch):
     monkeypatch.setattr(grad_sync, "_all_reduce", lambda axis, gradients: None)
     code, cases, printed = check("--only", "train/tp_sequence/*/eager")

@@ -108,7 +108,7 @@ def test_resuming_other_models(pool, tmp_path, case, first):
         ("ep=4", ALONE),
     ],
 )
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 def test_resuming_with_experts_dealt_out_otherwise(pool, tmp_path, first, second):
     assert_resumes(pool, tmp_path, Case("mixtral", config={"num_local_experts": 5}, batch=4, args=ADAMW), first, second)
 
@@ -136,11 +136,12 @@ UNUSUAL = {
 
 
 @pytest.mark.parametrize("name", UNUSUAL)
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 def test_resuming_unusual_stock_checkpoints(pool, tmp_path, name):
     assert_resumes(pool, tmp_path, UNUSUAL[name], STOCK, "tp=2")
 
 
+@pytest.mark.sweep
 def test_new_rows_of_a_frozen_embedding_come_back(pool, tmp_path):
     models.tiny_model().save_pretrained(tmp_path / "base")
 

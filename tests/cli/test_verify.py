@@ -141,6 +141,7 @@ def test_help_does_not_wait_for_torch():
     assert printed.endswith("False\n")
 
 
+@pytest.mark.sweep
 def test_remote_code_runs_only_when_trusted(pool, tmp_path):
     (tmp_path / "own.py").write_text(
         f"import pathlib, transformers\npathlib.Path({str(tmp_path / 'ran')!r}).touch()\n"

@@ -46,6 +46,7 @@ def _plain_attention(length, dtype=torch.float32, mask=None, window=None):
 
 
 @pytest.mark.parametrize("method", ["ring", "ulysses"])
+@pytest.mark.sweep
 def test_long_masked_sequences_are_tiled(pool, method):
     length = 2 * (block_sparse.LARGEST_MASK + 103)
     options = {"mask": (torch.arange(length) >= torch.tensor([[0], [700]])).long(), "window": 900}

@@ -180,6 +180,7 @@ def assert_near_in_bf16(pool, case, layout, *, ours=None, theirs=None):
 @pytest.mark.parametrize(
     "layout", ["dp_shard=2", *_in_sweep(["dp_shard=2,pp=2,pp_schedule=zbv"], ["dp_shard=2,pp=2,pp_schedule=1f1b"])]
 )
+@pytest.mark.sweep
 def test_in_bf16(pool, layout):
     assert_near_in_bf16(pool, CASES["WithExperts"], layout)
 
@@ -213,6 +214,7 @@ def _switching_adapters(kind):
     return Switching
 
 
+@pytest.mark.sweep
 def test_each_rank_may_switch_to_an_adapter_of_its_own(pool):
     data = [
         {**row, "task": task} for row, task in zip(models.samples([9] * 16), [0, 0, 1, 1] * 2 + [0] * 8, strict=True)

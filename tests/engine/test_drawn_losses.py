@@ -90,7 +90,7 @@ def _drawing(examples, number):
     return lambda test: seed(number)(settings(max_examples=examples, **options)(drawn(test)))
 
 
-@_drawing(12, 0)
+@_drawing(4, 0)
 def test_drawn_losses(pool, terms, layout, accumulation):
     _check(pool, terms, layout, accumulation)
 

@@ -62,6 +62,7 @@ def test_a_micro_batch_runs_again_with_the_settings_that_it_had(pool):
     assert_parity(pool, Case(prepare=prepare, subclass=with_loss(_adapter_on_and_off), accumulation=2), "dp_shard=2")
 
 
+@pytest.mark.sweep
 def test_numpy_draws_alike_on_all_ranks_on_the_exact_way(pool):
     case = of_tokens(lambda losses, *_: numpy.random.beta(1, 1) * losses.sum(1).std())
     assert takes_exact_way(pool, case, "pp=2")
@@ -72,10 +73,12 @@ def _on_what_it_generates(trainer, model, inputs):
     return (outputs := model(tokens)).logits.logsumexp(-1).mean(), outputs
 
 
+@pytest.mark.sweep
 def test_a_loss_that_generates_in_a_pipeline(pool):
     assert_parity(pool, Case(subclass=with_loss(_on_what_it_generates)), "pp=2")
 
 
+@pytest.mark.sweep
 def test_predictions_need_no_loss_on_a_part_of_the_batch(pool):
     case = replace(NOT_ADDITIVE["the hardest rows"], predict=True, eval_data=models.samples([13] * 7))
     assert_parity(pool, case, "dp_replicate=2")

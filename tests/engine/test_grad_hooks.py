@@ -62,7 +62,7 @@ CASES = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("when", CASES)
-@pytest.mark.sampled("when")
+@pytest.mark.sampled(every_axis=False)
 def test_hooks_give_one_processs_result(pool, layout, when):
     assert_parity(pool, CASES[when], layout)
 

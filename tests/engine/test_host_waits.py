@@ -123,7 +123,7 @@ def _pretending(trainer_class):
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 def test_the_path_that_does_not_wait_equals_one_process(pool, layout, options):
     assert_parity(pool, Case(subclass=_pretending, **options), layout)
 

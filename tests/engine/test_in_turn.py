@@ -31,7 +31,7 @@ def _by_torchs_class_weights(trainer, model, inputs):
 
 @pytest.mark.parametrize("layout", ["tp=2", "pp=2", "dp_shard=2"])
 @pytest.mark.parametrize("loss", [_by_torchs_class_weights, class_weights_by_hand])
-@pytest.mark.sampled("loss", every_axis=False)
+@pytest.mark.sweep
 def test_batches_that_a_subclass_passes_on_one_at_a_time(pool, loss, layout):
     data = data_with(lambda number, row: {"labels": int(number % 8 > 5)}, "SequenceClassification")
     options = {"subclass": _with_own_step(loss), "accumulation": 2, "args": IN_ORDER}
@@ -101,7 +101,7 @@ def _labelling_half(inputs):
 
 @pytest.mark.parametrize("layout", ["dp_replicate=2", "pp=2"])
 @pytest.mark.parametrize("calls", [_labelling, _labelling_half])
-@pytest.mark.sampled("calls", every_axis=False)
+@pytest.mark.sweep
 def test_labels_that_the_subclass_makes(pool, calls, layout):
     def collate(rows):
         batch = models.collate(rows)

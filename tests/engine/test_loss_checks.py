@@ -64,7 +64,7 @@ NORMS = {"of each row": lambda x: x / x.norm(dim=(1, 2), keepdim=True), "of all"
 
 @pytest.mark.parametrize("layout", ["tp=2", "pp=2", "dp_replicate=2"])
 @pytest.mark.parametrize("norm", NORMS)
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 def test_adversarial_noise_from_the_gradient(pool, norm, layout):
     assert_parity(pool, _adversarial(_by_grad, NORMS[norm], accumulation=2), layout)
 

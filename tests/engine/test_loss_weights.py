@@ -1,5 +1,7 @@
 """Loss, gradients and the clipping norm are those of the global batch, however it is split."""
 
+import re
+
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
@@ -171,7 +173,7 @@ def test_a_penalty_on_all_weights_is_refused_where_they_are_sharded(pool, layout
         return model(**inputs).loss + 1e-6 * sum(parameter.square().sum() for parameter in model.parameters())
 
     case = Case(subclass=lambda base: type("Custom", (base,), {"compute_loss": compute_loss}))
-    assert "goes over the model's parameters" in refusal(pool, case, layout)
+    assert re.search("a rank has only (some|a part of the weights)", refusal(pool, case, layout))
 
 
 def test_a_loss_that_reads_split_features_through_a_hook_is_refused(pool):

@@ -41,7 +41,7 @@ def test_a_habit(pool, name, layout):
 
 
 @pytest.mark.parametrize("layout", AXES)
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 def test_adapters_may_be_switched_off_inside_the_loss(pool, layout):
     assert_parity(pool, ADAPTER_OFF, layout)
 
@@ -88,6 +88,7 @@ def test_preferences_whose_losses_all_start_equal(pool, layout):
 
 
 @pytest.mark.parametrize("layout", ["pp=2", "dp_replicate=2"])
+@pytest.mark.sweep
 def test_a_collator_that_orders_the_rows_makes_the_global_batch_itself(pool, layout):
     def preference(losses, labelled, trainer):
         chosen, rejected = losses.sum(1).chunk(2)
@@ -96,6 +97,7 @@ def test_a_collator_that_orders_the_rows_makes_the_global_batch_itself(pool, lay
     assert_parity(pool, of_tokens(preference, collator=_Pairs(), eval_data=models.samples([9, 5, 7, 8])), layout)
 
 
+@pytest.mark.sweep
 def test_a_collator_that_normalizes_weights(pool):
     def collate(rows):
         return (batch := models.collate(rows)) | {"w": batch["w"] / batch["w"].sum()}

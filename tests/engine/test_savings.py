@@ -49,6 +49,7 @@ def _as_on_an_accelerator(is_on):
 
 
 @pytest.mark.parametrize(("positions", "lengths"), [(256, {128, 256}), (220, {128, 220})])
+@pytest.mark.sweep
 def test_on_accelerators_lengths_are_multiples_of_128_within_the_table_of_positions(pool, positions, lengths):
     case = Case(
         "gpt2", config={"n_positions": positions, "max_position_embeddings": positions}, train_data=CHAT, batch=16
@@ -76,6 +77,7 @@ def _hooked(model):
     ],
     ids=["a hook", "NEFTune", "an encoder", "a given number"],
 )
+@pytest.mark.sweep
 def test_batches_stay_as_they_are_where_their_form_might_matter(pool, changes, layout):
     ranks = pool.run(2, _shapes_run, Case(train_data=CHAT, batch=16, **changes), layout)
     assert [[rows for rows, _ in shapes] for shapes in ranks] == [[8], [8]]
@@ -111,6 +113,7 @@ def test_an_input_that_is_a_product_is_not_kept():
     assert_close(layer.weight.grad, expected, "gradient")
 
 
+@pytest.mark.sweep
 def test_a_loss_may_take_gradients_for_its_own_ends(pool):
     def with_a_look_at_gradients(kind):
         class Looking(kind):

@@ -41,7 +41,7 @@ def _held_and_planned(kind, spec):
     return stage, held, estimate.memory[stage].weights
 
 
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 @pytest.mark.parametrize("spec", ["dp_shard=4,ep=2", "ep=4", "tp=2,ep=2", "pp=2,dp_shard=2,ep=2", "dp_shard=2,ep=4"])
 @pytest.mark.parametrize("kind", MODELS)
 def test_weights_are_those_of_the_fullest_real_rank(pool, kind, spec):

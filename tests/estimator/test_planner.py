@@ -70,7 +70,7 @@ def _share_of_a_real_rank(kind, spec):
     return stage, held, estimate.memory[stage].weights
 
 
-@pytest.mark.sampled
+@pytest.mark.sweep
 @pytest.mark.parametrize("spec", ["tp=4", "tp=2,pp=2", "pp=2,dp_shard=2,pp_schedule=1f1b", "tp=2,dp_shard=2"])
 @pytest.mark.parametrize("kind", MODELS)
 def test_shares_are_those_of_real_ranks(pool, kind, spec):

@@ -92,6 +92,7 @@ def test_a_rank_reads_only_its_experts(pool, tmp_path, name):
 
 
 @pytest.mark.parametrize("layout", ["ep=2", "tp=2"])
+@pytest.mark.sweep
 def test_stacks_that_loading_may_transpose_are_saved_as_one_process_saves_them(pool, tmp_path, layout):
     case = _vision_language(12)  # Then a stack is square, and nothing would show that it was turned.
     case.model().save_pretrained(tmp_path / "alone")

@@ -18,7 +18,7 @@ ACROSS_RANKS = ["dp_replicate=2", "dp_shard=2", "ep=2", "pp=2,dp_replicate=2", "
 
 
 @pytest.mark.parametrize("layout", ["tp=2", "tp=2,sequence_parallel=true", "cp=2", "pp=2", "pp=2,cp=2", *ACROSS_RANKS])
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_it_does_not_depend_on_the_layout(pool, layout):
     assert_parity(pool, WHOLE, layout)
 
@@ -75,7 +75,7 @@ ADDED = {
 
 @pytest.mark.parametrize("layout", ["dp_replicate=2", "dp_shard=2,ep=2", "pp=2,ep=2"])
 @pytest.mark.parametrize("name", ADDED)
-@pytest.mark.sampled("name", every_axis=False)
+@pytest.mark.sampled(every_axis=False)
 def test_however_it_is_added(pool, name, layout):
     assert_parity(pool, ADDED[name], layout)
 
@@ -92,6 +92,7 @@ def _balancing_by_itself(trainer, model, inputs):
     return losses.sum() / labelled.sum() + balance, outputs
 
 
+@pytest.mark.sweep
 def test_a_scripts_own_router_loss(pool):
     assert_parity(pool, replace(WHOLE, subclass=with_loss(_balancing_by_itself)), "ep=2")
 
@@ -119,6 +120,7 @@ ELSEWHERE = {
 
 
 @pytest.mark.parametrize("name", ELSEWHERE)
+@pytest.mark.sweep
 def test_one_that_is_computed_elsewhere(pool, name):
     assert_parity(pool, ELSEWHERE[name], "dp_replicate=2")
 

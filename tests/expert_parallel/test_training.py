@@ -32,6 +32,7 @@ MIXTRAL, DEEPSEEK = FAMILIES["mixtral"], FAMILIES["deepseek_v3"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled(every_axis=False)
 def test_each_family(pool, family):
     ranks = assert_parity(pool, FAMILIES[family], "ep=2")
     for name, shape in reference(FAMILIES[family])["shapes"].items():
@@ -93,7 +94,7 @@ def _favouring_the_first_two(model):
 
 
 @pytest.mark.parametrize("layout", ["ep=2", "dp_shard=4,ep=2"])
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 def test_a_rank_and_experts_that_get_no_token(pool, layout):
     assert_parity(pool, replace(FAMILIES["gpt_oss"], prepare=_favouring_the_first_two), layout)
 
@@ -173,7 +174,7 @@ def _across_rows(trainer, model, inputs):
 
 @pytest.mark.parametrize("layout", ["ep=2", "dp_shard=4,ep=2", "cp=2,ep=2"])
 @pytest.mark.parametrize("loss", [_ignoring_the_model_on_one_rank, _across_rows])
-@pytest.mark.sampled("loss", every_axis=False)
+@pytest.mark.sweep
 def test_a_loss_of_ones_own(pool, loss, layout):
     rows = models.samples([9, 12, 7, 11, 8, 13, 6, 10])
     rows[:4] = [row | {"labels": [-100] * len(row["labels"])} for row in rows[:4]]
@@ -181,7 +182,7 @@ def test_a_loss_of_ones_own(pool, loss, layout):
 
 
 @pytest.mark.parametrize("layout", ["ep=2", "dp_shard=2,ep=2", "dp_shard=4,ep=2"])
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_fused_adamw_and_a_norm_that_counts_each_expert_once(pool, layout):
     args = {"optim": "adamw_torch_fused", "learning_rate": 1e-3, "adam_epsilon": 1e-4, "max_grad_norm": 0.01}
     assert_parity(pool, Case("mixtral", args=args), layout)
@@ -196,7 +197,7 @@ def _generated(layout, folder):
 
 
 @pytest.mark.parametrize("layout", ["ep=2", "dp_shard=2,ep=2", "pp=2,ep=2", "tp=2,ep=2"])
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 def test_ranks_generate_from_their_own_prompts_to_their_own_lengths(pool, tmp_path, layout):
     generated = {tuple(tokens) for (tokens,) in pool.run(ranks_for(layout), _generated, layout, tmp_path)}
     assert generated == set(map(tuple, _generated(None, tmp_path)))

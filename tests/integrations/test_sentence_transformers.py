@@ -51,7 +51,7 @@ def _train(layout, source, folder, gathers, resumes=None, cached=False, **option
 
 @pytest.mark.parametrize("layout", AXES)
 @pytest.mark.parametrize("gathers", [False, True])
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 def test_in_batch_negatives(pool, tmp_path, layout, gathers):
     source, alone, parallel = _saved_encoder(tmp_path), tmp_path / "alone", tmp_path / "parallel"
     (expected,) = pool.run(1, _train, None, source, alone, False)

@@ -110,6 +110,7 @@ class Subclass(transformers.LlamaForCausalLM):
 
 
 @pytest.mark.parametrize("case", [*CASES.values(), Case(prepare=lambda model: Subclass(model.config))])
+@pytest.mark.sweep
 def test_auto_plans_for_them(pool, case):
     first, second = pool.run(2, _train_with_auto, case)
     assert first == second > 0

@@ -96,6 +96,7 @@ GENERATING = Case(
 
 
 @pytest.mark.parametrize("layout", ["pp=2", "tp=2,dp_shard=2"])
+@pytest.mark.sweep
 def test_predict_with_generate(pool, layout):
     expected = reference(GENERATING)["prediction"]
     assert len(np.unique(expected.predictions, axis=0)) > 1

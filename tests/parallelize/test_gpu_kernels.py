@@ -194,6 +194,7 @@ FUSED = {
 
 
 @pytest.mark.parametrize("name", FUSED)
+@pytest.mark.sampled(every_axis=False)
 def test_a_fused_loss_gets_the_whole_vocabulary(pool, name):
     assert_parity(pool, FUSED[name], "tp=2")
 

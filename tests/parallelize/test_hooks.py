@@ -200,6 +200,7 @@ def _with_hooks_that_work_together(model):
 
 
 @pytest.mark.parametrize("layout", ["cp=2", "tp=2,sequence_parallel=true"])
+@pytest.mark.sweep
 def test_a_hook_that_treats_all_values_alike_may_still_need_all_tokens(pool, layout):
     assert_parity(pool, Case(prepare=_with_hooks_that_work_together), layout)
 
@@ -217,6 +218,7 @@ def _with_a_replaced_forward(model):
 
 
 @pytest.mark.parametrize("layout", ["cp=2", "tp=2,sequence_parallel=true"])
+@pytest.mark.sweep
 def test_a_replaced_forward_that_counts_positions_is_refused(pool, layout):
     assert "model.layers.1 mixes tokens, or counts them" in refusal(
         pool, Case(prepare=_with_a_replaced_forward), layout

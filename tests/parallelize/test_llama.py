@@ -46,6 +46,7 @@ def test_heads_need_not_divide(pool, layout, key_heads):
     assert sum(rank["shapes"]["model.layers.0.self_attn.q_proj.weight"][0] for rank in ranks) == 24
 
 
+@pytest.mark.sweep
 def test_shared_key_heads_under_sharded_data_parallelism(pool):
     assert_parity(pool, Case(config={"num_key_value_heads": 2, **BIASES}), "tp=3,dp_shard=2")
 

@@ -39,7 +39,7 @@ def test_equals_one_process(pool, kind, schedule):
 
 @pytest.mark.parametrize("sizes", ["1+3", "3+1"])
 @pytest.mark.parametrize("kind", ["T5", "BART", "Whisper"])
-@pytest.mark.sampled
+@pytest.mark.sweep
 def test_an_encoder_and_a_decoder_can_be_partitioned_anywhere(pool, kind, sizes):
     assert_parity(pool, KINDS[kind], f"pp=2,pp_partition={sizes}")
 
@@ -60,7 +60,7 @@ CHECKPOINTED = {"activation_checkpointing": True}
         (KINDS["vision and language"], "pp=2,tp=2"),
     ],
 )
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 def test_with_other_axes_and_schedules(pool, case, layout):
     assert_parity(pool, case, layout)
 
@@ -93,7 +93,7 @@ def _vision_case(family, counts, **options):
     ("family", "layout"),
     [("llava", "pp=2"), ("qwen3_vl", "pp=2,pp_schedule=1f1b"), ("qwen3_vl", "pp=2,pp_schedule=zbv")],
 )
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 def test_rows_with_different_numbers_of_images(pool, family, layout):
     assert_parity(pool, _vision_case(family, [2, 0, 1], accumulation=2), layout)
 
@@ -105,6 +105,7 @@ def test_a_data_rank_or_a_whole_step_without_images(pool, layout):
     assert_parity(pool, _vision_case("llava", [1, 0, 0, 0, 0], batch=2, eval_batch=2, args=args), layout)
 
 
+@pytest.mark.sweep
 def test_the_tower_lies_on_the_first_stage_alone(pool):
     last, first = assert_parity(pool, KINDS["vision and language"], "pp=2,pp_schedule=1f1b")
     assert any("vision_tower" in name for name in first["shapes"])
@@ -189,6 +190,7 @@ def test_what_only_the_loss_of_a_users_model_needs_is_carried_or_refused(pool):
     assert "blocks.0 hands the head a tensor outside its results" in refusal(pool, case(True), "pp=2")
 
 
+@pytest.mark.sweep
 def test_a_loss_that_reads_from_another_stage_is_refused(pool):
     def by_weight(trainer, model, inputs):
         return (outputs := model(**inputs)).loss + model.model.embed_tokens.weight.norm(), outputs

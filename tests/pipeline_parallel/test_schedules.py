@@ -165,6 +165,7 @@ def test_a_loss_that_calls_the_model_twice(pool, layout):
 
 
 @pytest.mark.parametrize("layout", BOTH)
+@pytest.mark.sweep
 def test_a_loss_that_reshapes_the_batch(pool, layout):
     def shortening(trainer, model, inputs):
         return (outputs := model(**{name: value[:, :5] for name, value in inputs.items()})).loss, outputs

@@ -80,7 +80,7 @@ def test_other_heads(pool, family, head):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "phi3", "falcon", "mixtral", "t5"])
-@pytest.mark.sampled
+@pytest.mark.sweep
 def test_fused_projections_under_sharded_data_parallelism(pool, family):
     assert_parity(pool, CASES[family], "tp=2,dp_shard=2")
 
@@ -96,7 +96,7 @@ def test_gated_t5(pool):
 
 
 @pytest.mark.parametrize("family", ["gemma", "cohere", "helium", "starcoder2", "phi", "olmo", "glm4", "smollm3"])
-@pytest.mark.sampled
+@pytest.mark.sweep
 def test_families_with_only_a_plan_in_their_config(pool, family):
     assert_sharded(pool, Case(family, config={"num_key_value_heads": 2}), "tp=2")
 

@@ -65,6 +65,7 @@ def test_two_ranks_log_the_losses_of_one(pool, tiny_llama, tmp_path, by_accelera
     assert set(re.findall(r"\| \d+/(\d+) \[", output)) == {"10"}, "There is one progress bar."
 
 
+@pytest.mark.sweep
 def test_pretraining_from_a_config_on_a_file(pool, tiny_llama, tmp_path):
     (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog " * 50)
     flags = ["--config_name", tiny_llama / "config.json", "--tokenizer_name", tiny_llama, "--learning_rate", 0.01]

@@ -162,7 +162,7 @@ def test_checkpointing_replays_every_mask(pool, tmp_path, family, layout):
         ("llama", "tp=4"),
     ],
 )
-@pytest.mark.sampled
+@pytest.mark.sweep
 def test_replicated_weights_are_bit_equal_after_20_steps(pool, tmp_path, family, layout):
     options = {"max_steps": 20, "optim": "adamw_torch", "learning_rate": 0.01, "max_grad_norm": 1.0}
     copies = defaultdict(list)

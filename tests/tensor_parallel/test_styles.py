@@ -251,6 +251,7 @@ def _own_model(_):
 
 
 @pytest.mark.parametrize(("layout", "share"), [("tp=2", 0.52), ("tp=2,dp_shard=2", 0.27)])
+@pytest.mark.sweep
 def test_a_registered_plan_for_a_users_own_model(pool, layout, share):
     case = Case(prepare=_own_model)
     assert largest_share(assert_parity(pool, case, layout), case) < share

@@ -16,7 +16,7 @@ def fault_of(family, head, changes, layout):
     return verify_tiny_model(full_size(family, head, **changes), ParallelConfig.from_spec(layout), CPU, TIMEOUT).fault
 
 
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("family", "head", "changes", "layout"),
     [

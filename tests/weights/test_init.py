@@ -126,7 +126,7 @@ def _from_config(family, layout, folder, seed=7):
         ("deepseek_v3", "dp_shard=4,ep=2"),
     ],
 )
-@pytest.mark.sampled
+@pytest.mark.sweep
 def test_from_config_gives_one_model_in_every_layout(pool, tmp_path, family, layout):
     (loss,) = pool.run(1, _from_config, family, "tp=1", tmp_path / "one")
     assert_close(pool.run(ranks_for(layout), _from_config, family, layout, tmp_path / "many"), [loss] * 4, "loss")

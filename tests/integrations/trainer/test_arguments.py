@@ -120,7 +120,7 @@ def _with_decoder_inputs(rows):
     ("name", "layout"),
     [(name, axis) for name in CASES for axis in AXES if not ("T5" in name and axis == "cp=2")],
 )
-@pytest.mark.sampled("name")
+@pytest.mark.sampled(every_axis=False)
 def test_equals_one_process(pool, name, layout):
     assert_parity(pool, CASES[name], layout)
 

@@ -60,7 +60,7 @@ SURGERY = [_case(_Surgery), _case(_Surgery, config={"tie_word_embeddings": True}
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("tied", [0, 1])
-@pytest.mark.sampled
+@pytest.mark.sampled(every_axis=False)
 def test_changes_to_weights_and_gradients(pool, layout, tied):
     assert_parity(pool, SURGERY[tied], layout)
 
@@ -207,7 +207,7 @@ CLIPPING_EACH = _case(lambda model: Mine(_clipping_each_once), config={"tie_word
 
 
 @pytest.mark.parametrize("layout", ["pp=2", "tp=2", "dp_shard=2", "tp=2,pp=2", "dp_shard=4"])
-@pytest.mark.sampled
+@pytest.mark.sweep
 def test_python_numbers_and_addresses_of_single_parameters(pool, layout):
     assert_parity(pool, CLIPPING_EACH, layout)
 

@@ -57,6 +57,7 @@ def _with_state(kind):
     return WithState
 
 
+@pytest.mark.sweep
 def test_what_a_step_sets_for_a_batch_holds_for_that_batch(pool):
     assert_parity(pool, Case(subclass=_with_state, accumulation=2, reference_accumulation=2), "pp=2")
 

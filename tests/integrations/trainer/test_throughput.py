@@ -93,7 +93,7 @@ def _assert_as_in_one_process(pool, folder, case, layout, **options):
     ],
 )
 @pytest.mark.parametrize("family", ["mixtral", "llama4_text", "deepseek_v3"])
-@pytest.mark.sampled("family", every_axis=False)
+@pytest.mark.sampled(every_axis=False)
 def test_the_figures_are_those_of_one_process(pool, tmp_path, family, layout):
     _assert_as_in_one_process(pool, tmp_path, replace(CHECKPOINTED, family=family), layout)
 
@@ -191,6 +191,7 @@ def _waits_between_logs(spec, folder):
 
 
 @pytest.mark.parametrize("layout", ["cp=2", pytest.param("ep=2", marks=pytest.mark.sweep)])
+@pytest.mark.sweep
 def test_the_host_waits_only_to_write_a_log(pool, tmp_path, layout):
     assert pool.run(2, _waits_between_logs, layout + ON, tmp_path) == pool.run(2, _waits_between_logs, layout, tmp_path)
 

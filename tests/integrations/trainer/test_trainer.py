@@ -101,13 +101,14 @@ def _batches_seen(draw, is_stream, workers, folder):
 @pytest.mark.parametrize(
     "draw", [lambda: torch.rand(()), lambda: random.SystemRandom().random()], ids=["seeded", "unseeded"]
 )
-@pytest.mark.sampled
+@pytest.mark.sweep
 def test_ranks_of_one_replica_see_the_same_random_batches(pool, tmp_path, draw, is_stream, workers):
     seen = pool.run(4, _batches_seen, draw, is_stream, workers, tmp_path)
     assert seen[0] == seen[1] != seen[2] == seen[3]
 
 
 @pytest.mark.parametrize("layout", ["cp=2", "dp_replicate=2"])
+@pytest.mark.sweep
 def test_samples_that_a_collator_joins_into_one_row_are_each_counted(pool, layout):
     assert_parity(pool, Case(collator=transformers.DataCollatorWithFlattening()), layout)
 
@@ -194,6 +195,7 @@ def test_ranks_that_start_apart_take_the_weights_of_rank_zero(pool):
     assert_parity(pool, Case(prepare=apart), "tp=2,dp_replicate=2")
 
 
+@pytest.mark.sweep
 def test_one_process_builds_trainers_with_different_layouts(pool, tmp_path):
     def losses():
         trainers = [Case().trainer(tmp_path, plugin_for(layout)) for layout in AXES]

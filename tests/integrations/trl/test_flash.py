@@ -17,7 +17,7 @@ def _with_kernels(folder, run, layout):
     return [[step["loss"], step["grad_norm"]] for step in steps], evaluation["eval_loss"]
 
 
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", ["cp=2", "pp=2", "tp=2,sequence_parallel=true", "dp_shard=2,num_microbatches=2"])
 @pytest.mark.parametrize("run", ["packing", "padding free"])
 def test_equals_one_process(pool, tmp_path, run, layout):

@@ -116,7 +116,7 @@ def _assert_same(pool, folder, run, layout, names=("loss", "grad_norm", "num_tok
 
 
 @pytest.mark.parametrize("layout", ["tp=2", "cp=2", "pp=2,dp_shard=2"])
-@pytest.mark.sampled(every_axis=False)
+@pytest.mark.sweep
 def test_sft_with_packing_and_completion_only_loss(pool, tmp_path, layout):
     _assert_same(pool, tmp_path, "packing", layout)
 
