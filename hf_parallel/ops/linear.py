@@ -66,7 +66,7 @@ class GradAccumulator:
             yield work
 
     def is_large(self, inputs: Tensor, weight: Tensor) -> bool:
-        return inputs.nbytes + weight.nbytes >= self.least_bytes
+        return inputs.numel() * inputs.itemsize + weight.nbytes >= self.least_bytes  # Its size may be symbolic.
 
     def takes(self, weight: Tensor, *, frozen_too: bool = False) -> bool:
         """A hook on a weight expects to see its gradient pass."""

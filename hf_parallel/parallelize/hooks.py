@@ -163,7 +163,8 @@ class _Hook:
         with states.sequence.with_all_tokens() if states.sequence else nullcontext():
             result = self.func(module, *shown)
         for shard, copy, before in gathered:
-            if copy._version or copy._backward_hooks or not torch.equal(copy, before):
+            # An earlier stage's block gives NaN.
+            if copy._version or copy._backward_hooks or not torch.allclose(copy, before, 0, 0, equal_nan=True):
                 shard.copy_(states.shard(copy))
         if not (self.gives_shard if self.returns_output else self.takes_shard):
             return result
