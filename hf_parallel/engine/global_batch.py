@@ -15,7 +15,7 @@ from hf_parallel.engine.loss_weights import Inputs, rows_of
 from hf_parallel.modeling.packing import joined_boundaries
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.pipeline_parallel.microbatch import is_media
-from hf_parallel.utils.pytree import checksum, map_tensors
+from hf_parallel.utils.pytree import checksum, map_tensors, tensors_in
 from hf_parallel.utils.rng import seeded, seeded_everywhere
 
 
@@ -78,15 +78,20 @@ def _joined(parts: Sequence[Part], collator: Callable[[Any], Any] | None, model:
             return dict(batch.get(WHOLE, batch))
 
         template = collated(*parts)
-        if all(_is_same(collated(part), part.batch) for part in parts):
+        if all(is_same(collated(part), part.batch) for part in parts):
             return template
     padding = getattr(getattr(model.structure.model, "config", None), "pad_token_id", None) or 0
     whole = _concatenated(batches, template, {"input_ids": padding})
     return whole | reduce(joined_boundaries, batches)
 
 
-def _is_same(one: Inputs, other: Inputs) -> bool:
-    return one.keys() == other.keys() and all(checksum(one[name]) == checksum(other[name]) for name in one)
+def is_same(one: Any, other: Any) -> bool:
+    """Of two batches. Tensors are compared by their bytes, as a NaN equals nothing."""
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(is_same(one[name], other[name]) for name in one)
+    if tensors_in(one) or tensors_in(other):
+        return checksum(one) == checksum(other)
+    return one is other or pickle.dumps(one) == pickle.dumps(other)
 
 
 def _concatenated(batches: Sequence[Inputs], template: Inputs, paddings: Mapping[str, int]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 Each call must leave its gradients when it returns. On the exact way, the loss needs all batches at once. So a call with
 the first batch, if that is unchanged, runs the whole step ahead, and those with the others have nothing left to do.
+If it is changed, the call with the last batch runs them all again.
 """
 
 from collections import Counter
@@ -13,14 +14,16 @@ import torch
 from torch import Tensor
 
 from hf_parallel.engine.dataloader import marked_like
+from hf_parallel.engine.global_batch import is_same
 from hf_parallel.engine.loss_weights import Inputs
 from hf_parallel.engine.microbatches import PartOfStep
 from hf_parallel.engine.step import Engine, LossFunction
-from hf_parallel.utils.pytree import map_tensors, tensors_in
+from hf_parallel.utils.pytree import map_tensors
 
+_REMEDY = "Treat all batches alike, or set gradient_accumulation_steps=1 and split the batch with num_microbatches."
 _RAN_AHEAD = (
     "The loss needs the whole global batch, so all of it ran with the first batch. But training_step then {}. "
-    "Treat all batches alike, or set gradient_accumulation_steps=1 and split the batch with num_microbatches."
+    + _REMEDY
 )
 
 
@@ -35,11 +38,13 @@ class BatchesInTurn:
 
     def __init__(self, loaded: Sequence[Inputs]) -> None:
         # Copies, as a subclass may change a batch in place.
-        self._loaded = [marked_like(batch, map_tensors(Tensor.clone, dict(batch))) for batch in loaded]
+        self._loaded = [_copy(batch) for batch in loaded]
         self._calls = Counter[int]()  # at each place
         # Both by the number of a call among those at its place.
         self._ran_ahead: dict[int, _RunAhead] = {}
         self._surveyed: set[int] = set()
+        self._apart: list[tuple[Inputs, Tensor]] = []  # each batch that ran on its own, with its loss
+        self._lacks_global_batch = False
 
     def train(
         self, engine: Engine, place: int, batch: Inputs, loss_of: LossFunction, seed: int, loss_scale: float
@@ -49,7 +54,7 @@ class BatchesInTurn:
         self._calls[place] += 1
         train = partial(engine.train, loss_of=loss_of, seed=seed, loss_scale=loss_scale)
         # Only a loss that is checked asks, as the host must wait for the answer.
-        is_as_loaded = cache(lambda: all(world.all_gather_object(_is_same(batch, self._loaded[place]))))
+        is_as_loaded = cache(lambda: all(world.all_gather_object(is_same(batch, self._loaded[place]))))
 
         if ahead := self._ran_ahead.get(call):
             if is_as_loaded():
@@ -66,20 +71,31 @@ class BatchesInTurn:
                 self._surveyed.add(call)
             return call in self._surveyed and is_as_loaded()
 
-        loss = train([batch], part=PartOfStep(self._loaded, place, is_surveyed))
+        given, loss = _copy(batch), train([batch], part=PartOfStep(self._loaded, place, is_surveyed))
         if place == 0 and call in self._surveyed and engine.is_exact:
             self._ran_ahead[call] = _RunAhead(list(self._loaded), loss)
-        return loss
+            return loss
+
+        self._apart.append((given, loss))
+        self._lacks_global_batch |= engine.is_exact
+        if not (
+            engine.is_exact and [self._calls[each] for each in range(len(self._loaded))] == [1] * len(self._loaded)
+        ):
+            return loss
+        batches, losses = zip(*self._apart, strict=True)
+        self._lacks_global_batch = False
+        engine.model.module.zero_grad()
+        return train(batches) - sum(losses[:-1])
 
     def check_complete(self) -> None:
         if any(self._calls[place] <= call for call in self._ran_ahead for place in range(len(self._loaded))):
             raise ValueError(_RAN_AHEAD.format("left out a later batch"))
+        if self._lacks_global_batch:
+            raise ValueError(
+                "The loss needs the whole global batch, but training_step changed a batch, and also left one out or "
+                f"ran one several times. {_REMEDY}"
+            )
 
 
-def _is_same(batch: Inputs, other: Inputs) -> bool:
-    if batch.keys() != other.keys():
-        return False
-    mine, theirs = (tensors_in([each[name] for name in batch]) for each in (batch, other))
-    return len(mine) == len(theirs) and all(
-        x.shape == y.shape and bool((x == y).all()) for x, y in zip(mine, theirs, strict=True)
-    )
+def _copy(batch: Inputs) -> Inputs:
+    return marked_like(batch, map_tensors(Tensor.clone, dict(batch)))

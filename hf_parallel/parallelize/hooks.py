@@ -4,10 +4,11 @@ A hook that only looks, or that treats all values alike, runs on what the rank h
 a loss may use what they keep, hooks get whole sequences. Where no whole tensor can be had, such a hook is refused.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any, NoReturn
 
 import torch
@@ -19,6 +20,7 @@ from hf_parallel.modeling.introspection import HOOK_TABLES, is_users_hook
 from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.parallelize.backbones import Backbones
 from hf_parallel.parallelize.hidden_states import HiddenStates
+from hf_parallel.parallelize.hook_messages import HookMessages, Site, lost_message, out_of_reach
 from hf_parallel.tensor_parallel.style import Sharding
 from hf_parallel.utils.pytree import map_tensors, tensors_in
 
@@ -53,6 +55,8 @@ class UserHooks:
         self.are_here = False  # on this rank
         self.change_tensors = False  # as all ranks have heard
         self.see_whole = self.in_step = False
+        self.messages = HookMessages(len(states.stages.assignment.stages)) if states.stages else None
+        self._stage_of = states.stages.stages_of_modules() if states.stages else {}
         self._everywhere: dict[str, bool] = {}  # each module that has a hook on some rank, and whether on all peers
 
     def refresh(self, *, loss_may_use_them: bool) -> None:
@@ -64,6 +68,10 @@ class UserHooks:
         everyone = self._mesh.world.all_gather_object(offer) if self.see_whole else []
         peers = [names for pp_rank, names in everyone if pp_rank == self._mesh.pp.rank]
         self._everywhere = {name: all(name in names for names in peers) for _, names in everyone for name in names}
+        if self.messages:
+            self.messages.survey([*self._sites([*mine, *filter(_has_any, self._listed())])])
+            if self.see_whole and (fault := lost_message(self._mesh.world.all_gather_object(self.messages.seen))):
+                raise fault
 
     def wrapping_new(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Around a backbone, for hooks that a loss adds just before it calls the model, or a script outside a step."""
@@ -89,6 +97,17 @@ class UserHooks:
     def _hooked(self) -> list[nn.Module]:
         return [module for module, name in self._names.items() if name in self._everywhere]
 
+    def _sites(self, modules: Iterable[nn.Module]) -> Iterator[Site]:
+        for module, table in product(modules, HOOK_TABLES):
+            real = module if module in self._names else module.block
+            for hook in filter(is_users_hook, getattr(module, table).values()):
+                func = hook.func if isinstance(hook, _Hook) else hook
+                yield Site(func, real, self._name_of(func, real, table), self._stage_of.get(real), "backward" in table)
+
+    def _name_of(self, hook: Callable[..., Any], module: nn.Module, table: str) -> str:
+        name = f"{getattr(hook, '__name__', type(hook).__name__)} on {self._names[module]}"
+        return name + " (backward)" * ("backward" in table)
+
     def _wrap(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:
             for table in HOOK_TABLES:
@@ -104,7 +123,7 @@ class UserHooks:
             hook,
             self,
             module,
-            f"{getattr(hook, '__name__', type(hook).__name__)} on {self._names[module]}",
+            self._name_of(hook, module, table),
             sees_features_split=in_owner and not (module in self._rows and returns_output),
             takes_shard=in_block and module is not self._blocks[0] and not in_owner,
             gives_shard=in_block and module is not self._blocks[-1],
@@ -126,8 +145,9 @@ class _Hook:
     returns_output: bool
 
     def __call__(self, module: nn.Module, *given: Any) -> Any:
-        states = self.hooks.states
-        if torch.compiler.is_compiling() and not (self.sees_features_split or states.context or states.sequence):
+        states, messages = self.hooks.states, self.hooks.messages
+        sees_shards = self.sees_features_split or states.context or states.sequence
+        if torch.compiler.is_compiling() and not (sees_shards or (messages and messages.shares(self.name))):
             return self.func(module, *given)
         return self._uncompiled(module, given)
 
@@ -137,6 +157,31 @@ class _Hook:
 
     @torch.compiler.disable
     def _uncompiled(self, module: nn.Module, given: tuple[Any, ...]) -> Any:
+        messages = self.hooks.messages if self.hooks.in_step else None
+        try:
+            if messages and messages.shares(self.name):
+                return self._sharing_state(messages, module, given)
+            return self._run(module, given)
+        except (LookupError, AttributeError, TypeError, NameError) as error:  # as a value that is missing causes
+            if not (messages and (writer := messages.first_out_of_reach(self.name))):
+                raise
+            self.hooks.defer(out_of_reach(self.name, writer, f"failed with {error!r}, and may lack"))
+            return None
+
+    def _sharing_state(self, messages: HookMessages, module: nn.Module, given: tuple[Any, ...]) -> Any:
+        start_again, tensors = partial(self.hooks.defer, HookChangesTensors()), tensors_in(given)
+        versions = [tensor._version for tensor in tensors]
+        with messages.watching(self.name, on_doubt=start_again):
+            result = self._run(module, given)
+        is_new = not {*map(id, tensors_in(result))} <= {*map(id, tensors)}
+        changes = is_new or versions != [tensor._version for tensor in tensors]
+        if changes and self.name not in messages.cleared:
+            messages.seen.changed_a_tensor.add(self.name)
+            start_again()
+            return None  # It may hold another micro-batch's graph.
+        return result
+
+    def _run(self, module: nn.Module, given: tuple[Any, ...]) -> Any:
         hooks, states = self.hooks, self.hooks.states
         sees_tokens_split = states.are_split and (self.takes_shard or (self.gives_shard and self.sees_output))
         if self.sees_features_split or not hooks.may_gather(self.module):

@@ -86,6 +86,11 @@ class Stages:
             **{parameter: self.assignment.holders(name) for name, parameter in self._model.named_parameters()},
         }
 
+    def stages_of_modules(self) -> dict[nn.Module, int]:
+        """Of those in the blocks."""
+        blocks = enumerate(self._blocks)
+        return {module: self.assignment.stage_of(place) for place, block in blocks for module in block.module.modules()}
+
     def keep_only_mine(self, shapes: Mapping[Tensor, torch.Size]) -> None:
         """`shapes` gives the shape that each parameter's shard would have."""
         holders, seen = self.holders(), self.assignment.flow.users

@@ -5,6 +5,7 @@ import torch
 import torch.distributed.nn.functional
 from torch.nn import functional
 
+from hf_parallel.engine.global_batch import is_same
 from tests.support import models
 from tests.support.habits import CLASSES, class_weights_by_hand
 from tests.support.losses import AXES, IN_ORDER, data_with, token_losses, with_loss
@@ -75,6 +76,22 @@ def test_only_a_later_batch_is_changed(pool, calls, layout):
     assert_parity(pool, _on_the_exact_way(calls, ROWS), layout)
 
 
+def _changing_all(inputs):
+    return [inputs | {"labels": inputs["labels"].where(torch.arange(9) % 3 > 0, 5)}]
+
+
+@pytest.mark.parametrize("layout", AXES)
+@pytest.mark.sampled(every_axis=False)
+def test_every_batch_is_changed(pool, layout):
+    assert_parity(pool, _on_the_exact_way(_changing_all, ROWS), layout)
+
+
+def test_batches_are_compared_by_their_bytes_and_by_all_entries():
+    batch = {"weights": torch.tensor([1, torch.nan]), "task": "a"}
+    assert is_same(batch, batch | {"weights": batch["weights"].clone()})
+    assert not is_same(batch, batch | {"task": "b"})
+
+
 def test_each_batch_runs_twice_on_the_exact_way(pool):
     assert_parity(pool, _on_the_exact_way(lambda inputs: [inputs, inputs], ROWS), "dp_shard=2")
 
@@ -84,6 +101,7 @@ def test_each_batch_runs_twice_on_the_exact_way(pool):
     [
         (lambda inputs: [] if _is_last_row(inputs).any() else [inputs], "left out a later batch"),
         (lambda inputs: [inputs, *_changing_a_copy(inputs)], "changed a later one"),
+        (lambda inputs: _changing_all(inputs) * 2, "ran one several times"),
     ],
 )
 def test_what_cannot_be_taken_back_is_refused(pool, calls, words):

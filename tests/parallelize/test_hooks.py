@@ -1,5 +1,7 @@
 """Hooks on modules and hidden states give one process's result, or a hook is refused by name."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -203,6 +205,76 @@ def _with_hooks_that_work_together(model):
 @pytest.mark.sweep
 def test_a_hook_that_treats_all_values_alike_may_still_need_all_tokens(pool, layout):
     assert_parity(pool, Case(prepare=_with_hooks_that_work_together), layout)
+
+
+def _with_a_hook_that_waits(model):
+    kept = {}
+
+    def use(module, args, output):
+        return output + kept["mean"] if kept else None
+
+    model.model.layers[0].register_forward_hook(lambda _, args, output: kept.update(mean=output.mean(1, keepdim=True)))
+    model.model.layers[3].register_forward_hook(use)
+    return model
+
+
+def _with_a_value_on_a_module(model):
+    first = model.model.layers[0].mlp
+    first.register_forward_hook(lambda module, args, output: setattr(module, "kept", output))
+    model.model.layers[3].mlp.register_forward_hook(lambda module, args, output: output + first.kept)
+    return model
+
+
+class _Skip:
+    previous = 0
+
+    def __call__(self, module, args, output):
+        previous, self.previous = self.previous, output.detach() * (module.self_attn.layer_idx < 3)
+        return output + previous if module.self_attn.layer_idx else None
+
+
+def _with_one_hook_on_every_block(model):
+    hook = _Skip()
+    for block in model.model.layers:
+        block.register_forward_hook(hook)
+    return model
+
+
+def _with_a_value_for_the_backward_pass(model):
+    kept, mlp = {}, model.model.layers[0].mlp
+    mlp.register_forward_hook(lambda _, args, output: kept.update(mask=output > 0))
+    mlp.register_full_backward_pre_hook(lambda _, gradients: (gradients[0] * kept["mask"],))
+    return model
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        _with_a_hook_that_waits,
+        _with_a_value_on_a_module,
+        _with_one_hook_on_every_block,
+        _with_a_value_for_the_backward_pass,
+    ],
+)
+@pytest.mark.sampled(every_axis=False)
+def test_a_hook_that_uses_what_a_pipeline_cannot_carry_is_refused_by_name(pool, prepare, schedule):
+    case = Case(prepare=prepare, train_data=models.samples([9] * 8))
+    assert re.search("The hook .* on model.layers.* keeps", refusal(pool, case, f"pp=2,pp_schedule={schedule}"))
+
+
+def _with_hooks_that_share_a_log_or_vectors(model):
+    log, vectors = {}, dict.fromkeys(model.model.layers, VECTOR)
+    for block in model.model.layers:
+        block.mlp.register_forward_hook(lambda module, args, output: log.update({module: output.norm()}))
+        block.self_attn.register_forward_pre_hook(lambda module, args: log.update({module: object()}))
+        block.register_forward_hook(lambda module, args, output: output + vectors[module])
+    return model
+
+
+@pytest.mark.sweep
+def test_hooks_on_several_stages_may_fill_one_log_and_read_one_table(pool):
+    assert_parity(pool, Case(prepare=_with_hooks_that_share_a_log_or_vectors), "pp=2")
 
 
 def _with_a_replaced_forward(model):
