@@ -6,6 +6,7 @@ Given model types, it runs only those, and keeps the page's other rows. It exits
 import argparse
 import re
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from functools import lru_cache, partial
@@ -15,13 +16,19 @@ from typing import Any
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as MODEL_TYPES
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as VISION_TYPES
 
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.modeling.experts import moe_layers
 from hf_parallel.modeling.structure import ModelStructure
+from hf_parallel.pipeline_parallel.partition import products_of
+from hf_parallel.plans.resolve import generic, members, resolve
+from hf_parallel.tensor_parallel.column_row import ColumnRow
+from hf_parallel.tensor_parallel.experts import Experts
+from hf_parallel.tensor_parallel.linear import Colwise, Rowwise
 from hf_parallel.verify.ranks import as_a_trial, run_on_new_ranks, world
 from hf_parallel.verify.reference import BatchSplit
-from hf_parallel.verify.tiny_model import NoTinyModel, Original, describe, find_tiny_model
+from hf_parallel.verify.tiny_model import NoTinyModel, Original, TinyModel, describe, find_tiny_model
 from hf_parallel.verify.verdict import judge_tiny_model, prepared_once
 
 AXES = ("tp", "cp", "pp", "ep")
@@ -29,6 +36,7 @@ OUTCOMES = "verified", "refused", "no experts", "no tiny model", "WRONG"
 VERIFIED, REFUSED, NO_EXPERTS, NO_TINY_MODEL, WRONG = OUTCOMES
 CPU, TIMEOUT = torch.device("cpu"), timedelta(seconds=120)
 _EXPERTS = {"n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6, "moe_intermediate_size": 1408}
+_GEMMA4 = {"num_kv_shared_layers": 12}
 # What some default configs leave out, and every checkpoint of the type gives.
 COMPLETIONS: dict[str, dict[str, Any]] = {
     **{model_type: {"head_dim": 128} for model_type in ("hunyuan_v1_dense", "ministral")},
@@ -37,16 +45,32 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     "dots1": _EXPERTS,
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
     "nemotron": {"num_key_value_heads": 8},
+    # These lack a kind of layer that the released checkpoints have.
+    "bamba": {"attn_layer_indices": [9, 18, 27]},
+    "cohere2_moe": {"first_k_dense_replace": 1, "prefix_dense_intermediate_size": 3072},
+    "gemma4": {"text_config": _GEMMA4 | {"use_bidirectional_attention": "vision"}, "vision_config": {}},
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified": {"text_config": {"use_bidirectional_attention": "vision"}, "vision_config": {}},
+    "granitemoehybrid": {"layer_types": ["mamba", "mamba", "attention", "mamba"] * 8},
+    **{model_type: {"shared_intermediate_size": 1024} for model_type in ("granitemoeshared", "granitemoe_swa")},
+    "inkling_text": {"dense_mlp_idx": 2},
+    "lfm2": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
+    "minimax_m3_vl_text": {"num_hidden_layers": 60, "layer_types": ["full_attention"] * 3 + ["indexed_attention"] * 57},
 }
+_TEXT_MODEL_ALONE: set[str] = set()
 INTRODUCTION = """# Models
 
 This page lists every type of causal language model in Transformers {version}. A [tiny model](verify.md#the-tiny-model)
-of each type's default config was trained on 2 CPU ranks under tensor, context, pipeline and expert parallelism, and
-compared with one process. `make models` writes the page. To check a checkpoint's own config, data parallelism or any
-other layout, run `hf-parallel verify`.
+of each type was trained on 2 CPU ranks under tensor, context, pipeline and expert parallelism, and compared with one
+process. It has the type's default config, with the kinds of layer added that the default lacks and released checkpoints have.
+`make models` writes the page. To check a checkpoint's own config, data parallelism or any other layout, run `hf-parallel verify`.
 
 - **verified:** The loss and every gradient agree to 1e-4 on a padded batch, and also on a packed one if the model takes
-  `position_ids`.
+  `position_ids`. A vision-language model is verified **with images**, or else **on text alone**.
+    - Under tp, a share of the blocks' arithmetic is **split** with one all-reduce for each layer. Another may be **gathered**:
+      its weights are sharded, but each product needs a collective, and all ranks repeat the attention or scan between them.
+      All ranks repeat the rest.
+    - Under cp, a layer that is named as **repeated** runs on whole sequences on every rank.
 - **refused:** The Trainer raises a `ValueError` with this reason.
 - **no experts:** The default config has no MoE layer on Transformers' experts interface.
 - **no tiny model:** Nothing was compared. The Trainer warns about that, and makes its other checks.
@@ -73,18 +97,45 @@ def check(model_type: str, axes: Sequence[str]) -> dict[str, str]:
         tiny, references = found[shared]
         verdict = judge_tiny_model(whole, tiny, references, layout, BatchSplit.of(layout, 2), CPU, TIMEOUT)
         outcome = REFUSED if verdict.stopped and verdict.stopped.is_refusal else WRONG
-        cells[axis] = f"{outcome}: {_brief(verdict.fault)}" if verdict.fault else VERIFIED
+        cells[axis] = f"{outcome}: {_brief(verdict.fault)}" if verdict.fault else _verified(model_type, axis, tiny)
     return cells
+
+
+def _verified(model_type: str, axis: str, tiny: TinyModel) -> str:
+    original = _original(model_type)
+    structure, has_images = ModelStructure(original), "image" in tiny.batches
+    media = " with images" if has_images else " on text alone" * (model_type in VISION_TYPES or bool(structure.towers))
+    repeated = {generic(structure.names[layer]).partition("*.")[2] for layer, k in structure.mixers.items() if k.whole}
+    notes = {"tp": _shares(structure) if axis == "tp" else "", "cp": ", ".join(f"{n} repeated" for n in sorted(repeated))}
+    return f"{VERIFIED}{media}" + (f": {notes[axis]}" if notes.get(axis) else "")
+
+
+def _shares(structure: ModelStructure) -> str:
+    """Of the products with weights, for one token."""
+    model, products = structure.model, products_of(structure.model)
+    kinds: dict[torch.nn.Parameter, str] = {}
+    for name, rule in resolve(model, {}, 2).items():
+        layers = members(name, rule.style) if isinstance(rule.style, ColumnRow) else [name]
+        if isinstance(rule.style, ColumnRow | Experts | Colwise | Rowwise):
+            kind = "gathered" if isinstance(rule.style, Colwise | Rowwise) else "split"
+            kinds |= {weight: kind for layer in layers for weight in model.get_submodule(layer).parameters()}
+    totals = Counter[str]()
+    for weight in {weight for stack in structure.main_stacks for weight in stack.parameters()}:
+        totals[kinds.get(weight, "repeated")] += products[weight]
+    shares = {kind: round(100 * totals[kind] / totals.total()) for kind in ("split", "gathered")}
+    return ", ".join(f"{share}% {kind}" for kind, share in shares.items() if share or kind == "split")
 
 
 @lru_cache(1)
 def _original(model_type: str) -> Any:
+    takes_images = model_type in VISION_TYPES and model_type not in _TEXT_MODEL_ALONE
+    auto = transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
     try:
         with torch.device("meta"):
             config = transformers.AutoConfig.for_model(model_type, **COMPLETIONS.get(model_type, {}))
             if hasattr(config, "is_decoder"):  # as BERT must be told
                 config.is_decoder = True
-            return transformers.AutoModelForCausalLM.from_config(config)
+            return auto.from_config(config)
     except Exception as cause:
         raise NoTinyModel(f"its default config does not build ({describe(cause)})") from None
 

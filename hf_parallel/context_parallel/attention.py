@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from hf_parallel.context_parallel import custom_ops, ulysses
 from hf_parallel.context_parallel.kernels import Kernel
 from hf_parallel.context_parallel.key_ranges import KeyRanges
 from hf_parallel.context_parallel.load_balance import Split, shard_length
+from hf_parallel.context_parallel.mixers import SparseMask
 from hf_parallel.context_parallel.position_scales import rescaled, scales_by_position
 from hf_parallel.context_parallel.ring import Ring
 from hf_parallel.distributed.mesh import Axis
@@ -87,6 +89,11 @@ def register(stock: str) -> str:
     return name
 
 
+def using(config: Any, implementation: str) -> AbstractContextManager[None]:
+    """The public attribute would set it for a tower's config too."""
+    return temporarily(config, "_attn_implementation_internal", implementation)
+
+
 def _mask(stock: str, **kwargs: Any) -> SplitMask | Tensor | None:
     return (mask_maker.get() or AttentionMaskInterface()[stock])(**kwargs)
 
@@ -94,6 +101,11 @@ def _mask(stock: str, **kwargs: Any) -> SplitMask | Tensor | None:
 def _attention(
     stock: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
+    if isinstance(attention_mask, SparseMask):
+        with using(module.config, stock):  # The form of a mask goes by that name.
+            mask = attention_mask.build()
+        key, value = (attention_mask.shard.all_gather(each.transpose(1, 2)).transpose(1, 2) for each in (key, value))
+        return _stock_attention(stock, module, query, key, value, mask, **kwargs)
     if not isinstance(attention_mask, SplitMask):
         return _stock_attention(stock, module, query, key, value, attention_mask, **kwargs)
     if scales_by_position(module):
@@ -117,7 +129,7 @@ def _stock_attention(stock: str, module: Any, *args: Any, **kwargs: Any) -> Any:
         return (_eager_attention_of(module) if stock == "eager" else AttentionInterface()[stock])(
             module, *args, **kwargs
         )
-    with temporarily(module.config, "_attn_implementation", stock):  # It finds its kernel by that name.
+    with using(module.config, stock):  # It finds its kernel by that name.
         return AttentionInterface()[stock](module, *args, **kwargs)
 
 

@@ -5,7 +5,7 @@ differ in what they hand on, so a dry run shows what this one does.
 """
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from hf_parallel.context_parallel.attention import using
 from hf_parallel.context_parallel.key_ranges import KeyRanges
 from hf_parallel.context_parallel.load_balance import boundary_starts
 from hf_parallel.modeling.dry_run import FakeWeights, dry_run, example_inputs
 from hf_parallel.modeling.packing import FLASH_ARGUMENTS, has_flash_arguments, has_padding
+from hf_parallel.modeling.token_mixers import BOUNDARIES, MixerLayer, TokenMixer
 from hf_parallel.utils.host_copy import to_host
-from hf_parallel.utils.patching import temporarily
 
 _PROBE = "hf_parallel_flash_probe"  # Models take their branches for flash attention if the name has that word.
 _LENGTH = 2
@@ -87,7 +88,7 @@ def flash_obstacle(inputs: Mapping[str, Any], rows: int, length: int) -> str | N
     return None
 
 
-def learn_flash_calls(body: Any) -> FlashCalls:
+def learn_flash_calls(body: Any, mixers: Mapping[nn.Module, MixerLayer]) -> FlashCalls:
     calls: dict[int | None, FlashCall] = {}
 
     def note(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **given: Any) -> Any:
@@ -105,9 +106,18 @@ def learn_flash_calls(body: Any) -> FlashCalls:
     inputs = example_inputs(body, 1, _LENGTH, _LENGTH) | {n: v for n, v in packed.items() if takes_any or n in accepted}
     AttentionInterface.register(_PROBE, note)
     AttentionMaskInterface.register(_PROBE, lambda local_size=None, **_: _Asked(local_size))
-    with temporarily(body.config, "_attn_implementation", _PROBE):
-        dry_run(body, inputs, FakeWeights(body))
+
+    def watcher(layer: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return mixers[layer].run(_without_boundaries, forward, *args, **kwargs)
+
+    with using(body.config, _PROBE):
+        dry_run(body, inputs, FakeWeights(body), list(mixers), watcher)
     return calls
+
+
+def _without_boundaries(mixer: TokenMixer, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Only the kernels of scans take them, and those do not run on the CPU."""
+    return function(*args, **{name: value for name, value in kwargs.items() if name not in BOUNDARIES})
 
 
 @dataclass(frozen=True)

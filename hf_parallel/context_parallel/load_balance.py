@@ -56,15 +56,19 @@ class Split:
 
     def take(self, tensor: Tensor, rank: int, padding_value: float = 0) -> Tensor:
         """The shard of `rank`, of a tensor whose second dimension is the sequence."""
-        return _reorder(self._padded(tensor, padding_value), self.places[rank])
+        return reorder(self._padded(tensor, padding_value), self.places[rank])
 
     def in_order(self, shards: Tensor) -> Tensor:
         """The sequence, from all ranks' shards side by side."""
-        return _reorder(shards, self._by_rank().argsort(1)[:, : self.length])
+        return reorder(shards, self.slots()[:, : self.length])
+
+    def slots(self) -> Tensor:
+        """For each position in the padded sequence, its index among all ranks' shards side by side."""
+        return self._by_rank().argsort(1)
 
     def by_rank(self, tensor: Tensor) -> Tensor:
         """Undo `in_order`."""
-        return _reorder(self._padded(tensor, 0), self._by_rank())
+        return reorder(self._padded(tensor, 0), self._by_rank())
 
     def _padded(self, tensor: Tensor, padding_value: float) -> Tensor:
         return pad(tensor, 1, max(self.length, self.places[:, 0].numel()), padding_value)
@@ -107,7 +111,8 @@ def _balance(edges: list[int], degree: int) -> Tensor:
     return torch.tensor(places, device="cpu").sort(1).values
 
 
-def _reorder(tensor: Tensor, places: Tensor) -> Tensor:
+def reorder(tensor: Tensor, places: Tensor) -> Tensor:
+    """The tokens at `places`, which is [rows or 1, tokens] and on the CPU."""
     places = to_device(places, tensor.device)
     if len(places) == 1:
         return tensor.index_select(1, places[0])

@@ -1,11 +1,13 @@
-"""Checking that tokens meet only in attention, and that our attention is the model's.
+"""Checking that tokens meet only in known token mixers, and that our attention is the model's.
 
 In a dry run, each kind of block runs twice: on a whole sequence with the model's own attention, masked so that two
-shards do not see each other; and on one of these shards with ours. Only if nothing else mixes tokens do both agree.
+shards do not see each other; and on one of these shards with ours. Other mixers see all tokens both
+times. Only if nothing else mixes tokens do both runs agree.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from torch import Tensor, nn
 from transformers import AttentionMaskInterface
 
 from hf_parallel.context_parallel import attention
-from hf_parallel.context_parallel.apply import key_ranges_of, take_tokens
+from hf_parallel.context_parallel.apply import key_ranges_of, take_tokens, takes_a_mask
 from hf_parallel.context_parallel.attention import SplitMask
 from hf_parallel.context_parallel.key_ranges import KeyRanges
 from hf_parallel.context_parallel.load_balance import Split
@@ -22,9 +24,11 @@ from hf_parallel.distributed.mesh import Axis
 from hf_parallel.modeling.dry_run import FakeWeights, dry_run, example_inputs
 from hf_parallel.modeling.introspection import is_stock, patchers_of
 from hf_parallel.modeling.kernels import without_kernels
+from hf_parallel.modeling.replay import Replay
 from hf_parallel.modeling.structure import ModelStructure, kind_of
+from hf_parallel.modeling.token_mixers import CausalConvolution, MixerLayer, Scan, TokenMixer, TopKMask, WholeSequence
 from hf_parallel.utils.patching import temporarily
-from hf_parallel.utils.pytree import Arguments, instances_in, map_input, map_instances, tensors_in
+from hf_parallel.utils.pytree import Arguments, instances_in, map_input, map_instances, map_output, tensors_in
 from hf_parallel.utils.torch_function import function_name
 
 _LENGTH = 12
@@ -53,14 +57,13 @@ class _CountWatcher(FakeWeights):
 
 def obstacle(structure: ModelStructure) -> str | None:
     """Why the model's blocks cannot work on a shard of the sequence, if they cannot."""
-    model, names, (blocks,), weights = (
-        structure.model,
-        structure.names,
-        structure.stacks,
-        _CountWatcher(structure.model),
-    )
-    for mixer in structure.mixers:
-        return f"{names[mixer]}, a {type(mixer).__name__}, mixes tokens outside the model's attention"
+    model, names, (blocks,) = structure.model, structure.names, structure.main_stacks
+    weights = _CountWatcher(model)
+    for mixer in structure.unknown_mixers:
+        return f"{names[mixer]}, a {type(mixer).__name__}, mixes tokens in a way that is not registered"
+    for layer, kind in structure.mixers.items():
+        if isinstance(kind.whole, Scan) and next(layer.parameters(), None) is not None:
+            return f"{names[layer]} has weights, which cannot be split by head; register the function that it calls"
     body = structure.body(blocks)
     if body is None:
         return "it is not a Transformers model, and so does not use AttentionInterface"
@@ -72,17 +75,14 @@ def obstacle(structure: ModelStructure) -> str | None:
 
     def watcher(block: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         masks = instances_in(SplitMask, (args, kwargs))
-        if block is body:
-            if masks:
-                raise _Obstacle(f"its attention masks are made before {names[body]} is called")
-            return forward(*args, **kwargs)
-        if not masks:
+        if not masks and takes_a_mask(block, structure):
             raise _Obstacle(f"{names[block]} does not attend through AttentionInterface")
         try:
             if kinds[block] not in tried:
                 tried.add(kinds[block])
-                weights.counted, length = set(), masks[0].split.length
-                if culprit := _first_to_differ(block, forward, (args, kwargs), length):
+                weights.counted, length = set(), tensors_in((args, kwargs))[0].shape[1]
+                length = masks[0].split.length if masks else length
+                if culprit := _first_to_differ(block, forward, (args, kwargs), length, structure.mixers):
                     cause = f"{names[culprit]} mixes tokens, or counts them, outside AttentionInterface"
                     is_own = body.config._attn_implementation not in map(attention.register, ("sdpa", "eager"))
                     raise _Obstacle(cause + f", or {implementation!r} is not plain attention" * is_own)
@@ -102,9 +102,9 @@ def obstacle(structure: ModelStructure) -> str | None:
         with (
             without_kernels(model),
             without_position_scales(model),
-            temporarily(body.config, "_attn_implementation", attention.register(body.config._attn_implementation)),
+            attention.using(body.config, attention.register(body.config._attn_implementation)),
         ):
-            dry_run(model, example_inputs(model, 1, _LENGTH, _LENGTH), weights, [body, *{*blocks}], watcher)
+            dry_run(model, example_inputs(model, 1, _LENGTH, _LENGTH), weights, [*{*blocks}], watcher)
     except _Obstacle as error:
         return str(error)
     except Exception as error:  # The model's own code may raise anything. Its head may, for want of labels.
@@ -119,7 +119,7 @@ def obstacle(structure: ModelStructure) -> str | None:
 
 def has_stock_ends(structure: ModelStructure) -> bool:
     """Whether all outside the blocks is as Transformers or PEFT made it, and so known to treat each token alone."""
-    inside = set(structure.stacks[0].modules())
+    inside = set(structure.main_stacks[0].modules())
     return all(
         is_stock(module) and (type(module) in _STOCK_LAYERS or not type(module).__module__.startswith("torch."))
         for module in structure.names
@@ -133,7 +133,11 @@ def _on_one_rank(key_ranges: KeyRanges, length: int) -> SplitMask:
 
 
 def _first_to_differ(
-    block: nn.Module, forward: Callable[..., Any], arguments: Arguments, length: int
+    block: nn.Module,
+    forward: Callable[..., Any],
+    arguments: Arguments,
+    length: int,
+    mixers: Mapping[nn.Module, MixerLayer],
 ) -> nn.Module | None:
     split = Split.of(length, 2, None)
     mine = split.places[0, 0][split.places[0, 0] < length]
@@ -141,15 +145,34 @@ def _first_to_differ(
     arguments = map_input(lambda hidden: 3 * torch.randn_like(hidden), *arguments)
 
     apart = torch.zeros(1, 1, length, length).masked_fill(~(is_mine == is_mine[:, None]).tril(), -1e9)
-    whole = _outputs(block, forward, map_instances(SplitMask, lambda _: apart, arguments))
-    causal = _on_one_rank(KeyRanges.causal({"input_ids": mine[None]}, None), len(mine))
-    arguments = take_tokens(arguments, split, 0, 1, hidden_too=True)
-    shard = _outputs(block, forward, map_instances(SplitMask, lambda _: causal, arguments))
+    causal, replay = _on_one_rank(KeyRanges.causal({"input_ids": mine[None]}, None), len(mine)), Replay(mine)
+
+    def outputs_with(mask: Any, given: Arguments) -> dict[nn.Module, Tensor]:
+        with ExitStack() as stack:
+            for layer in filter(mixers.__contains__, list(block.modules())[1:]):
+                run = partial(mixers[layer].run, partial(_replayed, replay, mask), layer.forward)
+                stack.enter_context(temporarily(layer, "forward", run))
+            return _outputs(block, forward, map_instances(SplitMask, lambda _: mask, given))
+
+    whole, replay.is_recording = outputs_with(apart, arguments), False
+    shard = outputs_with(causal, take_tokens(arguments, split, 0, 1, hidden_too=True))
     for module, expected in whole.items():
         comparable = expected.ndim == 3 and expected.shape[1] == length and module in shard
         if comparable and not (expected[:, mine] - shard[module]).abs().max() <= 1e-3 * expected.abs().max():
             return module
     return None
+
+
+def _replayed(
+    replay: Replay, mask: Any, mixer: TokenMixer, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if isinstance(mixer, TopKMask):
+        return mask
+    output = replay.through(function, args, kwargs)
+    if isinstance(mixer, WholeSequence) and isinstance(output, tuple):
+        return *(replay.part(each, 1) for each in output[: mixer.outputs]), *output[mixer.outputs :]
+    dims = mixer.output if isinstance(mixer, Scan) else mixer.dims if isinstance(mixer, CausalConvolution) else "bt"
+    return map_output(partial(replay.part, dim=dims.index("t")), output)
 
 
 def _outputs(block: nn.Module, forward: Callable[..., Any], arguments: Arguments) -> dict[nn.Module, Tensor]:

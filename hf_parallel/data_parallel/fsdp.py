@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
+from hf_parallel.data_parallel.towers import TowersTogether
 from hf_parallel.data_parallel.unused_parameters import UnusedParameters
 from hf_parallel.distributed.mesh import Axis, Mesh
 from hf_parallel.modeling.introspection import parameter_slots
@@ -59,6 +60,7 @@ class FullySharded:
         *,
         is_plain_decoder: bool = False,
         experts: Mapping[nn.Module, set[nn.Parameter]],
+        ranks_that_meet: Axis,
     ) -> None:
         kind = "cpu" if mesh.device.type == "meta" else mesh.device.type  # FSDP shards meta weights for a real device.
         ranks, dealt_out = _device_mesh(mesh.fsdp, kind, "dp_shard"), set[nn.Parameter]().union(*experts.values())
@@ -86,6 +88,11 @@ class FullySharded:
         self._device, self._running, self._frees_ends = mesh.device, False, False
         self._root: Any = _Root(model)
         optional = structure.optional_modules()  # A rank that skipped a unit would leave the others waiting for it.
+        self.towers = None
+        if mesh.pp.size == 1 and (towers := _towers_of(structure)):  # A pipeline keeps all weights gathered anyway.
+            text_model = structure.body(structure.main_stacks[0])
+            self.towers = TowersTogether(towers, text_model, optional, ranks_that_meet, mesh.device)
+            optional -= {module for tower in towers for module in tower.modules()}
         self.blocks: list[Any] = [block for block in _blocks(model) if block not in optional]
         for block in (blocks := self.blocks):
             dtype = autocast if block in structure.blocks and not _needs_fp32(block, structure) else None
@@ -112,8 +119,15 @@ class FullySharded:
         self._unused = UnusedParameters(self._units())
         around_forward(structure.model, self._called_directly)
 
-    def run(self, function: Callable[[], Any], *, stock_loss: bool = False) -> Any:
-        """Any but the stock loss may read the embedding and the head at any time, so they stay gathered for it."""
+    def run(self, function: Callable[[], Any], *, stock_loss: bool = False, around: Any = None) -> Any:
+        """Any but the stock loss may read the embedding and the head at any time, so they stay gathered for it.
+
+        `around` takes a function that runs all blocks, and calls it.
+        """
+        if self.towers:
+            function = partial(self.towers.run, function, stock_loss=stock_loss)
+        if around:
+            function = partial(around, function)
 
         def with_ends() -> Any:
             for end in () if stock_loss else self._root.ends:
@@ -186,6 +200,14 @@ class FullySharded:
             return self.run(lambda: forward(*args, **kwargs))
         finally:
             self.reshard()
+
+
+def _towers_of(structure: ModelStructure) -> list[nn.Module]:
+    """Those that are models of their own, beside one text model."""
+    if len(structure.main_stacks) != 1 or structure.body(structure.main_stacks[0]) is None:
+        return []
+    bodies = dict.fromkeys(map(structure.body, structure.towers))
+    return [body for body in bodies if body is not None and structure.main_stacks[0] not in body.modules()]
 
 
 def _device_mesh(axis: Axis, kind: str, name: str) -> DeviceMesh:

@@ -25,12 +25,12 @@ class UnreachedBlocks:
         for block in blocks:
             around_forward(block, self._run_block)
 
-    def run(self, function: Callable[[], Any]) -> Any:
+    def run(self, function: Callable[[], Any], only_if: Callable[[], bool] = lambda: True) -> Any:
         """All ranks call this. If `function` returns a loss, it then derives from the same blocks on each."""
         calls: list[tuple[Any, Tensor | None]] = []
         with temporarily(self, "_calls", calls):
             loss = function()
-        if not (calls and isinstance(loss, Tensor)):
+        if not (calls and isinstance(loss, Tensor) and only_if()):
             return loss
         reached = nodes_behind(loss)
         mine = [node in reached for node, _ in calls]

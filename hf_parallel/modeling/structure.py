@@ -1,13 +1,15 @@
 """The parts of a model that parallelism cares about, found once."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from hf_parallel.modeling.introspection import embedding_of, without_adapters
+from hf_parallel.modeling.token_mixers import MixerLayer
 
 _OTHER_MIXERS = nn.Conv1d | nn.RNNBase | nn.MultiheadAttention
 _PARTS_OF_A_BLOCK = re.compile("attention|attn|mixer", re.IGNORECASE), re.compile("norm", re.IGNORECASE)
@@ -23,21 +25,42 @@ class ModelStructure:
         self._branches = _branches_of(inner)
         self.stacks = [stack for stack in _stacks_of(inner) if stack not in self._branches]
         self.blocks = {block: stack for stack in self.stacks for block in stack}  # each with its list
-        # The layers that mix tokens, other than the model's attention.
-        self.mixers = [layer for block in self.blocks for layer in block.modules() if isinstance(layer, _OTHER_MIXERS)]
+        in_towers = self._tower_modules()
+        self.towers = [stack for stack in self.stacks if stack in in_towers]  # for images or audio, beside text
+        self.main_stacks = [stack for stack in self.stacks if stack not in in_towers]
+        # The layers of those that mix tokens in a known way, and those that seem to in another.
+        self.mixers = dict(entry for stack in self.main_stacks for entry in _mixers_in(stack, cache(MixerLayer.of)))
+        known = {part for layer, kind in self.mixers.items() if not kind.only_attends for part in layer.modules()}
+        layers = (layer for stack in self.main_stacks for layer in stack.modules() if layer not in known)
+        self.unknown_mixers = [layer for layer in layers if isinstance(layer, _OTHER_MIXERS)]
 
     def body(self, stack: nn.ModuleList) -> Any:
         """The innermost Transformers model that holds a list of blocks, if there is one."""
         bodies = [part for part in self.names if isinstance(part, PreTrainedModel) and stack in part.modules()]
         return bodies[-1] if bodies else None
 
+    def around(self, body: Any) -> list[Any]:
+        """The multimodal models that hold a text model, the innermost first."""
+        parts = (part for part in reversed(self.names) if isinstance(part, PreTrainedModel))
+        return [part for part in parts if part.config is not body.config and body in part.modules()]
+
     def optional_modules(self) -> set[nn.Module]:
         """Those that one batch may run and another skip: a user's heads, or a tower where there is only text."""
-        optional = {module for branches in self._branches for module in branches.modules()}
-        for part in self.names:
-            if isinstance(part, PreTrainedModel) and _has_tower(part.config):
-                optional |= set(part.modules()) - set(part.get_decoder().modules())
-        return optional
+        return {module for branches in self._branches for module in branches.modules()} | self._tower_modules()
+
+    def _tower_modules(self) -> set[nn.Module]:
+        modules: set[nn.Module] = set()
+        parts = [part for part in self.names if isinstance(part, PreTrainedModel)]
+        for part in parts:
+            towers = [
+                config for kind in ("vision", "audio") if (config := getattr(part.config, f"{kind}_config", None))
+            ]
+            if towers and hasattr(part.config, "text_config"):
+                modules |= set(part.modules()) - set(part.get_decoder().modules())
+            elif towers and part.can_generate():  # Phi-4 keeps the settings of its text at the top.
+                inside = (each for each in parts if any(each.config is config for config in towers))
+                modules |= {module for tower in inside for module in tower.modules()}
+        return modules
 
 
 def kind_of(block: nn.Module) -> tuple[Any, ...]:
@@ -53,8 +76,13 @@ def kind_of(block: nn.Module) -> tuple[Any, ...]:
     )
 
 
-def _has_tower(config: Any) -> bool:
-    return hasattr(config, "text_config") and any(hasattr(config, f"{x}_config") for x in ("vision", "audio"))
+def _mixers_in(
+    module: nn.Module, kind_of_layer: Callable[[type], MixerLayer]
+) -> Iterator[tuple[nn.Module, MixerLayer]]:
+    if (kind := kind_of_layer(type(module))).mixers:
+        yield module, kind
+    for child in () if kind.whole else module.children():
+        yield from _mixers_in(child, kind_of_layer)
 
 
 def _branches_of(model: nn.Module) -> set[nn.ModuleList]:

@@ -1,7 +1,7 @@
 """The head and the cross-entropy as one step, in chunks of tokens and over shards of the vocabulary."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hf_parallel.distributed.collectives import all_gather, refuse_second_order
+from hf_parallel.distributed.collectives import all_gather, all_reduce, all_reduce_grad, refuse_second_order
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.ops.linear import GradAccumulator
 from hf_parallel.ops.onednn import add_outer_products, spare_tokens, times
@@ -34,6 +34,7 @@ class Logits:
     most_targets: int | None = None  # a bound on those that are not ignored
     steps: tuple[Callable[[Tensor], Tensor], ...] = ()
     accumulation: Accumulation | None = None
+    repeaters: Axis = field(default_factory=Axis)  # ranks that have the same tokens, and whose gradients are summed
 
     @property
     def span(self) -> range:
@@ -51,6 +52,13 @@ class Logits:
 
     def summed_cross_entropy(self, targets: Tensor, ignore_index: int) -> Tensor:
         """Never holds more than a chunk of logits, and computes none for ignored targets."""
+        if (ranks := self.repeaters).size > 1:  # They take the targets in turn.
+            is_mine = (targets != ignore_index).cumsum(0) % ranks.size == ranks.rank
+            mine = replace(
+                self, repeaters=Axis(), most_targets=self.most_targets and -(-self.most_targets // ranks.size)
+            )
+            loss = mine.summed_cross_entropy(targets.where(is_mine, ignore_index), ignore_index)
+            return all_reduce_grad(all_reduce(loss, ranks), ranks)
         hidden, targets = self._labelled(targets, ignore_index)
 
         # The gradients are found now, while each chunk is at hand, which saves computing it again.

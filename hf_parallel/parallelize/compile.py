@@ -42,8 +42,11 @@ def compile_blocks(model: ParallelModel, **options: Any) -> None:
             raise ValueError("Under tp_size, dropout and DataParallel layers run between graphs. Remove fullgraph.")
         if model.experts and options.get("fullgraph"):
             raise ValueError("Under ep_size, MoE layers run between graphs, as they wait for counts. Remove fullgraph.")
+        mixers = layers.intersection(model.context.mixers if model.context else ()) | layers & sharding.unfused
+        if mixers and options.get("fullgraph"):
+            raise ValueError("Scans and convolutions that are split run between graphs. Remove fullgraph.")
         for layer in layers:
-            if layer in left_out or (model.experts and layer in model.experts.uncompiled):
+            if layer in left_out | mixers or (model.experts and layer in model.experts.uncompiled):
                 layer.forward = torch.compiler.disable(layer.forward)
             elif isinstance(vars(layer).get("forward"), partial):
                 layer.forward = _as_function(layer.forward)

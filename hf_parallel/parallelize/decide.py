@@ -30,6 +30,7 @@ class Decisions:
     reads_only_backwards: bool  # whether a token's output is known to depend on nothing but it and those before it
     flash_calls: FlashCalls | None  # under cp_size, if the model has flash attention
     moe_layers: list[MoeLayer]  # whose experts are dealt out
+    blocks_with_other_inputs: set[nn.Module]  # which sequence parallelism splits with the hidden states
 
 
 def _reads_only_backwards(model: nn.Module) -> bool:
@@ -48,6 +49,7 @@ def decide(model: nn.Module, config: ParallelConfig, world_size: int, step: Step
     rules = resolve(inner, config.plan or {}, config.tp_size) if config.tp_size > 1 or config.plan else {}
     rules = rules if config.tp_size > 1 else {}
     validate.check_rules(structure, rules, config)
+    others = validate.check_sequence_parallel(structure, rules) if config.splits_tokens else set()
     if has_router_loss(inner):
         start_recording(inner)
 
@@ -61,4 +63,6 @@ def decide(model: nn.Module, config: ParallelConfig, world_size: int, step: Step
     assignment = StageAssigner(structure).assign(config, step) if config.pp_size > 1 else None
     flash_calls = validate.flash_calls_of(structure) if config.cp_size > 1 else None
     reads_only_backwards = _reads_only_backwards(model)
-    return Decisions(dims, structure, rules, assignment, splits_in_collator, reads_only_backwards, flash_calls, layers)
+    return Decisions(
+        dims, structure, rules, assignment, splits_in_collator, reads_only_backwards, flash_calls, layers, others
+    )

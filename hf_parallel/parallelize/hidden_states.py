@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from hf_parallel.context_parallel.apply import ContextParallel
 from hf_parallel.pipeline_parallel.stage import Stages
 from hf_parallel.tensor_parallel.sequence import SequenceParallel
+from hf_parallel.utils.patching import around_forward
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,18 @@ class HiddenStates:
         whole = self.context.take(whole) if self.context and self.context.split else whole
         return self.sequence.split(whole) if self.sequence else whole
 
-    def returned_by(self, backbone: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def attach(self, backbone: Any) -> None:
+        around_forward(backbone, partial(self._returned_by, backbone))
+        if hasattr(backbone, "_deepstack_process") and (self.context or self.sequence):
+            backbone._deepstack_process = partial(self._between_blocks, backbone._deepstack_process)
+
+    def _between_blocks(self, add_features: Callable[..., Tensor], hidden: Tensor, *args: Any) -> Tensor:
+        """Qwen3-VL adds image features after its first blocks, at places in the whole sequence."""
+        if self.are_split and not self.is_whole(hidden):
+            return self.shard(add_features(self.whole(hidden), *args))
+        return add_features(hidden, *args)
+
+    def _returned_by(self, backbone: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Around a backbone, for `output_hidden_states`."""
         asked = kwargs.get("output_hidden_states")
         if not (getattr(backbone.config, "output_hidden_states", False) if asked is None else asked):

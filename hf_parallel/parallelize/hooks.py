@@ -47,6 +47,8 @@ class UserHooks:
         self._names = {module: name or "the model" for module, name in {model: "", **structure.names}.items()}
         self._stacks, self._blocks, self._backbones, self._mesh = structure.stacks, [*structure.blocks], backbones, mesh
         self._in_blocks = {module for block in self._blocks for module in block.modules()}
+        self._split_blocks = [block for stack in structure.main_stacks for block in stack]
+        self._in_split_blocks = {module for block in self._split_blocks for module in block.modules()}
         # In these, tensor parallelism has split features, heads or rows. A row-parallel layer's output is summed.
         owners = {region.owner for region in sharding.regions.values()} | sharding.uncompiled
         self._inside_owners = {part for owner in owners for part in owner.modules() if part is not owner}
@@ -99,7 +101,7 @@ class UserHooks:
 
     def _sites(self, modules: Iterable[nn.Module]) -> Iterator[Site]:
         for module, table in product(modules, HOOK_TABLES):
-            real = module if module in self._names else module.block
+            real: Any = module if module in self._names else module.block
             for hook in filter(is_users_hook, getattr(module, table).values()):
                 func = hook.func if isinstance(hook, _Hook) else hook
                 yield Site(func, real, self._name_of(func, real, table), self._stage_of.get(real), "backward" in table)
@@ -118,15 +120,15 @@ class UserHooks:
 
     def _wrapped(self, module: nn.Module, table: str, hook: Callable[..., Any]) -> "_Hook":
         returns_output = table in ("_forward_hooks", "_backward_pre_hooks")
-        in_block, in_owner = module in self._in_blocks, module in self._inside_owners
+        in_block, in_owner = module in self._in_split_blocks, module in self._inside_owners
         return _Hook(
             hook,
             self,
             module,
             self._name_of(hook, module, table),
             sees_features_split=in_owner and not (module in self._rows and returns_output),
-            takes_shard=in_block and module is not self._blocks[0] and not in_owner,
-            gives_shard=in_block and module is not self._blocks[-1],
+            takes_shard=in_block and module is not self._split_blocks[0] and not in_owner,
+            gives_shard=in_block and module is not self._split_blocks[-1],
             sees_output=table != "_forward_pre_hooks",
             returns_output=returns_output,
         )

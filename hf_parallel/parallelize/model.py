@@ -20,7 +20,7 @@ from hf_parallel.context_parallel.rope import RopeReach
 from hf_parallel.data_parallel.fsdp import FullySharded
 from hf_parallel.data_parallel.unreached_blocks import UnreachedBlocks
 from hf_parallel.distributed import launch
-from hf_parallel.distributed.mesh import Mesh
+from hf_parallel.distributed.mesh import Axis, Mesh
 from hf_parallel.distributed.one_process import OneProcess
 from hf_parallel.distributed.shard_spec import ShardSpec
 from hf_parallel.expert_parallel.apply import ExpertParallel
@@ -90,7 +90,7 @@ class ParallelModel:
 
         # 2. Attach the communication of each axis, and learn from it where each parameter goes.
         self.meters = Meters(structure, mesh, shifts_labels=self.shifts_labels) if config.log_throughput else None
-        self.sequence = SequenceParallel(mesh.tp) if config.splits_tokens else None
+        self.sequence = SequenceParallel(mesh.tp, decisions.blocks_with_other_inputs) if config.splits_tokens else None
         self.stages = Stages(inner, assignment, mesh.pp.rank, device) if assignment else None
         self.head = attach_head(structure, decisions.rules, mesh.tp)
         least_bytes = LEAST_BYTES["cpu" if device.type == "cpu" else "accelerator"]
@@ -112,8 +112,11 @@ class ParallelModel:
         self.one_process = OneProcess(mesh, self.refuse)
         states, self.backbones = HiddenStates(self.context, self.sequence, self.stages), Backbones(structure)
         self.hooks = UserHooks(model, structure, self.backbones, sharding, states, mesh, self.refuse, self.defer)
+        if self.context and self.context.towers:
+            self.context.towers.is_watched = lambda: self.hooks.see_whole and self.hooks.are_inside_backbones()
         for backbone in self.backbones.modules:
-            around_forward(backbone, partial(states.returned_by, backbone))
+            is_tower = backbone in map(structure.body, structure.towers)
+            (HiddenStates(None, None, self.stages) if is_tower else states).attach(backbone)
             around_forward(backbone, self.hooks.wrapping_new)
         self.backbones.attach()
         self.weights = ShardedWeights.of(model, mesh, self._spec_of, self.stages.holders() if self.stages else None)
@@ -134,7 +137,7 @@ class ParallelModel:
         self._unreached = None
         if self.data_ranks_meet and not self.stages:  # A pipeline runs every block's backward pass.
             blocks = self.fsdp.blocks if self.fsdp else structure.blocks
-            self._unreached = UnreachedBlocks(blocks, mesh.apart("dp_cp") if self.experts else mesh.fsdp, mesh.device)
+            self._unreached = UnreachedBlocks(blocks, self._ranks_that_meet(), mesh.device)
         if optimizer is not None:
             materialize.repoint(optimizer, optimizer_names, self.weights)
         del optimizer_names  # the last reference to the whole parameters but `originals`
@@ -304,12 +307,21 @@ class ParallelModel:
         units = (layer.outermost for layer in decisions.moe_layers)
         experts = {unit: dealt_out.intersection(unit.parameters()) for unit in units if unit in held}
         options: dict[str, Any] = {"is_plain_decoder": decisions.reads_only_backwards, "experts": experts}
+        options["ranks_that_meet"] = self._ranks_that_meet()
         return FullySharded(self.module, self.structure, self.mesh, autocast, **options)
 
+    def _ranks_that_meet(self) -> Axis:
+        return self.mesh.apart("dp_cp") if self.experts else self.mesh.fsdp
+
     def _with_data_ranks(self, function: Callable[[], Any], *, stock_loss: bool) -> Any:
+        around, towers = None, self.fsdp and self.fsdp.towers
         if self._unreached and not stock_loss:
-            function = partial(self._unreached.run, function)
-        return self.fsdp.run(function, stock_loss=stock_loss) if self.fsdp else function()
+            around = self._unreached.run
+        elif self._unreached and towers:
+            around = partial(self._unreached.run, only_if=lambda: towers.any_stood_in)
+        if self.fsdp:
+            return self.fsdp.run(function, stock_loss=stock_loss, around=around)
+        return around(function) if around else function()
 
     @contextmanager
     def _running(
@@ -324,6 +336,8 @@ class ParallelModel:
             if self.head and not (custom_loss and self.head.is_split):
                 stack.enter_context(temporarily(self.head, "is_lazy", True))
                 stack.enter_context(temporarily(self.head, "most_targets", most_targets))
+            if self.head and self.context and whole is None and not custom_loss:
+                stack.enter_context(temporarily(self.head, "repeaters", self.mesh.cp))
             if self.context:
                 stack.enter_context(self.context.active(whole))
             yield

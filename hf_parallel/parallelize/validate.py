@@ -14,10 +14,12 @@ from hf_parallel.modeling.introspection import patchers_of
 from hf_parallel.modeling.kernels import LIGER, has_flash_rules
 from hf_parallel.modeling.router_logits import has_router_loss
 from hf_parallel.modeling.structure import ModelStructure
-from hf_parallel.plans.families import FAMILIES, RELATIVES
+from hf_parallel.plans.apply import sequence_regions
+from hf_parallel.plans.families import FAMILIES
 from hf_parallel.plans.registry import model_type_of, plan_for
 from hf_parallel.plans.resolve import Rule
 from hf_parallel.tensor_parallel.replicated import DataParallel
+from hf_parallel.tensor_parallel.validate import Unsplittable, blocks_with_other_inputs
 
 # Optimizers that update each value from its own history alone, and so work on shards as on whole parameters.
 _ELEMENTWISE_OPTIMIZERS = {
@@ -51,17 +53,6 @@ def check_model(model: Any, structure: ModelStructure, config: ParallelConfig, w
         raise ValueError("The model is spread over devices already. Load it without device_map or distributed_config.")
     if config.shards_weights and getattr(inner, "hf_quantizer", None) is not None:
         raise ValueError("Quantized weights cannot be sharded. Use dp_replicate_size or cp_size, or load them plainly.")
-    if config.splits_tokens and not is_causal_decoder(inner):
-        known = ", ".join(name for name, plan in (FAMILIES | RELATIVES).items() if plan.decoder)
-        raise ValueError(
-            f"sequence_parallel needs a causal decoder of a known family ({known}), which this {kind!r} model is not. "
-            "Use tp_size alone."
-        )
-    is_patched = config.splits_tokens and any(patchers_of(block) - {LIGER} for block in structure.blocks)
-    if is_patched and (reason := _context_obstacle(structure)):
-        raise ValueError(
-            f"sequence_parallel gives a replaced `forward` a part of the tokens, and {reason}. Use a hook."
-        )
     if config.cp_size > 1 and (reason := _context_obstacle(structure)):
         raise ValueError(
             f"cp_size does not work for this {kind!r} model: {reason}. Use tp_size, pp_size or dp_shard_size."
@@ -90,6 +81,25 @@ def check_model(model: Any, structure: ModelStructure, config: ParallelConfig, w
         raise ValueError(cause)
 
 
+def check_sequence_parallel(structure: ModelStructure, rules: Mapping[str, Rule]) -> set[nn.Module]:
+    """Returns the blocks whose other inputs must be split too."""
+    model, stacks = structure.model, structure.main_stacks
+    try:
+        if len(stacks) != 1:
+            raise Unsplittable(f"it has {len(stacks)} lists of blocks, and the tokens can be split in only one")
+        is_patched = any(patchers_of(block) - {LIGER} for block in stacks[0])
+        if is_patched and (reason := _context_obstacle(structure)):
+            raise ValueError(
+                f"sequence_parallel gives a replaced `forward` a part of the tokens, and {reason}. Use a hook."
+            )
+        is_known = is_causal_decoder(model) and (model_type_of(model) in FAMILIES or _is_trusted(model))
+        return set() if is_known else blocks_with_other_inputs(structure, sequence_regions(structure, rules))
+    except Unsplittable as cause:
+        raise ValueError(
+            f"sequence_parallel does not work for this {model_type_of(model)!r} model: {cause}. Use tp_size alone."
+        ) from None
+
+
 def is_causal_decoder(model: Any) -> bool:
     settings = getattr(getattr(model, "config", None), "__dict__", {})
     is_altered = settings.get("add_cross_attention") or settings.get("use_bidirectional_attention")
@@ -97,7 +107,7 @@ def is_causal_decoder(model: Any) -> bool:
 
 
 def _context_obstacle(structure: ModelStructure) -> str | None:
-    stacks = structure.stacks
+    stacks = structure.main_stacks
     if len(stacks) != 1:
         return f"it has {len(stacks)} lists of blocks, and the sequence can be split in only one"
     return None if _is_trusted(structure.model) else context_obstacle(structure)
@@ -110,11 +120,11 @@ def _is_trusted(model: Any) -> bool:
 
 def flash_calls_of(structure: ModelStructure) -> FlashCalls | None:
     """For a model that passed `check_model` under cp_size. None if its attention is not flash."""
-    body = structure.body(structure.stacks[0])
+    body = structure.body(structure.main_stacks[0])
     if not has_flash_rules(body.config._attn_implementation):
         return None
     try:
-        return {} if _is_trusted(structure.model) else learn_flash_calls(body)
+        return {} if _is_trusted(structure.model) else learn_flash_calls(body, structure.mixers)
     except Exception as error:  # The model's own code may raise anything.
         raise ValueError(
             f"cp_size cannot follow how this {model_type_of(structure.model)!r} model uses flash attention: {error}. "

@@ -37,7 +37,7 @@ def costs_of(model: nn.Module, flow: Dataflow, users: Mapping[Tensor, set[int]],
     trained_from = min((min(places) for parameter, places in users.items() if parameter.requires_grad), default=0)
     inside = {parameter for block in flow.blocks for parameter in block.module.parameters()}
     costs = [Cost()] * len(flow.blocks)
-    for parameter, products in _products(model).items():
+    for parameter, products in products_of(model).items():
         places = {min(place, last) for place in users[parameter]}
         # A frozen start of the model has no backward pass, and a frozen weight no gradient or optimizer state.
         has_backward = max(places) >= trained_from
@@ -76,7 +76,7 @@ def partition(costs: Sequence[Cost], stages: int, forbidden: Collection[int] = (
     return [range(*edges) for edges in pairwise(best[len(costs)][2])] if len(costs) in best else None
 
 
-def _products(model: nn.Module) -> dict[nn.Parameter, float]:
+def products_of(model: nn.Module) -> dict[nn.Parameter, float]:
     """One for each weight, but none for a lookup, and a token meets only some of the stacked experts."""
     products: dict[nn.Parameter, float] = {}
     module: Any

@@ -26,7 +26,7 @@ from hf_parallel.pipeline_parallel.layer_proxy import LayerProxies, holding
 from hf_parallel.pipeline_parallel.lockstep import Lockstep, NeedsLockstep
 from hf_parallel.pipeline_parallel.placeholders import Placeholders
 from hf_parallel.pipeline_parallel.stage_io import Shapes
-from hf_parallel.pipeline_parallel.tracer import Result
+from hf_parallel.pipeline_parallel.tracer import EMBEDDED, Result
 from hf_parallel.utils.autograd_graph import derives_from
 from hf_parallel.utils.patching import around_forward, temporarily
 from hf_parallel.utils.pytree import map_tensors, tensors_in
@@ -34,10 +34,13 @@ from hf_parallel.utils.rng import draw, seeded
 
 _INSTEAD = "Use dp_shard_size or tp_size."
 _OTHER_SHAPE = "The loss changes the shape of the batch, or a block has one that stages cannot foresee.", _INSTEAD
-_LOST = (
-    "With this batch, a layer or the loss needs a weight or an activation that lies on another stage.",
-    "Move the stage boundary with pp_partition, or use dp_shard_size or tp_size.",
-)
+
+
+def _lost_at(user: str) -> NeedsLockstep:
+    return NeedsLockstep(
+        f"With this batch, {user} needs a weight or an activation that lies on another stage.",
+        "Move the stage boundary with pp_partition, or use dp_shard_size or tp_size.",
+    )
 
 
 @dataclass
@@ -72,7 +75,7 @@ class Stages:
         self._copies: list[tuple[nn.Module, str, int]] = []  # of this rank's parameters there, which others hold too
         self._fault: ValueError | None = None
         self._records_hidden_states = False
-        self._lost = torch.zeros((), dtype=torch.bool, device=device)
+        self._lost = torch.zeros((), dtype=torch.long, device=device)  # 1 + the place at which a NaN of ours was met
         self._placeholders = Placeholders(model, device)
         self._tower_outputs: dict[nn.Module, Any] = {}
         self._proxies = LayerProxies(self._blocks, self._call)
@@ -95,7 +98,7 @@ class Stages:
         """`shapes` gives the shape that each parameter's shard would have."""
         holders, seen = self.holders(), self.assignment.flow.users
         unseen = {parameter for name, parameter in self._model.named_parameters() if name not in seen}
-        copied = {}
+        copied, names = {}, {module: name for name, module in self._model.named_modules()}
         blocks = (*(block.module for block in self._blocks), *self.assignment.flow.towers)
         in_blocks, outside = {module for block in blocks for module in block.modules()}, defaultdict(list)
         for owner, name, parameter in parameter_slots(self._model):
@@ -106,12 +109,14 @@ class Stages:
             if self._rank not in holders[parameter]:
                 self._placeholders.drop(owner, name, shapes[parameter])
                 if parameter in unseen:
-                    owner.register_forward_pre_hook(self._check_not_needed)
+                    owner.register_forward_pre_hook(partial(self._check_not_needed, names[owner]))
         self._outside_blocks = [(holders[parameter][0], places) for parameter, places in outside.items()]
         self._copies = list(copied.values())
         self._proxies.drop_all_but(self._my_places())
         for block in self.assignment.flow.towers:
             around_forward(block, partial(self._run_tower_block, block))
+        if self.assignment.flow.text_model:
+            around_forward(self.assignment.flow.text_model, self._run_text_model)
 
     @contextmanager
     def all_modules(self) -> Iterator[None]:
@@ -141,9 +146,9 @@ class Stages:
                 if running.reached < len(self._blocks) or not is_last:
                     self.abort(NeedsLockstep("The loss does not run all of the model's blocks.", _INSTEAD))
                 if isinstance(result, Tensor) and derives_from(result, self._placeholders.nan):
-                    self.abort(NeedsLockstep(*_LOST))
+                    self.abort(_lost_at("the loss, or a layer before it,"))
                 if self._records_hidden_states:  # Those of earlier stages are NaN, and may have been detached.
-                    self._check_for_our_nan(running, tensors_in(result))
+                    self._check_for_our_nan(running, len(self._blocks), tensors_in(result))
                 return result
         except _EndOfStage:
             packed = None if is_last else shapes.pack(places.stop, running.results)
@@ -186,7 +191,7 @@ class Stages:
     def check_lockstep(self, result: Any) -> None:
         """Other ranks' blocks have no weights even there."""
         if any(derives_from(tensor, self._placeholders.nan) for tensor in tensors_in(result)):
-            self._fault = self._fault or ValueError(" ".join(_LOST))
+            self._fault = self._fault or ValueError(str(_lost_at("the loss, or a layer before it,")))
 
     def record_hidden_states(self) -> None:
         """Transformers would look for blocks to record when some are missing."""
@@ -207,7 +212,9 @@ class Stages:
         raise _EndOfStage
 
     def take_fault(self) -> ValueError | None:
-        fault, self._fault = self._fault or (NeedsLockstep(*_LOST) if self._lost else None), None
+        fault, self._fault = self._fault, None
+        if not fault and (place := int(self._lost)):
+            fault = _lost_at(self._blocks[place - 1].name if place <= len(self._blocks) else "the loss")
         self._lost.zero_()
         return fault
 
@@ -234,7 +241,7 @@ class Stages:
         if running.forbids_hooks and any(map(has_users_hook, block.module.modules())):
             cause = f"{block.name} has a forward hook, and a loss of your own might use what it sees, but the loss"
             self.abort(ValueError(f"{cause} runs on another stage. Remove the hook, or use dp_shard_size."))
-        self._check_for_our_nan(running, tensors_in((args, kwargs)))
+        self._check_for_our_nan(running, place, tensors_in((args, kwargs)))
         recorded = recorded_router_logits()
         known = len(recorded)
         with seeded(seed, self._device):
@@ -261,7 +268,7 @@ class Stages:
         if any(map(has_users_hook, block.module.modules())):  # Only this rank would get that part of their gradient.
             borrowed = [vars(owner)[name] for _, ((owner, name), *_) in self._outside_blocks if name in vars(owner)]
             if Lockstep.has_read(output, [*borrowed, *(getattr(owner, name) for owner, name, _ in self._copies)]):
-                self._fault = self._fault or ValueError(" ".join(_LOST))
+                self._fault = self._fault or ValueError(str(_lost_at(f"a hook in {block.name}")))
         del recorded[known:]  # Its holder too must record what all ranks have.
         record_call(block.module, args, output)
         if after is not block.stack:
@@ -285,6 +292,14 @@ class Stages:
         recorded_router_logits().extend(results)
         return output
 
+    def _run_text_model(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        running, embedded = self._pass, kwargs.get("inputs_embeds")
+        if running and embedded is not None:
+            if running.places.start == 0:
+                running.results[EMBEDDED] = embedded
+            kwargs["inputs_embeds"] = running.results.get(EMBEDDED, embedded).to(embedded.dtype)
+        return forward(*args, **kwargs)
+
     def _run_tower_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Only the first stage computes a tower. The others need its shapes, which one call shows."""
         if self._lockstep:
@@ -302,17 +317,17 @@ class Stages:
             self._tower_outputs[block] = hollow
         return output if is_first else hollow
 
-    def _check_for_our_nan(self, running: _Pass, arguments: list[Tensor]) -> None:
+    def _check_for_our_nan(self, running: _Pass, place: int, arguments: list[Tensor]) -> None:
         """A NaN among a block's arguments is one of ours, unless the last activations had overflowed already."""
         new = [x for x in arguments if x.is_floating_point() and not any(x is known for known in running.checked)]
         if new and running.places.start > 0:
             is_lost = torch.stack([tensor.isnan().any() for tensor in new]).any()
             for tensor in [*running.results.values(), *running.checked[-1:]]:
                 is_lost = is_lost & tensor.isfinite().all()
-            self._lost |= is_lost
+            self._lost = self._lost.where((self._lost > 0) | ~is_lost, place + 1)
         running.checked = [tensor for tensor in (*running.checked, *new) if any(tensor is x for x in arguments)]
 
-    def _check_not_needed(self, module: nn.Module, args: object) -> None:
+    def _check_not_needed(self, name: str, module: nn.Module, args: object) -> None:
         """Of another rank's layer that the dry run did not run. A later stage may pass it before its blocks."""
         if self._pass is not None and (self._pass.places.start == 0 or self._pass.reached == len(self._blocks)):
-            self.abort(NeedsLockstep(*_LOST))
+            self.abort(_lost_at(name))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_parallel.pipeline_parallel.tracer import Dataflow, Result, Shape, extents
+from hf_parallel.pipeline_parallel.tracer import EMBEDDED, Dataflow, Result, Shape, extents
 from hf_parallel.utils.pytree import tensors_in
 
 
@@ -22,6 +22,8 @@ class Shapes:
     heads: Mapping[int, int]  # this rank's share of a bias for each head
 
     def of(self, result: Result) -> torch.Size:
+        if result == EMBEDDED:
+            return self.whole(self.flow.blocks[0].takes)
         place, number = result
         shape = list(self.whole(self.flow.blocks[place].results[number]))
         if number == 0 and len(shape) > 1:

@@ -26,6 +26,8 @@ Shape = tuple[int | str, ...]  # each size is fixed, or names one of the batch's
 # Two batches, in which every extent changes in its own way.
 _TRIALS = ({"rows": 1, "source": 5, "target": 5}, {"rows": 2, "source": 7, "target": 4})
 _INSIDE = -1  # in place of the number of a result: any other tensor that the block made
+# The text and image features that a multimodal model gives its text model. Only the first stage computes them.
+EMBEDDED: Result = (0, -2)
 _READ_ONLY_THE_FIRST = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 
 
@@ -48,6 +50,7 @@ class Dataflow:
     users: Mapping[str, set[int]]  # of each parameter, by name
     last_user: Mapping[Result, int]
     obstacles: Mapping[int, str]  # why no stage can start at a place
+    text_model: nn.Module | None  # if a later block needs what it is given, as Gemma 4's do
 
     def crossing(self, place: int) -> list[Result]:
         """What a stage that starts at `place` must receive."""
@@ -62,7 +65,8 @@ def trace(structure: ModelStructure) -> Dataflow:
     model, names, stacks = structure.model, structure.names, structure.blocks
     if not stacks:
         raise ValueError("it has no list of blocks")
-    first, second = _follow(model, list(stacks))
+    text_model = structure.body(structure.main_stacks[0]) if structure.towers and structure.main_stacks else None
+    first, second = _follow(model, list(stacks), text_model)
     order = [call.block for call in first.calls]
     if twice := next((block for block in order if order.count(block) > 1), None):
         raise ValueError(f"{names[twice]} runs more than once")
@@ -73,7 +77,7 @@ def trace(structure: ModelStructure) -> Dataflow:
         blocks.append(Block(names[block], block, stacks[block], one.returns, results, _shape(one.takes, two.takes)))
     obstacles = {}
     for (maker, number), user in first.last_user.items():
-        if number == _INSIDE or blocks[maker].results[number] is None:
+        if number == _INSIDE or ((maker, number) != EMBEDDED and blocks[maker].results[number] is None):
             cause = "outside its results" if number == _INSIDE else "whose shape does not follow from the batch's"
             taker = blocks[user].name if user < len(blocks) else "the head"
             reason = f"{blocks[maker].name} hands {taker} a tensor {cause}"
@@ -83,10 +87,14 @@ def trace(structure: ModelStructure) -> Dataflow:
     for place in range(len(getattr(vision, "deepstack_visual_indexes", ()))):
         obstacles[place + 1] = f"image features are added after {blocks[place].name}"
     last_user = {result: user for result, user in first.last_user.items() if result[1] != _INSIDE}
-    return Dataflow(blocks, [block for block in stacks if block not in order], dict(first.users), last_user, obstacles)
+    towers, text_model = (
+        [block for block in stacks if block not in order],
+        text_model if EMBEDDED in last_user else None,
+    )
+    return Dataflow(blocks, towers, dict(first.users), last_user, obstacles, text_model)
 
 
-def _follow(model: nn.Module, blocks: list[nn.Module]) -> tuple["_Tracer", "_Tracer"]:
+def _follow(model: nn.Module, blocks: list[nn.Module], text_model: Any) -> tuple["_Tracer", "_Tracer"]:
     """A user's own `forward` may do more in training, or with labels: one for each token, or for each row."""
     is_own = not all(map(is_stock, model.modules()))
     lacks_labels = is_own and "labels" in arguments_of(model) and "labels" not in extra_columns(model, **_TRIALS[0])
@@ -95,9 +103,13 @@ def _follow(model: nn.Module, blocks: list[nn.Module]) -> tuple["_Tracer", "_Tra
         for batch, trial in zip(inputs, _TRIALS, strict=True) if label_dims else ():
             length = trial["target" if "decoder_input_ids" in batch else "source"]
             batch["labels"] = torch.zeros([trial["rows"], length][:label_dims], dtype=torch.long)
-        first = _Tracer(model)
+        first = _Tracer(model, text_model)
         try:
-            first.use(dry_run(model, inputs[0], first, blocks, first.run_block, training=is_own))
+            first.use(
+                dry_run(
+                    model, inputs[0], first, [*blocks, *filter(None, [text_model])], first.run_block, training=is_own
+                )
+            )
             break
         except Exception:
             # A head may want inputs of another form. What it has touched by then is taken for all that it needs.
@@ -106,7 +118,7 @@ def _follow(model: nn.Module, blocks: list[nn.Module]) -> tuple["_Tracer", "_Tra
             if label_dims == 0 and (head := embedding_of(model, "output")) is not None:  # A fused loss needs a GPU.
                 first.use([first.stand_in(parameter) for parameter in head.parameters()])
     first.use(first.since_last_block)
-    second = _Tracer(model, stop_after=len(first.calls))
+    second = _Tracer(model, None, stop_after=len(first.calls))
     dry_run(model, inputs[1], second, blocks, second.run_block, training=is_own)
     return first, second
 
@@ -129,13 +141,13 @@ class _Call:
 class _Tracer(FakeWeights):
     """Marks each tensor with the names of the parameters, and with the results, that it derives from."""
 
-    def __init__(self, model: nn.Module, stop_after: int | None = None) -> None:
+    def __init__(self, model: nn.Module, text_model: nn.Module | None, stop_after: int | None = None) -> None:
         super().__init__(model)
         self.calls: list[_Call] = []
         self.users: dict[str, set[int]] = defaultdict(set)
         self.last_user: dict[Result, int] = {}
         self.since_last_block: list[Tensor] = []  # all that was computed, whether or not it is returned
-        self._stop_after, self._in_block = stop_after, False
+        self._text_model, self._stop_after, self._in_block = text_model, stop_after, False
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         fake = super().stand_in(tensor)
@@ -173,6 +185,11 @@ class _Tracer(FakeWeights):
                 self.last_user[source] = place
 
     def run_block(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if block is self._text_model:
+            if (embedded := kwargs.get("inputs_embeds")) is not None:
+                self.use(embedded)
+                kwargs = kwargs | {"inputs_embeds": _mark(embedded.clone(), {EMBEDDED})}
+            return forward(*args, **kwargs)
         self.use((args, kwargs), only_given=True)
         place, call = len(self.calls), _Call(block, tensors_in((args, kwargs))[0].shape)
         self.calls.append(call)

@@ -2,39 +2,52 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 
 from torch import nn
 
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.modeling.structure import ModelStructure
-from hf_parallel.plans.resolve import Rule, generic, members
-from hf_parallel.tensor_parallel.column_row import ColumnRow
+from hf_parallel.modeling.token_mixers import FusedLayer
+from hf_parallel.plans.resolve import Rule, generic
+from hf_parallel.tensor_parallel.column_row import ColumnRow, layers_of_regions
 from hf_parallel.tensor_parallel.dropout import swap_dropout
 from hf_parallel.tensor_parallel.replicated import NonParallel
 from hf_parallel.tensor_parallel.sequence import SequenceParallel
 from hf_parallel.tensor_parallel.style import Sharding
 from hf_parallel.tensor_parallel.vocab import Head, Vocabulary
+from hf_parallel.utils.patching import around_forward
 
 
 def apply_rules(
     structure: ModelStructure, rules: Mapping[str, Rule], sharding: Sharding, sequence: SequenceParallel | None
 ) -> Sharding:
     """With `sequence`, the tokens are split between the layers of each block."""
-    model, blocks = structure.model, structure.stacks[0] if sequence else None
-    tops = {module for block in blocks or () for module in (block, *block.children())}
-    take_token_shards = set()
+    model, regions = structure.model, sequence_regions(structure, rules) if sequence else {}
     for name, rule in rules.items():
         module = model.get_submodule(name)
-        if isinstance(rule.style, ColumnRow) and module in tops:
-            rule.style.shard(module, sharding, sequence)
-            take_token_shards.update([module, *map(model.get_submodule, members(name, rule.style))])
+        if module in regions:
+            regions[module].shard(module, sharding, sequence)
         else:
             rule.style.shard(module, sharding)
-    if sequence and blocks:
-        sequence.attach(blocks, take_token_shards, sharding)
+    ruled = {model.get_submodule(name) for name, rule in rules.items() if not isinstance(rule.style, NonParallel)}
+    for layer, kind in structure.mixers.items():
+        if kind.has(FusedLayer) and not ruled.isdisjoint(layer.modules()):  # It would take shards for whole weights.
+            around_forward(layer, partial(kind.run, None))
+            sharding.unfused.add(layer)
+    if sequence:
+        sequence.attach(structure.main_stacks[0], layers_of_regions(regions), sharding)
     if rules:
         swap_dropout(model, sharding)
     return sharding
+
+
+def sequence_regions(structure: ModelStructure, rules: Mapping[str, Rule]) -> dict[nn.Module, ColumnRow]:
+    """Those that can take and give a shard of the tokens: blocks and their layers, with the row layer right inside."""
+    tops = {module for block in structure.main_stacks[0] for module in (block, *block.children())}
+    styles = {structure.model.get_submodule(name): rule.style for name, rule in rules.items()}
+    regions = {module: style for module, style in styles.items() if module in tops and isinstance(style, ColumnRow)}
+    return {module: region for module, region in regions.items() if "." not in region.row}
 
 
 def attach_head(structure: ModelStructure, rules: Mapping[str, Rule], axis: Axis) -> Head | None:

@@ -1,7 +1,7 @@
 """The tensor-parallel plan of each family. The embedding, the head and stacked experts need not be named."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch.distributed.tensor.parallel import ParallelStyle
 
@@ -14,7 +14,7 @@ class Plan:
     """`styles` is laid over the config's `base_model_tp_plan`. A pattern matches the end of a module's name."""
 
     styles: Mapping[str, str | ParallelStyle] = field(default_factory=dict)
-    decoder: bool = False  # one stack of causal blocks, which sequence parallelism is known to fit
+    decoder: bool = False  # one stack of causal blocks, and around it nothing that mixes tokens
     takes_positions: bool = True  # from `position_ids`, or else counts them from zero
     every_pattern_must_match: bool = False
 
@@ -119,6 +119,17 @@ _LIKE_BLOOM = Plan(
     {"query_key_value": "colwise", "dense": "rowwise", "mlp": FeedForward(["dense_h_to_4h"], "dense_4h_to_h")}
 )
 _WIDE_ATTENTION = Attention(_QKV, "out_proj", widths=["embed_dim"])
+_GATED_ATTENTION = {"self_attn": Attention(_QKV, "o_proj", gated=True, head_norms=["q_norm", "k_norm"])}
+# The layers around a hybrid's scans and convolutions are in mixers.py.
+_HYBRID = Plan(_LIKE_LLAMA.styles, decoder=True)
+_QWEN3_5 = Plan(_GATED_ATTENTION | {"mlp.shared_expert": _GATED})
+_LFM2 = Plan(
+    {
+        "self_attn": Attention(_QKV, "out_proj", head_norms=["q_layernorm", "k_layernorm"]),
+        **{"w1": "colwise", "w3": "colwise", "w2": "rowwise"},
+    },
+    decoder=True,
+)
 
 # No test of their own covers these, so the Trainer checks each on a tiny model.
 RELATIVES = {
@@ -127,6 +138,17 @@ RELATIVES = {
     **dict.fromkeys(["biogpt", "blenderbot", "blenderbot-small", "marian", "mbart", "pegasus", "plbart"], BART),
     **dict.fromkeys(["bitnet", "stablelm"], _LIKE_LLAMA),
     **dict.fromkeys(["bloom", "gpt_neox_japanese", "persimmon"], _LIKE_BLOOM),
+    **dict.fromkeys(["bamba", "falcon_h1", "jamba", "nemotron_h"], _HYBRID),
+    "granitemoehybrid": Plan(
+        {**_HYBRID.styles, "shared_mlp": FeedForward(["input_linear"], "output_linear")}, decoder=True
+    ),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], _QWEN3_5),
+    **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"], replace(_QWEN3_5, decoder=True)),
+    **dict.fromkeys(["lfm2", "lfm2_moe"], _LFM2),
+    **dict.fromkeys(["electra", "rembert"], BERT),
+    **dict.fromkeys(["diffllama", "ergo", "hunyuan_v1_dense", "mllama_text_model", "zamba", "zamba2"], _LIKE_LLAMA),
+    **dict.fromkeys(["bigbird_pegasus", "trocr", "whisper"], BART),
+    "fuyu": _LIKE_BLOOM,
     "deepseek_v3": LLAMA,
     "llama4_text": Plan(decoder=True, takes_positions=False),  # Its chunks of attention go by place in the row.
     "gpt_neo": Plan({"attn.attention": Attention(_QKV, "out_proj", dropouts=["attn_dropout"]), "mlp": _GPT2_MLP}),

@@ -2,9 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import Any
 
 from torch import nn
@@ -14,6 +15,8 @@ from transformers import PreTrainedModel
 from hf_parallel.config.parallel_config import STYLE_NAMES, suggest
 from hf_parallel.modeling.experts import is_on_interface
 from hf_parallel.modeling.introspection import embedding_of, parameter_slots
+from hf_parallel.modeling.token_mixers import MixerLayer
+from hf_parallel.plans.mixers import MIXER_STYLES
 from hf_parallel.plans.pairing import HEAD_NORM, pair
 from hf_parallel.plans.registry import model_type_of, plan_for
 from hf_parallel.tensor_parallel.attention import Attention
@@ -39,8 +42,10 @@ def resolve(model: nn.Module, overrides: Mapping[str, str | ParallelStyle], tp_s
     resolver = _Resolver(model, tp_size)
     plan = plan_for(model)
     resolver.add_config_plans()
+    resolver.add_mixers()
     resolver.lay_over(plan.styles, by_suffix=True, strict=plan.every_pattern_must_match)
-    has_plan = bool(resolver.rules)
+    if has_plan := bool(resolver.rules):
+        resolver.add_experts()
     resolver.add_vocabulary()
     resolver.lay_over(overrides, by_suffix=False, strict=True)
     resolver.settle_ties()
@@ -87,12 +92,25 @@ class _Resolver:
             if role.startswith(("colwise", "rowwise")) and not isinstance(self.modules[name], nn.Embedding):
                 self._add_or_fall_back(name, _NAMED[role.partition("_")[0]]())
         self._pair({name: role for name, role in roles.items() if role in ("colwise", "rowwise", HEAD_NORM)})
-        if roles:
-            for name, module in self.modules.items():
-                if is_on_interface(module) and name.endswith(".base_layer"):
+
+    def add_experts(self) -> None:
+        for name, module in self.modules.items():
+            if is_on_interface(module) and name not in self.rules and not self._whole_parent(name):
+                if name.endswith(".base_layer"):
                     self.rules[name] = Rule(NonParallel(), "its experts have adapters")
-                elif is_on_interface(module):
+                else:
                     self._add_or_fall_back(name, Experts())
+
+    def add_mixers(self) -> None:
+        """Only in Transformers' own models do the names of a layer's parts tell what its `forward` does."""
+        kind_of_layer: Callable[[type], MixerLayer] = cache(MixerLayer.of)
+        for name, module in self.modules.items():
+            if type(module).__module__.startswith("transformers.models."):
+                called = {call.name for call in kind_of_layer(type(module)).calls} & MIXER_STYLES.keys()
+                styles = MIXER_STYLES[min(called, key=list(MIXER_STYLES).index)] if called else ()
+                if style := next((each for each in styles if not each.obstacle(module, self.tp_size)), None):
+                    self._clear(name, style)
+                    self.rules[name] = Rule(style)
 
     def add_vocabulary(self) -> None:
         ends: list[Any] = [embedding_of(self.model, "input"), embedding_of(self.model, "output")]

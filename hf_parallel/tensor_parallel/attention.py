@@ -34,6 +34,7 @@ class Attention(ColumnRow):
     label = "split by heads"
     mixes_tokens = True
     packing: Packing | None = None
+    gated: bool = False  # each head's query is followed by as many features of a gate
     head_size: str = "head_dim"
     widths: Sequence[str] = ()  # numbers that must become the width of this rank's queries
     reads_config: bool = False  # it counts its heads in `self.config`
@@ -53,6 +54,8 @@ class Attention(ColumnRow):
         axis, attention, heads = sharding.axis, self._attention(module), self._heads(module)
         queries, keys = heads.query_spans(axis.size), heads.key_spans(axis.size)
         columns = [heads.fused_spans(axis.size, self.packing) if self.packing else queries, keys, keys]
+        if self.gated:
+            columns[0] = heads.query_spans(axis.size, per_head=2 * heads.size)
         self._connect(module, [*columns[: len(self.columns)], queries], sharding, sequence)
 
         self._set_head_counts(attention, heads.shares(axis.size)[axis.rank])
@@ -76,7 +79,7 @@ class Attention(ColumnRow):
         size = getattr(self._attention(module), self.head_size)
         queries = Linear(module.get_submodule(self.row)).inputs // size
         all_heads = sum(Linear(module.get_submodule(name)).outputs for name in self.columns) // size
-        return Heads(queries, (all_heads - queries) // 2, size)
+        return Heads(queries, (all_heads - queries * (1 + self.gated)) // 2, size)
 
     def _set_head_counts(self, attention: Any, mine: Share) -> None:
         counts = {name: count(mine) for name, count in _HEAD_COUNTS.items()}

@@ -1,6 +1,6 @@
 """Column-parallel layers that feed a row-parallel one, with no communication between them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -73,6 +73,12 @@ class FeedForward(ColumnRow):
 
     def _features(self, module: nn.Module) -> int:
         return Linear(module.get_submodule(self.row)).inputs
+
+
+def layers_of_regions(regions: Mapping[nn.Module, ColumnRow]) -> set[nn.Module]:
+    return {
+        owner.get_submodule(name) for owner, region in regions.items() for name in ("", *region.columns, region.row)
+    }
 
 
 def side_by_side(spans: Spans, width: int) -> Spans:

@@ -15,15 +15,15 @@ from hf_parallel.distributed.mesh import Axis
 from hf_parallel.tensor_parallel.style import Sharding
 from hf_parallel.utils.padding import pad
 from hf_parallel.utils.patching import around_forward, on_input, on_output, temporarily
-from hf_parallel.utils.pytree import map_input, map_output, map_tensors, tensors_in
+from hf_parallel.utils.pytree import Arguments, map_input, map_output, map_tensors, tensors_in
 from hf_parallel.utils.rng import draw, mix, seeded
 
 
 class SequenceParallel:
     """Shards are padded to one length. Layers that mix tokens get the sequence without the padding."""
 
-    def __init__(self, axis: Axis) -> None:
-        self._axis = axis
+    def __init__(self, axis: Axis, with_other_inputs: Collection[nn.Module] = ()) -> None:
+        self._axis, self._with_other_inputs = axis, with_other_inputs  # blocks whose other inputs are split too
         self.length = 0  # of the running pass's sequences
         self._padding = 0  # Compiled blocks read it, and it takes fewer values than the length.
         self._common_seed = 0
@@ -64,7 +64,7 @@ class SequenceParallel:
             for name, layer in block.named_children():
                 if layer in handled:
                     sharding.parallel_inputs.add(layer)
-                elif layer not in sharding.parallel_inputs and _treats_tokens_alone(layer):
+                elif layer not in sharding.parallel_inputs and treats_tokens_alone(layer):
                     sharding.all_reduce_gradients(layer.parameters())
                     self._token_wise.append(layer)
                     sharding.parallel_inputs.add(layer)
@@ -77,6 +77,8 @@ class SequenceParallel:
     def _run_block(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._common_seed = draw() if block.training else 0  # A draw would change what `generate` samples.
         state = self.length, self._padding, self._common_seed
+        if block in self._with_other_inputs:
+            args, kwargs = split_other_inputs(self.split, self.length, args, kwargs)
         with seeded(mix(self._common_seed, self._axis.rank), _first_tensor(*args, *kwargs.values()).device):
             output = forward(*args, **kwargs)
 
@@ -92,11 +94,12 @@ class SequenceParallel:
     def _give_all_tokens(self, layer: nn.Module, name: str) -> None:
         # A linear layer may be given flattened tokens, and padding cannot disturb it, whatever its adapter.
         is_linear = isinstance(getattr(layer, "base_layer", layer), nn.Linear | Conv1D)
-        gather, split = (self._all_gather_rows, self._split_rows) if is_linear else (self.all_gather, self.split)
 
         def on_all_tokens(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if self._has_all_tokens:
                 return forward(*args, **kwargs)
+            by_rows = is_linear or _first_tensor(*args, *kwargs.values()).ndim == 2
+            gather, split = (self._all_gather_rows, self._split_rows) if by_rows else (self.all_gather, self.split)
             args, kwargs = map_input(gather, args, kwargs)
             hidden, is_compiled = _first_tensor(*args, *kwargs.values()), torch.compiler.is_compiling()
             with nullcontext() if is_compiled else seeded(mix(self._common_seed, name), hidden.device):
@@ -143,10 +146,21 @@ class _SharedGradients(TorchFunctionMode):
         return tensor
 
 
+def split_other_inputs(split: Callable[[Tensor], Tensor], length: int, args: Any, kwargs: Any) -> Arguments:
+    """Those of a block that have features for each token, such as Gemma 4's. Rotary tables come in pairs."""
+    hidden = _first_tensor(*args, *kwargs.values())
+
+    def mine(value: Any) -> Any:
+        has_tokens = isinstance(value, Tensor) and value.ndim == 3 and value.shape[1] == length
+        return split(value) if has_tokens and value.is_floating_point() and value is not hidden else value
+
+    return tuple(map(mine, args)), {name: mine(value) for name, value in kwargs.items()}
+
+
 def _first_tensor(*values: Any) -> Tensor:
     return values[0] if isinstance(values[0], Tensor) else tensors_in(values)[0]
 
 
-def _treats_tokens_alone(layer: nn.Module) -> bool:
+def treats_tokens_alone(layer: nn.Module) -> bool:
     """Norms, activations and dropout: no layers inside, and no matrix."""
     return next(layer.children(), None) is None and all(parameter.ndim <= 1 for parameter in layer.parameters())

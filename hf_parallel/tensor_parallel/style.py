@@ -26,6 +26,7 @@ class Sharding:
     regions: dict[nn.Module, Any] = field(default_factory=dict)  # of each paired layer
     reseeding: set[nn.Module] = field(default_factory=set)  # modules that switch the random stream, unless compiled
     uncompiled: set[nn.Module] = field(default_factory=set)
+    unfused: set[nn.Module] = field(default_factory=set)  # token mixers whose fused call is turned off as they run
 
     def shard(self, parameter: Any, shards: Shards) -> None:
         if parameter is not None:

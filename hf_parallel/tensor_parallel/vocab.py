@@ -73,6 +73,7 @@ class Head:
         self._spans = balanced(layer.out_features, axis.size)
         self.is_lazy = False  # whether logits are computed only if someone looks at them
         self.most_targets: int | None = None  # that the loss will not ignore, if the host knows
+        self.repeaters = Axis()  # the context ranks, while each has whole sequences
         self.accumulator: GradAccumulator | None = None
         self.is_split = axis.size > 1
         around_forward(layer, self._logits)
@@ -89,6 +90,7 @@ class Head:
             self._axis,
             self._spans,
             self.most_targets,
+            repeaters=self.repeaters,
         )
         if self.accumulator and self.accumulator.takes(layer.weight):
             logits = replace(logits, accumulation=(self.accumulator, layer.weight))

@@ -1,4 +1,4 @@
-"""Made-up global batches, padded and packed, with the targets that a model's head takes."""
+"""Made-up global batches, padded, packed and with images, with the targets that a model's head takes."""
 
 import inspect
 from collections.abc import Iterator
@@ -12,9 +12,9 @@ from hf_parallel.modeling.dry_run import example_inputs
 from hf_parallel.modeling.extra_columns import extra_columns
 from hf_parallel.modeling.introspection import embedding_of, without_adapters
 from hf_parallel.utils.pytree import map_tensors
+from hf_parallel.verify.images import Batch, with_images
 from hf_parallel.verify.shrink_sizes import special_tokens
 
-Batch = dict[str, Tensor]
 # A prime, so that no number of ranks divides it, and several times a tiny model's sliding window.
 _LENGTH, _TARGET_LENGTH = 23, 11
 _PADDING = (0, 9, 4, 14, 1, 6)
@@ -31,6 +31,8 @@ def offers(model: Any, rows: int) -> Iterator[dict[str, Batch]]:
         inputs = {"padded": ({name: value for name, value in padded.items() if name in accepted}, real)}
         if "position_ids" in accepted and "decoder_input_ids" not in accepted:
             inputs["packed"] = _packed(inner, rows)
+        if images := with_images(inner, padded, real):
+            inputs["image"] = images
     else:
         media = {name: torch.randn_like(value) for name, value in example.items() if value.is_floating_point()}
         inputs = {"plain": (media, torch.ones(rows, _LENGTH, dtype=torch.bool))}

@@ -36,7 +36,8 @@ def is_tested(model: Any, layout: ParallelConfig) -> bool:
     # The named styles are right on any layer that they accept, but a declaration is taken at its word.
     declares = plan_for(inner) is not family or any(isinstance(s, ColumnRow) for s in (layout.plan or {}).values())
     declares |= inner.config.base_model_tp_plan != type(inner.config).base_model_tp_plan
-    return not (layout.tp_size > 1 and declares) and (layout.cp_size == 1 or family.decoder)
+    splits_sequences = layout.cp_size > 1 or layout.splits_tokens
+    return not (layout.tp_size > 1 and declares) and (family.decoder or not splits_sequences)
 
 
 def check_if_untested(

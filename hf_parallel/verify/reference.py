@@ -86,7 +86,7 @@ References = dict[str, Reference]  # by the name of a batch
 
 
 def first_that_runs(model: Any, batch_split: BatchSplit, device: torch.device) -> tuple[dict[str, Batch], References]:
-    """Batches with targets that the model takes, and their references. Not every model takes packed ones."""
+    """Batches with targets that the model takes, and their references. Not every model takes all but the first."""
     causes = []
     with seeded(0, device):
         for offer in offers(model, batch_split.global_rows):
@@ -96,7 +96,8 @@ def first_that_runs(model: Any, batch_split: BatchSplit, device: torch.device) -
                     references[name] = one_process(model, send_to_device(batch, device), batch_split)
                 except Exception as cause:
                     causes.append(cause)
-                    break
+                    if not references:
+                        break
             if references:
                 return {name: offer[name] for name in references}, references
     raise causes[0]

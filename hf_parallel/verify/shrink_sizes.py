@@ -46,7 +46,19 @@ def shrink(settings: Settings, ranks: int, least_head_size: int, least_experts: 
     free = [token for token in range(_LEAST_VOCABULARY) if token not in tokens]
     ceilings = _CEILINGS | {"experts": max(_CEILINGS["experts"], least_experts + least_experts % 2)}  # for two groups
     renumbered = dict(zip(large, reversed(free), strict=False))
-    return _Scale(settings, ranks, least_head_size, renumbered, ceilings).of_all(settings)
+    return _with_small_images(_Scale(settings, ranks, least_head_size, renumbered, ceilings).of_all(settings))
+
+
+def _with_small_images(settings: Settings) -> Settings:
+    """Of 4 by 4 patches, from a tower that still fits the text model."""
+    vision, text = settings.get("vision_config"), settings.get("text_config") or settings
+    if not isinstance(vision, dict):
+        return settings
+    changes = {"out_hidden_size": _first(text, _HIDDEN)}
+    if type(vision.get("patch_size")) is type(vision.get("image_size")) is int:
+        changes["image_size"] = min(vision["image_size"], 4 * vision["patch_size"])
+    vision = vision | {name: value for name, value in changes.items() if name in vision}
+    return settings | {"vision_config": vision} | ({"mm_tokens_per_image": 4} if "mm_tokens_per_image" in settings else {})
 
 
 def special_tokens(settings: Settings) -> set[int]:

@@ -1,0 +1,74 @@
+"""Running each kind of token mixer but dense attention on a shard of the sequence."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from hf_parallel.context_parallel import scans
+from hf_parallel.context_parallel.halo import Halo
+from hf_parallel.context_parallel.load_balance import Split
+from hf_parallel.distributed.collectives import all_gather_scatter_grad
+from hf_parallel.distributed.mesh import Axis
+from hf_parallel.modeling.token_mixers import BOUNDARIES, CausalConvolution, Scan, TokenMixer, TopKMask, WholeSequence
+from hf_parallel.utils.pytree import map_input, map_output, map_tensors
+
+
+@dataclass(frozen=True)
+class SequenceShard:
+    """This rank's tokens in one forward pass."""
+
+    axis: Axis
+    split: Split
+    _halos: dict[int, Halo] = field(default_factory=dict)  # made once for all layers
+
+    def take(self, whole: Tensor) -> Tensor:
+        return self.split.take(whole, self.axis.rank)
+
+    def all_gather(self, shard: Tensor) -> Tensor:
+        return self.split.in_order(all_gather_scatter_grad(shard, self.axis, 1))
+
+    def mix(self, mixer: TokenMixer, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """This rank's part of what `function` gives for whole sequences."""
+        match mixer:
+            case Scan():
+                return scans.run_by_heads(self.axis, self.split, mixer, function, args, kwargs)
+            case CausalConvolution():
+                return self._convolve(mixer, function, args, kwargs)
+            case WholeSequence():
+                return self._repeat(mixer, function, args, kwargs)
+            case TopKMask():
+                given = inspect.signature(function).bind(*args, **kwargs).arguments
+                return SparseMask(self, partial(function, **given | {"kv_length": self.split.length}))
+        raise NotImplementedError(mixer)
+
+    def _convolve(self, mixer: CausalConvolution, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        reach, tokens = ((mixer.width or args[1].shape[-1]) - 1) * kwargs.get("dilation", 1), mixer.dims.index("t")
+        if reach not in self._halos:
+            self._halos[reach] = Halo.of(self.split, self.axis, reach)
+        halo = self._halos[reach]
+        if kwargs.get("seq_idx") is not None:
+            kwargs = kwargs | {"seq_idx": halo.take(kwargs["seq_idx"])}
+        args, kwargs = map_input(lambda x: halo.extend(x.movedim(tokens, 1)).movedim(1, tokens), args, kwargs)
+        return map_output(lambda x: halo.trim(x.movedim(tokens, 1)).movedim(1, tokens), function(*args, **kwargs))
+
+    def _repeat(self, mixer: WholeSequence, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        def whole(tensor: Tensor) -> Tensor:
+            return self.all_gather(tensor) if tensor.shape[1:2] == self.split.places.shape[2:] else tensor
+
+        kwargs = {name: value if name in BOUNDARIES else map_tensors(whole, value) for name, value in kwargs.items()}
+        output = function(*map_tensors(whole, args), **kwargs)
+        if not isinstance(output, tuple):
+            return self.take(output)
+        return *map(self.take, output[: mixer.outputs]), *output[mixer.outputs :]
+
+
+@dataclass(frozen=True)
+class SparseMask:
+    """Stands for a mask between this rank's queries and all keys, which its attention then all-gathers."""
+
+    shard: SequenceShard
+    build: Callable[[], Tensor]

@@ -1,0 +1,185 @@
+"""Sharing out a vision or audio tower's work over the context ranks, by image or clip.
+
+Each rank calls the model's own `get_image_features` on its images, and the results are all-gathered. How a family lists
+its images is inferred from shapes, so the first batch that has several is also run whole, and compared.
+"""
+
+import inspect
+import logging
+from bisect import bisect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_parallel.distributed.collectives import all_gather, all_reduce_grad
+from hf_parallel.distributed.mesh import Axis
+from hf_parallel.utils.patching import evaluating, temporarily
+from hf_parallel.utils.precision import autocast_dtype
+from hf_parallel.utils.pytree import map_instances, map_tensors, tensors_in
+from hf_parallel.utils.rng import draw, mix, seeded
+
+logger = logging.getLogger("hf_parallel")
+_METHODS = ("get_image_features", "get_video_features", "get_audio_features")
+_BY_LAYER = ("hidden_states", "attentions")  # Any other sequence of tensors that is as long is by image.
+_Edges = dict[str, list[int]]  # for each argument, where each image starts in it and where the last ends
+
+
+class _Misfit(Exception):
+    """The ranks' results cannot be joined. All of them raise it."""
+
+
+class SharedTowers:
+    def __init__(self, model: nn.Module, axis: Axis) -> None:
+        parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+        self._methods = [(part, name) for part in parts for name in _METHODS if hasattr(part, name)]
+        self._axis, self._is_inside = axis, False
+        self._is_separable: dict[str, bool] = {}  # by method, once it was tried
+        self.is_watched: Callable[[], bool] = lambda: False  # by a hook that must see all images
+
+    @contextmanager
+    def sharing(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for part, name in self._methods:
+                stack.callback(vars(part).update, {name: vars(part)[name]} if name in vars(part) else {})
+                stack.callback(vars(part).pop, name)
+                vars(part)[name] = partial(self._run, part, name, getattr(part, name))
+            yield
+
+    def _run(self, part: nn.Module, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_inside or not self._is_separable.get(name, True) or self.is_watched():
+            return method(*args, **kwargs)
+        parameters = [each.name for each in inspect.signature(method).parameters.values()]
+        given = dict(zip(parameters, args, strict=False), **kwargs)
+        edges = _edges_of({key: given[key] for key in parameters if isinstance(given.get(key), Tensor)})
+        with temporarily(self, "_is_inside", True):
+            if edges and name not in self._is_separable:
+                self._is_separable[name] = self._try(part, name, method, given, edges)
+            if edges and self._is_separable[name]:
+                try:
+                    return self._shared(method, given, edges)
+                except _Misfit:
+                    self._is_separable[name] = False
+            return method(*args, **kwargs)
+
+    def _try(
+        self, part: nn.Module, name: str, method: Callable[..., Any], given: dict[str, Any], edges: _Edges
+    ) -> bool:
+        with torch.no_grad(), evaluating(part):
+            expected = tensors_in(method(**given))
+            try:
+                results = tensors_in(self._shared(method, given, edges))
+            except _Misfit:
+                results = []
+        agrees = len(results) == len(expected) and all(map(_is_close, results, expected))
+        agrees = all(self._axis.all_gather_object(agrees))
+        if not agrees and self._axis.rank == 0:
+            logger.warning("%s does not treat each input alone, so every context rank runs it on all of them.", name)
+        return agrees
+
+    def _shared(self, method: Callable[..., Any], given: dict[str, Any], edges: _Edges) -> Any:
+        axis, shares = self._axis, _shares(next(iter(edges.values())), self._axis.size)
+        # A rank without an image repeats the first, so that all ranks have the same graph.
+        mine, failure = shares[axis.rank] or range(1), None
+        inputs = given | {name: given[name][at[mine.start] : at[mine.stop]] for name, at in edges.items()}
+        with seeded(mix(draw(), axis.rank), given[next(iter(edges))].device):
+            try:
+                output = method(**inputs)
+            except (RuntimeError, ValueError, IndexError) as error:
+                if torch.is_grad_enabled():
+                    raise
+                output, failure = None, error  # It may count on an argument that was not split.
+        results = _all_gathered(output if failure is None else failure, axis, is_empty=not shares[axis.rank])
+        return _joined(
+            [result for result, share in zip(results, shares, strict=True) if share], [*filter(None, shares)]
+        )
+
+
+def _edges_of(arguments: Mapping[str, Tensor]) -> _Edges | None:
+    """An argument has an entry for each image, or for each patch or frame of them, which another one counts."""
+    arguments = {name: tensor for name, tensor in arguments.items() if tensor.ndim}
+    count = min(map(len, arguments.values()), default=0)
+    if count < 2:
+        return None
+    counters = [
+        x for x in arguments.values() if len(x) == count and x.ndim < 3 and x.dtype in (torch.int32, torch.int64)
+    ]
+    choices = [[1] * count]
+    if any(len(tensor) != count for tensor in arguments.values()):
+        choices += [counter.reshape(count, -1).prod(1).tolist() for counter in counters]
+    by_length = {sum(sizes): [0, *accumulate(sizes)] for sizes in choices}
+    if not all(len(tensor) in by_length for tensor in arguments.values()):
+        return None
+    return {name: by_length[len(tensor)] for name, tensor in arguments.items()}
+
+
+def _shares(edges: list[int], ranks: int) -> list[range]:
+    """Runs of images with about equally many patches. An image goes to the rank in whose part its middle lies."""
+    middles = [(start + stop) / 2 for start, stop in pairwise(edges)]
+    return [range(*span) for span in pairwise(bisect(middles, edges[-1] * rank / ranks) for rank in range(ranks + 1))]
+
+
+class _Slot:
+    def __init__(self, tensor: Tensor, is_empty: bool) -> None:
+        self.shape, self.dtype, self.size = tensor.shape, tensor.dtype, 0 if is_empty else tensor.numel()
+
+
+def _all_gathered(output: Any, axis: Axis, *, is_empty: bool) -> list[Any]:
+    """Each rank's output, with one all-gather for each dtype."""
+    slots: list[_Slot] = []
+
+    def slot(tensor: Tensor) -> _Slot:
+        slots.append(_Slot(tensor, is_empty))
+        return slots[-1]
+
+    mine = None if isinstance(output, Exception) else map_tensors(slot, _as_plain(output))
+    outlines, all_slots = zip(*axis.all_gather_object((mine, slots)), strict=True)
+    if None in outlines:
+        raise _Misfit
+    values: dict[int, Tensor] = {}
+    for dtype in dict.fromkeys(each.dtype for each in slots):
+        of_ranks = [[each for each in theirs if each.dtype == dtype] for theirs in all_slots]
+        flat = torch.cat([tensor.flatten() for tensor in tensors_in(output) if tensor.dtype == dtype])
+        sizes = [sum(each.size for each in theirs) for theirs in of_ranks]
+        flat = all_reduce_grad(all_gather(flat[: sizes[axis.rank]], axis, 0, sizes), axis)
+        in_order = [each for theirs in of_ranks for each in theirs]
+        for each, part in zip(in_order, flat.split([each.size for each in in_order]), strict=True):
+            values[id(each)] = part.view(each.shape) if each.size == each.shape.numel() else part
+    filled = (map_instances(_Slot, lambda each: values[id(each)], outline) for outline in outlines)
+    return [type(output)(**each) if isinstance(output, Mapping) else each for each in filled]
+
+
+def _as_plain(output: Any) -> Any:
+    return dict(output) if isinstance(output, Mapping) else output
+
+
+def _joined(parts: Sequence[Any], shares: Sequence[range], name: str = "") -> Any:
+    first = parts[0]
+    if isinstance(first, Mapping):
+        return type(first)(**{key: _joined([part[key] for part in parts], shares, key) for key in first})
+    if isinstance(first, Tensor):
+        if len({part.shape[1:] for part in parts}) > 1 or not first.ndim:
+            raise _Misfit
+        return torch.cat(list(parts))
+    if not isinstance(first, tuple | list):
+        return first
+    is_by_image = all(len(part) == len(share) for part, share in zip(parts, shares, strict=True))
+    if is_by_image and name not in _BY_LAYER and isinstance(first[0], Tensor):
+        return type(first)(entry for part in parts for entry in part)
+    if len(set(map(len, parts))) > 1:
+        raise _Misfit
+    return type(first)(_joined(entries, shares) for entries in zip(*parts, strict=True))
+
+
+def _is_close(result: Tensor, expected: Tensor) -> bool:
+    """A later pipeline stage has NaN for both."""
+    if result.shape != expected.shape:
+        return False
+    tolerance = 5e-2 if autocast_dtype(expected) or expected.element_size() == 2 else 1e-3
+    result, expected = result.float().nan_to_num(), expected.float().nan_to_num()
+    return bool((result - expected).norm() <= tolerance * expected.norm())
