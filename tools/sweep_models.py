@@ -8,6 +8,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from functools import lru_cache, partial
 from pathlib import Path
@@ -28,8 +29,8 @@ from hf_parallel.tensor_parallel.experts import Experts
 from hf_parallel.tensor_parallel.linear import Colwise, Rowwise
 from hf_parallel.verify.ranks import as_a_trial, run_on_new_ranks, world
 from hf_parallel.verify.reference import BatchSplit
-from hf_parallel.verify.tiny_model import NoTinyModel, Original, TinyModel, describe, find_tiny_model
-from hf_parallel.verify.verdict import judge_tiny_model, prepared_once
+from hf_parallel.verify.tiny_model import NoTinyModel, Original, describe, find_tiny_model
+from hf_parallel.verify.verdict import Verdict, judge_tiny_model, prepared_once, verify_tiny_model
 
 AXES = ("tp", "cp", "pp", "ep")
 OUTCOMES = "verified", "refused", "no experts", "no tiny model", "WRONG"
@@ -57,19 +58,19 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     "lfm2": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
     "minimax_m3_vl_text": {"num_hidden_layers": 60, "layer_types": ["full_attention"] * 3 + ["indexed_attention"] * 57},
 }
-_TEXT_MODEL_ALONE: set[str] = set()
 INTRODUCTION = """# Models
 
 This page lists every type of causal language model in Transformers {version}. A [tiny model](verify.md#the-tiny-model)
 of each type was trained on 2 CPU ranks under tensor, context, pipeline and expert parallelism, and compared with one
-process. It has the type's default config, with the kinds of layer added that the default lacks and released checkpoints have.
-`make models` writes the page. To check a checkpoint's own config, data parallelism or any other layout, run `hf-parallel verify`.
+process. It has the type's default config, and any kind of layer that the default lacks and released checkpoints have.
+`make models` writes the page. To check a checkpoint's own config, data parallelism or any other layout, run
+`hf-parallel verify`.
 
 - **verified:** The loss and every gradient agree to 1e-4 on a padded batch, and also on a packed one if the model takes
-  `position_ids`. A vision-language model is verified **with images**, or else **on text alone**.
-    - Under tp, a share of the blocks' arithmetic is **split** with one all-reduce for each layer. Another may be **gathered**:
-      its weights are sharded, but each product needs a collective, and all ranks repeat the attention or scan between them.
-      All ranks repeat the rest.
+  `position_ids`. A model with a tower is verified **with images**, or else **on text alone**.
+    - Under tp, a share of the blocks' products with weights is **split**, with one all-reduce for each layer. Another
+      may be **gathered**: the weights are sharded, but each product needs a collective, and all ranks repeat the
+      attention between them. All ranks repeat the rest.
     - Under cp, a layer that is named as **repeated** runs on whole sequences on every rank.
 - **refused:** The Trainer raises a `ValueError` with this reason.
 - **no experts:** The default config has no MoE layer on Transformers' experts interface.
@@ -78,13 +79,22 @@ process. It has the type's default config, with the kinds of layer added that th
 
 
 def check(model_type: str, axes: Sequence[str]) -> dict[str, str]:
-    """One cell for each axis. Those that split a batch alike share a tiny model and its reference."""
+    """One cell for each axis. Where no tiny model can be made with the tower, the text model stands alone."""
+    if model_type in VISION_TYPES:
+        cells = _check(model_type, transformers.AutoModelForImageTextToText, axes)
+        if not any(cell.startswith(NO_TINY_MODEL) for cell in cells.values()):
+            return cells
+    return _check(model_type, transformers.AutoModelForCausalLM, axes)
+
+
+def _check(model_type: str, auto: Any, axes: Sequence[str]) -> dict[str, str]:
+    """Axes that split a batch alike share a tiny model and its reference."""
     cells, found = {}, dict[BatchSplit, Any]()
     for axis in axes:
         layout = ParallelConfig.from_spec(f"{axis}=2")
         shared = BatchSplit.of(layout if axis == "ep" else ParallelConfig(tp_size=2), 2)
         try:
-            original = _original(model_type)
+            original = _original(model_type, auto)
             if axis == "ep" and not moe_layers(ModelStructure(original)):
                 cells[axis] = NO_EXPERTS
                 continue
@@ -94,20 +104,25 @@ def check(model_type: str, axes: Sequence[str]) -> dict[str, str]:
         except NoTinyModel as cause:
             cells[axis] = f"{NO_TINY_MODEL}: {_brief(str(cause))}" if axis == AXES[0] else NO_TINY_MODEL
             continue
-        tiny, references = found[shared]
-        verdict = judge_tiny_model(whole, tiny, references, layout, BatchSplit.of(layout, 2), CPU, TIMEOUT)
+        verdict = judge_tiny_model(whole, *found[shared], layout, BatchSplit.of(layout, 2), CPU, TIMEOUT)
+        if axis == "pp" and verdict.stopped:  # One with more blocks may have a place for the boundary.
+            with suppress(NoTinyModel):
+                verdict = verify_tiny_model(whole, layout, CPU, TIMEOUT)
         outcome = REFUSED if verdict.stopped and verdict.stopped.is_refusal else WRONG
-        cells[axis] = f"{outcome}: {_brief(verdict.fault)}" if verdict.fault else _verified(model_type, axis, tiny)
+        cells[axis] = (
+            f"{outcome}: {_brief(verdict.fault)}" if verdict.fault else _verified(model_type, original, axis, verdict)
+        )
     return cells
 
 
-def _verified(model_type: str, axis: str, tiny: TinyModel) -> str:
-    original = _original(model_type)
-    structure, has_images = ModelStructure(original), "image" in tiny.batches
-    media = " with images" if has_images else " on text alone" * (model_type in VISION_TYPES or bool(structure.towers))
+def _verified(model_type: str, original: Any, axis: str, verdict: Verdict) -> str:
+    structure, has_images = ModelStructure(original), any(each.batch == "image" for each in verdict.comparisons)
+    has_tower = structure.towers or model_type in VISION_TYPES
+    cell = VERIFIED + (" with images" if has_images else " on text alone" if has_tower else "")
     repeated = {generic(structure.names[layer]).partition("*.")[2] for layer, k in structure.mixers.items() if k.whole}
-    notes = {"tp": _shares(structure) if axis == "tp" else "", "cp": ", ".join(f"{n} repeated" for n in sorted(repeated))}
-    return f"{VERIFIED}{media}" + (f": {notes[axis]}" if notes.get(axis) else "")
+    if axis == "cp" and repeated:
+        return f"{cell}: {' and '.join(sorted(repeated))} repeated"
+    return f"{cell}: {_shares(structure)}" if axis == "tp" else cell
 
 
 def _shares(structure: ModelStructure) -> str:
@@ -127,9 +142,7 @@ def _shares(structure: ModelStructure) -> str:
 
 
 @lru_cache(1)
-def _original(model_type: str) -> Any:
-    takes_images = model_type in VISION_TYPES and model_type not in _TEXT_MODEL_ALONE
-    auto = transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
+def _original(model_type: str, auto: Any) -> Any:
     try:
         with torch.device("meta"):
             config = transformers.AutoConfig.for_model(model_type, **COMPLETIONS.get(model_type, {}))

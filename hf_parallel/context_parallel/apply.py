@@ -245,7 +245,7 @@ def take_tokens(arguments: Arguments, split: Split, rank: int, rows: int, *, hid
             return None
         if tensor.shape[1:] == (1, split.length, 1):  # a scale for each query
             return 2
-        return 1 if tensor.ndim < 4 and tensor.shape[1] == split.length else None
+        return 1 if (tensor.ndim < 4 or tensor is hidden) and tensor.shape[1] == split.length else None
 
     def my_tokens(tensor: Tensor) -> Tensor:
         dim = dim_of_tokens(tensor)

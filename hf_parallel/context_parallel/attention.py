@@ -45,6 +45,12 @@ class SplitMask:
     def __post_init__(self) -> None:
         self.handle = custom_ops.handle_of(copy(self))  # The copy has none, so it does not keep itself alive.
 
+    def __getitem__(self, index: Any) -> "SplitMask":
+        """Gemma 4 takes the queries whose logits are wanted, which are all."""
+        if not (isinstance(index, tuple) and all(part in (slice(None), slice(0, None)) for part in index)):
+            raise TypeError("A part of a split attention mask cannot be taken.")
+        return self
+
     def attend(self, inputs: list[Tensor], options: Kernel, sinks: Tensor | None = None) -> Tensor:
         """`inputs` are this rank's queries, keys and values, as [rows, heads, tokens, size]."""
         if self.method == "ulysses":

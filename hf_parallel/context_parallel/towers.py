@@ -6,12 +6,14 @@ its images is inferred from shapes, so the first batch that has several is also 
 
 import inspect
 import logging
+import math
 from bisect import bisect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
-from typing import Any
+from itertools import accumulate, compress, pairwise
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +23,7 @@ from hf_parallel.distributed.collectives import all_gather, all_reduce_grad
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.utils.patching import evaluating, temporarily
 from hf_parallel.utils.precision import autocast_dtype
-from hf_parallel.utils.pytree import map_instances, map_tensors, tensors_in
+from hf_parallel.utils.pytree import instances_in, map_instances, map_tensors, tensors_in
 from hf_parallel.utils.rng import draw, mix, seeded
 
 logger = logging.getLogger("hf_parallel")
@@ -85,19 +87,21 @@ class SharedTowers:
     def _shared(self, method: Callable[..., Any], given: dict[str, Any], edges: _Edges) -> Any:
         axis, shares = self._axis, _shares(next(iter(edges.values())), self._axis.size)
         # A rank without an image repeats the first, so that all ranks have the same graph.
-        mine, failure = shares[axis.rank] or range(1), None
+        mine, output = shares[axis.rank] or range(1), None
         inputs = given | {name: given[name][at[mine.start] : at[mine.stop]] for name, at in edges.items()}
-        with seeded(mix(draw(), axis.rank), given[next(iter(edges))].device):
-            try:
-                output = method(**inputs)
-            except (RuntimeError, ValueError, IndexError) as error:
-                if torch.is_grad_enabled():
-                    raise
-                output, failure = None, error  # It may count on an argument that was not split.
-        results = _all_gathered(output if failure is None else failure, axis, is_empty=not shares[axis.rank])
-        return _joined(
-            [result for result, share in zip(results, shares, strict=True) if share], [*filter(None, shares)]
-        )
+        # In the trial, it may turn out to count on an argument that was not split.
+        errors = () if torch.is_grad_enabled() else (RuntimeError, ValueError, IndexError)
+        with seeded(mix(draw(), axis.rank), given[next(iter(edges))].device), suppress(*errors):
+            output = method(**inputs)
+        fields = dict(output) if isinstance(output, Mapping) else {"": output}
+        outline = None if output is None else map_tensors(partial(_Slot.of, is_empty=not shares[axis.rank]), fields)
+        if None in (outlines := axis.all_gather_object(outline)):
+            raise _Misfit
+        joined = {}
+        for name, value in fields.items():  # Each on its own, so that one which is not used gets no gradient.
+            results = _all_gathered(value, [each[name] for each in outlines], axis)
+            joined[name] = _joined(list(compress(results, shares)), list(filter(None, shares)), name)
+        return type(output)(**joined) if isinstance(output, Mapping) else joined[""]
 
 
 def _edges_of(arguments: Mapping[str, Tensor]) -> _Edges | None:
@@ -124,44 +128,32 @@ def _shares(edges: list[int], ranks: int) -> list[range]:
     return [range(*span) for span in pairwise(bisect(middles, edges[-1] * rank / ranks) for rank in range(ranks + 1))]
 
 
+@dataclass(frozen=True, eq=False)
 class _Slot:
-    def __init__(self, tensor: Tensor, is_empty: bool) -> None:
-        self.shape, self.dtype, self.size = tensor.shape, tensor.dtype, 0 if is_empty else tensor.numel()
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor, is_empty: bool) -> Self:
+        return cls((0,) if is_empty else tuple(tensor.shape), tensor.dtype)
 
 
-def _all_gathered(output: Any, axis: Axis, *, is_empty: bool) -> list[Any]:
-    """Each rank's output, with one all-gather for each dtype."""
-    slots: list[_Slot] = []
-
-    def slot(tensor: Tensor) -> _Slot:
-        slots.append(_Slot(tensor, is_empty))
-        return slots[-1]
-
-    mine = None if isinstance(output, Exception) else map_tensors(slot, _as_plain(output))
-    outlines, all_slots = zip(*axis.all_gather_object((mine, slots)), strict=True)
-    if None in outlines:
-        raise _Misfit
-    values: dict[int, Tensor] = {}
-    for dtype in dict.fromkeys(each.dtype for each in slots):
-        of_ranks = [[each for each in theirs if each.dtype == dtype] for theirs in all_slots]
-        flat = torch.cat([tensor.flatten() for tensor in tensors_in(output) if tensor.dtype == dtype])
-        sizes = [sum(each.size for each in theirs) for theirs in of_ranks]
+def _all_gathered(value: Any, outlines: Sequence[Any], axis: Axis) -> list[Any]:
+    """Each rank's `value`, with one all-gather for each dtype."""
+    tensors: dict[_Slot, Tensor] = {}
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors_in(value)):
+        slots = [[slot for slot in instances_in(_Slot, outline) if slot.dtype == dtype] for outline in outlines]
+        sizes = [sum(math.prod(slot.shape) for slot in theirs) for theirs in slots]
+        flat = torch.cat([tensor.flatten() for tensor in tensors_in(value) if tensor.dtype == dtype])
         flat = all_reduce_grad(all_gather(flat[: sizes[axis.rank]], axis, 0, sizes), axis)
-        in_order = [each for theirs in of_ranks for each in theirs]
-        for each, part in zip(in_order, flat.split([each.size for each in in_order]), strict=True):
-            values[id(each)] = part.view(each.shape) if each.size == each.shape.numel() else part
-    filled = (map_instances(_Slot, lambda each: values[id(each)], outline) for outline in outlines)
-    return [type(output)(**each) if isinstance(output, Mapping) else each for each in filled]
-
-
-def _as_plain(output: Any) -> Any:
-    return dict(output) if isinstance(output, Mapping) else output
+        in_order = [slot for theirs in slots for slot in theirs]
+        parts = flat.split([math.prod(slot.shape) for slot in in_order])
+        tensors |= {slot: part.view(slot.shape) for slot, part in zip(in_order, parts, strict=True)}
+    return [map_instances(_Slot, tensors.__getitem__, outline) for outline in outlines]
 
 
 def _joined(parts: Sequence[Any], shares: Sequence[range], name: str = "") -> Any:
     first = parts[0]
-    if isinstance(first, Mapping):
-        return type(first)(**{key: _joined([part[key] for part in parts], shares, key) for key in first})
     if isinstance(first, Tensor):
         if len({part.shape[1:] for part in parts}) > 1 or not first.ndim:
             raise _Misfit

@@ -28,7 +28,15 @@ from hf_parallel.modeling.replay import Replay
 from hf_parallel.modeling.structure import ModelStructure, kind_of
 from hf_parallel.modeling.token_mixers import CausalConvolution, MixerLayer, Scan, TokenMixer, TopKMask, WholeSequence
 from hf_parallel.utils.patching import temporarily
-from hf_parallel.utils.pytree import Arguments, instances_in, map_input, map_instances, map_output, tensors_in
+from hf_parallel.utils.pytree import (
+    Arguments,
+    instances_in,
+    map_input,
+    map_instances,
+    map_output,
+    map_tensors,
+    tensors_in,
+)
 from hf_parallel.utils.torch_function import function_name
 
 _LENGTH = 12
@@ -155,12 +163,20 @@ def _first_to_differ(
             return _outputs(block, forward, map_instances(SplitMask, lambda _: mask, given))
 
     whole, replay.is_recording = outputs_with(apart, arguments), False
-    shard = outputs_with(causal, take_tokens(arguments, split, 0, 1, hidden_too=True))
+    args, kwargs = take_tokens(arguments, split, 0, 1, hidden_too=True)
+    shard = outputs_with(causal, (args, {name: _my_shared_keys(value, mine, length) for name, value in kwargs.items()}))
     for module, expected in whole.items():
-        comparable = expected.ndim == 3 and expected.shape[1] == length and module in shard
+        comparable = expected.ndim >= 3 and expected.shape[1] == length and module in shard
         if comparable and not (expected[:, mine] - shard[module]).abs().max() <= 1e-3 * expected.abs().max():
             return module
     return None
+
+
+def _my_shared_keys(argument: Any, mine: Tensor, length: int) -> Any:
+    """An earlier block may have left its keys and values in a dict. In a run, it has then seen only a shard too."""
+    if not isinstance(argument, Mapping) or not any(x.ndim == 4 for x in tensors_in(dict(argument))):
+        return argument
+    return map_tensors(lambda x: x[:, :, mine] if x.shape[2:3] == (length,) else x, dict(argument))
 
 
 def _replayed(
@@ -168,6 +184,7 @@ def _replayed(
 ) -> Any:
     if isinstance(mixer, TopKMask):
         return mask
+    args, kwargs = map_instances(type(mask), lambda each: None if each is mask else each, (args, kwargs))
     output = replay.through(function, args, kwargs)
     if isinstance(mixer, WholeSequence) and isinstance(output, tuple):
         return *(replay.part(each, 1) for each in output[: mixer.outputs]), *output[mixer.outputs :]

@@ -18,6 +18,8 @@ from hf_parallel.pipeline_parallel.microbatch import is_media
 from hf_parallel.utils.pytree import checksum, map_tensors, tensors_in
 from hf_parallel.utils.rng import seeded, seeded_everywhere
 
+_TYPES = ("token_type_ids", "mm_token_type_ids")  # A batch without images may lack them.
+
 
 class Part(NamedTuple):
     """A batch on the host, for other ranks."""
@@ -58,7 +60,7 @@ def joined(parts: Sequence[Part], mine: Sequence[Inputs], model: ParallelModel) 
     """
     by_dataset, collator = defaultdict(list), getattr(mine[0], "collator", None)
     for part in parts:
-        columns = {name: value for name, value in part.batch.items() if not is_media(name)}
+        columns = {name: value for name, value in part.batch.items() if not (is_media(name) or name in _TYPES)}
         by_dataset[frozenset((name, v if isinstance(v, str) else None) for name, v in columns.items())].append(part)
     world = model.mesh.world
     with world.failing_together(), seeded(0, torch.device("cpu")):
@@ -81,6 +83,8 @@ def _joined(parts: Sequence[Part], collator: Callable[[Any], Any] | None, model:
         if all(is_same(collated(part), part.batch) for part in parts):
             return template
     padding = getattr(getattr(model.structure.model, "config", None), "pad_token_id", None) or 0
+    types = [name for name in _TYPES if any(name in batch for batch in batches)]
+    batches = [each | {name: 0 * each["input_ids"] for name in types if name not in each} for each in batches]
     whole = _concatenated(batches, template, {"input_ids": padding})
     return whole | reduce(joined_boundaries, batches)
 

@@ -112,6 +112,7 @@ _mixers: dict[str, TokenMixer] = {
     "mamba_inner_fn": FusedLayer(),
     "build_attention_mask_from_topk": TopKMask(),
     "*Indexer": WholeSequence(),
+    "*NGramEmbedding": WholeSequence(),
     "MiniMaxLightningAttention": WholeSequence(),
     "RecurrentGemmaRecurrentBlock": WholeSequence(),
     "ZayaCCAProjection": WholeSequence(outputs=3),

@@ -51,7 +51,8 @@ def compile_blocks(model: ParallelModel, **options: Any) -> None:
             elif isinstance(vars(layer).get("forward"), partial):
                 layer.forward = _as_function(layer.forward)
         run = partial(_run, block, compiled)
-        if layers & sharding.reseeding and not draws and compiled is not _call:  # With Dynamo off, layers reseed.
+        reseeds = draws or mixers or compiled is _call  # as layers do that are not compiled
+        if layers & sharding.reseeding and not reseeds:
             run = partial(_refuse_draws, model, run)
         replace_own_forward(block, partial(partial, run))
         setattr(block, _COMPILED, True)

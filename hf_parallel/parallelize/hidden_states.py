@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_parallel.context_parallel.apply import ContextParallel
+from hf_parallel.modeling.introspection import arguments_of
 from hf_parallel.pipeline_parallel.stage import Stages
 from hf_parallel.tensor_parallel.sequence import SequenceParallel
 from hf_parallel.utils.patching import around_forward
@@ -44,7 +45,11 @@ class HiddenStates:
 
     def attach(self, backbone: Any) -> None:
         around_forward(backbone, partial(self._returned_by, backbone))
-        if hasattr(backbone, "_deepstack_process") and (self.context or self.sequence):
+        if not (self.context or self.sequence):
+            return
+        if "logits_to_keep" in arguments_of(backbone):
+            around_forward(backbone, _keeping_all_tokens)
+        if hasattr(backbone, "_deepstack_process"):
             backbone._deepstack_process = partial(self._between_blocks, backbone._deepstack_process)
 
     def _between_blocks(self, add_features: Callable[..., Tensor], hidden: Tensor, *args: Any) -> Tensor:
@@ -79,3 +84,8 @@ class HiddenStates:
 
     def _context_shard_length(self) -> int | None:
         return self.context.split.places.shape[-1] if self.context and self.context.split else None
+
+
+def _keeping_all_tokens(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Gemma 4 would drop those whose logits are not wanted between two blocks, where it has only a shard."""
+    return forward(*args, **kwargs | {"logits_to_keep": 0})

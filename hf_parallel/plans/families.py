@@ -119,6 +119,10 @@ _LIKE_BLOOM = Plan(
     {"query_key_value": "colwise", "dense": "rowwise", "mlp": FeedForward(["dense_h_to_4h"], "dense_4h_to_h")}
 )
 _WIDE_ATTENTION = Attention(_QKV, "out_proj", widths=["embed_dim"])
+_WIDE_BERT_ATTENTION = replace(_BERT_ATTENTION, widths=["all_head_size"])
+_WIDE_BERT = Plan(
+    {**BERT.styles, **dict.fromkeys(["layer.*.attention", "layer.*.crossattention"], _WIDE_BERT_ATTENTION)}
+)
 _GATED_ATTENTION = {"self_attn": Attention(_QKV, "o_proj", gated=True, head_norms=["q_norm", "k_norm"])}
 # The layers around a hybrid's scans and convolutions are in mixers.py.
 _HYBRID = Plan(_LIKE_LLAMA.styles, decoder=True)
@@ -145,10 +149,15 @@ RELATIVES = {
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], _QWEN3_5),
     **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"], replace(_QWEN3_5, decoder=True)),
     **dict.fromkeys(["lfm2", "lfm2_moe"], _LFM2),
-    **dict.fromkeys(["electra", "rembert"], BERT),
-    **dict.fromkeys(["diffllama", "ergo", "hunyuan_v1_dense", "mllama_text_model", "zamba", "zamba2"], _LIKE_LLAMA),
-    **dict.fromkeys(["bigbird_pegasus", "trocr", "whisper"], BART),
+    **dict.fromkeys(["diffllama", "ergo", "hunyuan_v1_dense", "mllama", "zamba2", "zaya"], _LIKE_LLAMA),
+    **dict.fromkeys(["mllama_text_model", "recurrent_gemma"], _LIKE_LLAMA),
+    **dict.fromkeys(["megatron-bert", "rembert", "roformer"], _WIDE_BERT),
+    **dict.fromkeys(["bigbird_pegasus", "whisper"], BART),
+    "electra": BERT,
     "fuyu": _LIKE_BLOOM,
+    "modernbert-decoder": Plan({"attn": Attention(_QKV, "Wo"), "mlp": FeedForward(["Wi"], "Wo", dropouts=["drop"])}),
+    "phi4_multimodal": Plan(PHI3.styles),
+    "trocr": Plan({"self_attn": _WIDE_ATTENTION, "layers.*": _FC}),
     "deepseek_v3": LLAMA,
     "llama4_text": Plan(decoder=True, takes_positions=False),  # Its chunks of attention go by place in the row.
     "gpt_neo": Plan({"attn.attention": Attention(_QKV, "out_proj", dropouts=["attn_dropout"]), "mlp": _GPT2_MLP}),

@@ -42,6 +42,12 @@ _KIMI_DELTA_ATTENTION = Mixer(
     shared=["o_norm"],
     before=["forget_gate.f_a_proj", "g_a_proj"],
 )
+_FULL_RANK_KIMI = replace(
+    _KIMI_DELTA_ATTENTION,
+    columns=["q_proj", "k_proj", "v_proj", "b_proj", "forget_gate.f_proj", "g_proj"],
+    sections={**_KIMI_DELTA_ATTENTION.sections, "forget_gate.f_proj": "H", "g_proj": "H"},
+    before=(),
+)
 
 _MAMBA2 = Mixer(
     ["in_proj"],
@@ -70,7 +76,7 @@ _SHORT_CONVOLUTION = Mixer(["in_proj"], "out_proj", heads="conv.in_channels", se
 
 MIXER_STYLES = {
     "torch_chunk_gated_delta_rule": [_GATED_DELTA_NET, _GROUPED_DELTA_NET, _UNFUSED_DELTA_NET],
-    "chunk_kimi_delta_attention": [_KIMI_DELTA_ATTENTION],
+    "chunk_kimi_delta_attention": [_KIMI_DELTA_ATTENTION, _FULL_RANK_KIMI],
     "mamba2_chunk_scan": [_MAMBA2],
     "mamba_selective_scan": [_MAMBA, _NORMED_MAMBA],
     "causal_conv1d_fn": [_SHORT_CONVOLUTION],

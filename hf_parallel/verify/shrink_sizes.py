@@ -58,7 +58,9 @@ def _with_small_images(settings: Settings) -> Settings:
     if type(vision.get("patch_size")) is type(vision.get("image_size")) is int:
         changes["image_size"] = min(vision["image_size"], 4 * vision["patch_size"])
     vision = vision | {name: value for name, value in changes.items() if name in vision}
-    return settings | {"vision_config": vision} | ({"mm_tokens_per_image": 4} if "mm_tokens_per_image" in settings else {})
+    return (
+        settings | {"vision_config": vision} | ({"mm_tokens_per_image": 4} if "mm_tokens_per_image" in settings else {})
+    )
 
 
 def special_tokens(settings: Settings) -> set[int]:

@@ -216,3 +216,5 @@ def _make_sensitive(model: nn.Module, gain: float) -> None:
             inputs = math.prod(tensor.shape[1:]) if tensor.ndim > 3 else tensor.shape[-1] if is_matrix else 1
             spread = 0.5 if tensor in tables else gain / math.sqrt(inputs)
             tensor.copy_(values * spread if is_matrix else tensor + 0.2 * values)
+            if name.endswith("q_norm.weight"):  # The norm would undo the gain of the queries.
+                tensor.mul_(gain)

@@ -157,6 +157,11 @@ def _with_a_scale_by_position(model):
     return model
 
 
+def _with_a_convolution(model):
+    model.model.layers[1].mlp.conv = nn.Conv1d(24, 24, 3)
+    return model
+
+
 def _with_another_forward(model):
     model.model.layers[2].mlp.forward = RunningSum().forward
     return model
@@ -165,7 +170,7 @@ def _with_another_forward(model):
 @pytest.mark.parametrize(
     ("case", "culprit"),
     [
-        (Case("mamba"), "backbone.layers.0.mixer.conv1d, a Conv1d"),
+        (Case(prepare=_with_a_convolution), "model.layers.1.mlp.conv, a Conv1d"),
         (Case("bloom"), "transformer.h.0"),
         (Case(prepare=_with_a_scale_by_position), "model.layers.3 counts positions"),
         (Case("albert", "MaskedLM", config={"num_hidden_groups": 2}), "albert_layer_groups do not each run once"),

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_parallel.distributed.shard_spec import index
 from hf_parallel.modeling.structure import ModelStructure
-from tests.pipeline_parallel.test_models import _vision_case
 from tests.support import models
+from tests.support.media import media_case
 from tests.support.parity import Case, assert_parity, held_blocks, plugin_for, ranks_for
 
 # Of two data ranks, each first has a task of its own. Then one has both, and then no rank has the second.
@@ -235,7 +235,7 @@ class Around(nn.Module):
 @pytest.mark.sweep
 def test_a_rank_may_skip_the_tower_of_a_wrapped_model(pool):
     options = {"batch": 2, "eval_batch": 2, "args": {**IN_ORDER, "max_steps": 3}}
-    assert_parity(pool, _vision_case("llava", [1, 0, 0, 0, 0], prepare=Around, **options), "dp_shard=2")
+    assert_parity(pool, media_case("llava", [1, 0, 0, 0, 0], prepare=Around, **options), "dp_shard=2")
 
 
 def test_heads_are_told_from_blocks():

@@ -1,7 +1,5 @@
 """Any stack of blocks runs as a pipeline, by its own `forward`; and how it is partitioned into stages."""
 
-from itertools import cycle
-
 import pytest
 import torch
 from torch import nn
@@ -15,7 +13,8 @@ from hf_parallel.pipeline_parallel.schedules import SCHEDULES
 from hf_parallel.pipeline_parallel.simulator import step_time
 from tests.support import models
 from tests.support.losses import with_loss
-from tests.support.parity import LENGTHS, Case, assert_parity, largest_share, refusal
+from tests.support.media import media_case
+from tests.support.parity import Case, assert_parity, largest_share, refusal
 
 DEEP = {"num_hidden_layers": 4}
 KINDS = {
@@ -65,44 +64,20 @@ def test_with_other_axes_and_schedules(pool, case, layout):
     assert_parity(pool, case, layout)
 
 
-def _with_images(counts, shape):
-    """Samples whose images take 4 tokens each, between a start and an end token."""
-    generator, made = torch.Generator().manual_seed(0), []
-    for row, count in zip(models.samples(LENGTHS), cycle(counts), strict=False):
-        start = [68, 0, 0, 0, 0, 69] * count
-        ids = start + row["input_ids"]
-        text = {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": [-100] * len(start) + row["labels"]}
-        made.append((text, [torch.randn(shape, generator=generator) for _ in range(count)]))
-    return made
-
-
-def _collate_images(rows):
-    batch, images = models.collate([text for text, _ in rows]), [image for _, each in rows for image in each]
-    if images and images[0].ndim == 2:  # Qwen lists patches.
-        grids, types = torch.tensor([[1, 4, 4]] * len(images)), (batch["input_ids"] == 0).long()
-        return {**batch, "pixel_values": torch.cat(images), "image_grid_thw": grids, "mm_token_type_ids": types}
-    return {**batch, "pixel_values": torch.stack(images)} if images else batch
-
-
-def _vision_case(family, counts, **options):
-    data = _with_images(counts, (3, 8, 8) if family == "llava" else (16, 12))
-    return Case(family, train_data=data, eval_data=data[:7], collator=_collate_images, **options)
-
-
 @pytest.mark.parametrize(
     ("family", "layout"),
     [("llava", "pp=2"), ("qwen3_vl", "pp=2,pp_schedule=1f1b"), ("qwen3_vl", "pp=2,pp_schedule=zbv")],
 )
 @pytest.mark.sweep
 def test_rows_with_different_numbers_of_images(pool, family, layout):
-    assert_parity(pool, _vision_case(family, [2, 0, 1], accumulation=2), layout)
+    assert_parity(pool, media_case(family, [2, 0, 1], accumulation=2), layout)
 
 
 @pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2,dp_shard=2"])
 @pytest.mark.sweep
 def test_a_data_rank_or_a_whole_step_without_images(pool, layout):
     args = {"train_sampling_strategy": "sequential", "max_steps": 3}
-    assert_parity(pool, _vision_case("llava", [1, 0, 0, 0, 0], batch=2, eval_batch=2, args=args), layout)
+    assert_parity(pool, media_case("llava", [1, 0, 0, 0, 0], batch=2, eval_batch=2, args=args), layout)
 
 
 @pytest.mark.sweep

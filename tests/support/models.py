@@ -49,6 +49,33 @@ CONFIGS = {
     "vit": {**_ENCODER, "image_size": 8, "patch_size": 4},
 }
 _TOWER = {**_ENCODER, "model_type": "clip_vision_model", "image_size": 8, "patch_size": 4, "num_hidden_layers": 3}
+_DELTA_NET = {**_LLAMA, "head_dim": 8, "layer_types": ["linear_attention", "full_attention"] * 2}
+_DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 4}
+# With the usual epsilon, the last digit of the weights moves one process's own second gradient by 2%.
+_DELTA_NET |= {"linear_value_head_dim": 6, "rms_norm_eps": 0.01}
+_MROPE = {"rope_type": "default", "rope_theta": 100, "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
+_MAMBA2 = {"mamba_n_heads": 6, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
+HYBRIDS = {
+    "qwen3_5_text": {**_DELTA_NET, "rope_parameters": _MROPE},
+    "qwen3_next": {**_DELTA_NET, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 21},
+    "nemotron_h": {**_LLAMA, "layers_block_type": ["mamba", "attention", "mamba", "mlp"], "n_groups": 2}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 6, "ssm_state_size": 4, "chunk_size": 8},
+    "granitemoehybrid": {**_LLAMA, **_MAMBA2, **_EXPERTS, "layer_types": ["mamba", "attention"] * 2}
+    | {"num_local_experts": 4, "shared_intermediate_size": 21},
+    "falcon_h1": {**_LLAMA, **_MAMBA2, "mamba_d_ssm": 48, "mamba_n_groups": 2, "mamba_rms_norm": True}
+    | {"ssm_multipliers": [0.5, 1.5, 0.7, 1.3, 0.9]},
+    "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"] * 2, "block_auto_adjust_ff_dim": False},
+    "jamba": {**_LLAMA, **_EXPERTS, "num_experts": 2, "attn_layer_period": 2, "attn_layer_offset": 1}
+    | {"mamba_d_state": 4, "mamba_dt_rank": 3},
+}
+_QWEN_TOWER = {"depth": 2, "num_heads": 2, "hidden_size": 16, "out_hidden_size": 24, "intermediate_size": 20}
+_QWEN_TOWER |= {"patch_size": 2, "temporal_patch_size": 1, "num_position_embeddings": 16}
+_QWEN_TOKENS = {"image_token_id": 0, "video_token_id": 67, "vision_start_token_id": 68, "vision_end_token_id": 69}
+_TEXT = {**_COMMON, **_LLAMA, "vocab_size": 70}
+_STEADY = {"initializer_range": 0.1, "rms_norm_eps": 0.1}  # Gemma 4 likewise, as it does not scale its scores.
+_GEMMA4 = {**_TEXT, **_STEADY, "layer_types": ["sliding_attention", "full_attention"] * 3, "num_hidden_layers": 6}
+_GEMMA4 |= {"sliding_window": 3, "num_kv_shared_layers": 2, "head_dim": 8, "global_head_dim": 8}
+_GEMMA4 |= {"vocab_size_per_layer_input": 70, "hidden_size_per_layer_input": 5, "use_bidirectional_attention": "vision"}
 # Families with no plan of their own.
 OTHERS = {
     "whisper": {**CONFIGS["bart"], "num_mel_bins": 5, "max_source_positions": 6, "decoder_start_token_id": 1},
@@ -58,12 +85,30 @@ OTHERS = {
         "image_token_id": 0,
     },
     "qwen3_vl": {
-        "text_config": {**_COMMON, **_LLAMA, "vocab_size": 70, "head_dim": 8, "num_hidden_layers": 5}
+        "text_config": {**_TEXT, "head_dim": 8, "num_hidden_layers": 5}
         | {"rope_parameters": {"rope_type": "default", "rope_theta": 100, "mrope_section": [2, 1, 1]}},
-        "vision_config": {"depth": 2, "num_heads": 2, "hidden_size": 16, "out_hidden_size": 24, "intermediate_size": 20}
-        | {"patch_size": 2, "temporal_patch_size": 1, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
-        **{"image_token_id": 0, "video_token_id": 67, "vision_start_token_id": 68, "vision_end_token_id": 69},
+        "vision_config": {**_QWEN_TOWER, "deepstack_visual_indexes": [0]},
+        **_QWEN_TOKENS,
     },
+    "qwen3_5": {"text_config": _TEXT | HYBRIDS["qwen3_5_text"], "vision_config": _QWEN_TOWER, **_QWEN_TOKENS},
+    "gemma3": {
+        "text_config": _TEXT | _WINDOW,
+        "vision_config": {**_ENCODER, "image_size": 8, "patch_size": 4, "vision_use_head": False},
+        **{"image_token_index": 0, "mm_tokens_per_image": 4},
+    },
+    "gemma4": {
+        "text_config": _GEMMA4,
+        "vision_config": {**_ENCODER, "num_key_value_heads": 3, "head_dim": 8, "patch_size": 2}
+        | {"pooling_kernel_size": 2, "position_embedding_size": 8, **_STEADY},
+        **{"image_token_id": 0, "video_token_id": 67, "audio_token_id": 70},
+    },
+    "qwen2_audio": {
+        "text_config": {"model_type": "qwen2", **_TEXT},
+        "audio_config": {"d_model": 24, "encoder_layers": 2, "encoder_attention_heads": 3, "encoder_ffn_dim": 41}
+        | {"num_mel_bins": 5, "max_source_positions": 8},
+        "audio_token_index": 0,
+    },
+    **HYBRIDS,
     "deepseek_v3": {**_LLAMA, **_EXPERTS, "num_key_value_heads": 6, "head_dim": 4, "first_k_dense_replace": 1}
     | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "n_shared_experts": 1, "moe_intermediate_size": 16}
     | {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8},
@@ -80,7 +125,8 @@ ENCODERS = {
     "vit": "ImageClassification",
     "whisper": "SpeechSeq2Seq",
     "llava": "ImageTextToText",
-    "qwen3_vl": "ImageTextToText",
+    **dict.fromkeys(["qwen3_vl", "qwen3_5", "gemma3", "gemma4"], "ImageTextToText"),
+    "qwen2_audio": "Seq2SeqLM",
     "modernbert": "MaskedLM",
 }
 DECODERS = [family for family in CONFIGS if family not in ENCODERS]
@@ -101,7 +147,9 @@ def tiny_model(family="llama", head=None, **changes):
     model = auto_class(head or ENCODERS.get(family, "CausalLM")).from_config(tiny_config(family, **changes))
     with torch.no_grad():  # Zero biases and unit norms would hide their being counted twice.
         for name, tensor in model.state_dict().items():
-            if tensor.is_floating_point() and (tensor.ndim == 1 or name.endswith("final_logits_bias")):
+            if tensor.is_floating_point() and (
+                tensor.ndim == 1 or name.endswith(("final_logits_bias", "projection_weight"))
+            ):
                 tensor.add_(0.2 * torch.randn_like(tensor))
     return model
 

@@ -1,0 +1,123 @@
+"""Vision-language and audio-language models give one process's result, and ranks share the towers' work."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.distributed.fsdp import FSDPModule
+
+from tests.support import models
+from tests.support.losses import IN_ORDER, with_loss
+from tests.support.media import media_case
+from tests.support.parity import assert_parity, plugin_for
+
+CASES = {family: media_case(family) for family in ("qwen3_vl", "qwen3_5", "gemma3", "gemma4", "llava", "qwen2_audio")}
+UNCHECKED = ",verify=false"  # These tests are the check.
+LAYOUTS = ["cp=2", "cp=3", "cp=2,tp=2", "cp=2,pp=2", "cp=2,dp_shard=2", "tp=2,sequence_parallel=true"]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("family", CASES)
+@pytest.mark.sampled(every_axis=False)
+def test_rows_with_and_without_images(pool, family, layout):
+    assert_parity(pool, CASES[family], layout + UNCHECKED)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+@pytest.mark.sweep
+def test_left_padding_ulysses_and_activation_checkpointing(pool, family):
+    case = media_case(family, side="left", args={"activation_checkpointing": True})
+    assert_parity(pool, case, "cp=2,cp_method=ulysses" + UNCHECKED)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
+@pytest.mark.sweep
+def test_later_stages_get_the_image_features_for_their_per_layer_inputs(pool, schedule):
+    text = models.OTHERS["gemma4"]["text_config"] | {"num_kv_shared_layers": 2 * (schedule == "1f1b")}
+    case = media_case("gemma4", config={"text_config": text}, accumulation=2)
+    ranks = assert_parity(pool, case, f"pp=2,pp_schedule={schedule}")
+    assert sum(any("vision_tower" in name for name in rank["shapes"]) for rank in ranks) == 1
+
+
+def _patches_in_the_tower(case, layout, folder):
+    trainer, seen = case.trainer(folder, plugin_for(layout), max_steps=1, **IN_ORDER), []
+    patches = trainer.model.model.visual.patch_embed
+    patches.register_forward_hook(lambda _, args, output: seen.append(len(output) * torch.is_grad_enabled()))
+    trainer.train()
+    return sum(seen)
+
+
+def test_each_context_rank_runs_the_tower_on_its_share_of_the_patches(pool, tmp_path):
+    (whole,) = pool.run(1, _patches_in_the_tower, CASES["qwen3_vl"], "dp_replicate=1", tmp_path)
+    shares = pool.run(2, _patches_in_the_tower, CASES["qwen3_vl"], "cp=2" + UNCHECKED, tmp_path)
+    assert sum(shares) == whole
+    assert max(shares) <= 0.6 * whole
+
+
+class _Centred(torch.nn.Module):
+    def forward(self, features):
+        return features - features.mean(0) / 2
+
+
+def _with_images_that_meet(model):
+    model.model.multi_modal_projector.act = _Centred()
+    return model
+
+
+@pytest.mark.sweep
+def test_a_tower_whose_images_meet_is_run_whole(pool):
+    assert_parity(pool, media_case("llava", prepare=_with_images_that_meet), "cp=2" + UNCHECKED)
+
+
+def _spread(trainer, model, inputs):
+    labels = inputs.pop("labels")
+    outputs = model(**inputs)
+    losses = torch.nn.functional.cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:], reduction="none")
+    return losses.sum(1).square().mean().sqrt(), {"logits": outputs.logits}
+
+
+@pytest.mark.parametrize("layout", ["cp=2", "cp=2,dp_shard=2"])
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+@pytest.mark.sweep
+def test_a_loss_that_needs_the_global_batch(pool, family, layout):
+    assert_parity(pool, media_case(family, subclass=with_loss(_spread), accumulation=2), layout + UNCHECKED)
+
+
+def _training_only(part, model):
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(part in name)
+    return model
+
+
+TRAINED = {
+    "all": lambda model: model,
+    "the projector": partial(_training_only, "projector"),
+    "adapters": partial(models.with_lora, target_modules=["q_proj", "fc1"]),
+}
+
+
+@pytest.mark.parametrize("layout", ["dp_shard=2", "dp_shard=2,cp=2,cp_shard_weights=true"])
+@pytest.mark.parametrize("trained", TRAINED)
+@pytest.mark.sampled(every_axis=False)
+def test_a_sharded_tower_runs_also_where_there_is_no_image(pool, trained, layout):
+    case = media_case("llava", [2, 0, 0, 1, 0, 0], batch=2, eval_batch=2, prepare=TRAINED[trained])
+    case.args = IN_ORDER | {"max_steps": 2}
+    assert_parity(pool, case, layout + UNCHECKED)
+
+
+def test_each_block_of_a_tower_is_gathered_on_its_own(pool, tmp_path):
+    def units():
+        model = CASES["qwen3_vl"].trainer(tmp_path, plugin_for("dp_shard=2")).model
+        return [isinstance(block, FSDPModule) for block in model.model.visual.blocks]
+
+    assert pool.run(2, units) == [[True, True]] * 2
+
+
+def test_a_tower_counts_in_the_balance_of_stages(pool, tmp_path):
+    def blocks_in_the_first_stage(depth):
+        config = {"vision_config": models.OTHERS["llava"]["vision_config"] | {"num_hidden_layers": depth}}
+        config["text_config"] = models.OTHERS["llava"]["text_config"] | {"num_hidden_layers": 8}
+        trainer = media_case("llava", config=config).trainer(tmp_path, plugin_for("pp=2,pp_schedule=1f1b" + UNCHECKED))
+        return len(trainer._parallel.decisions.assignment.stages[0])
+
+    assert pool.run(2, lambda: [blocks_in_the_first_stage(depth) for depth in (2, 8)])[0] == [3, 1]
