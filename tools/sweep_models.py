@@ -6,7 +6,7 @@ Given model types, it runs only those, and keeps the page's other rows. It exits
 import argparse
 import re
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -104,7 +104,8 @@ def _check(model_type: str, auto: Any, axes: Sequence[str]) -> dict[str, str]:
         except NoTinyModel as cause:
             cells[axis] = f"{NO_TINY_MODEL}: {_brief(str(cause))}" if axis == AXES[0] else NO_TINY_MODEL
             continue
-        verdict = judge_tiny_model(whole, *found[shared], layout, BatchSplit.of(layout, 2), CPU, TIMEOUT)
+        tiny, references = found[shared]
+        verdict = judge_tiny_model(whole, tiny, references, layout, BatchSplit.of(layout, 2), CPU, TIMEOUT)
         if axis == "pp" and verdict.stopped:  # One with more blocks may have a place for the boundary.
             with suppress(NoTinyModel):
                 verdict = verify_tiny_model(whole, layout, CPU, TIMEOUT)
@@ -134,10 +135,11 @@ def _shares(structure: ModelStructure) -> str:
         if isinstance(rule.style, ColumnRow | Experts | Colwise | Rowwise):
             kind = "gathered" if isinstance(rule.style, Colwise | Rowwise) else "split"
             kinds |= {weight: kind for layer in layers for weight in model.get_submodule(layer).parameters()}
-    totals = Counter[str]()
+    totals = defaultdict[str, float](float)
     for weight in {weight for stack in structure.main_stacks for weight in stack.parameters()}:
         totals[kinds.get(weight, "repeated")] += products[weight]
-    shares = {kind: round(100 * totals[kind] / totals.total()) for kind in ("split", "gathered")}
+    whole = sum(totals.values())
+    shares = {kind: round(100 * totals[kind] / whole) for kind in ("split", "gathered")}
     return ", ".join(f"{share}% {kind}" for kind, share in shares.items() if share or kind == "split")
 
 

@@ -76,9 +76,11 @@ class TowersTogether:
             )
             if call == next_call:
                 return
-            self._stand_in(outline, *next_call)
+            self._stand_in(next_call, outline)
 
-    def _stand_in(self, outline: Any, number: int, with_gradient: bool) -> None:
+    def _stand_in(self, call: Any, outline: Any) -> None:
+        number, with_gradient = call
+
         def zeros(each: _Zeros) -> Tensor:
             return torch.zeros(each.shape, dtype=each.dtype, device=self._device, requires_grad=each.requires_grad)
 

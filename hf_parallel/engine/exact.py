@@ -14,6 +14,7 @@ from hf_parallel.engine.loss_checks import disagreement
 from hf_parallel.engine.loss_weights import Inputs, ItemCount
 from hf_parallel.engine.passes import Passes
 from hf_parallel.engine.weight_reads import WeightWatcher
+from hf_parallel.parallelize import running
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.pytree import map_tensors
 from hf_parallel.utils.rng import mix
@@ -49,7 +50,7 @@ def exact_loss(
         wrapper = partial(watcher.passing_over, by_rows)
         with (
             passes.guarding(),
-            model.measuring({}, counts=loss_scale is not None),
+            running.measuring(model, {}, counts=loss_scale is not None),
             temporarily(model.backbones, "wrapper", wrapper),
             watcher,
         ):
@@ -63,7 +64,7 @@ def exact_loss(
             torch.set_grad_enabled(loss_scale is not None),
             model.one_process.shown(),
             temporarily(model.backbones, "wrapper", by_rows),
-            model.on_every_rank(mix(seed, number), custom_loss=passes.custom_loss) as run,
+            running.on_every_rank(model, mix(seed, number), custom_loss=passes.custom_loss) as run,
         ):
             loss, output = run(partial(weighted, batch, share_of_step * size / len(parts)))
             if loss is None:

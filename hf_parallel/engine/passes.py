@@ -12,6 +12,7 @@ from torch import Tensor
 from hf_parallel.engine.loss_checks import check_inner_backward, disagreement, sealing_parameters
 from hf_parallel.engine.loss_weights import most_targets
 from hf_parallel.engine.microbatches import MicroBatch
+from hf_parallel.parallelize import running
 from hf_parallel.parallelize.hooks import HookChangesTensors
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.utils.patching import temporarily
@@ -32,7 +33,8 @@ class Passes:
             with self.guarding():
                 return function(microbatch)
 
-        return self.model.run(
+        return running.run(
+            self.model,
             whole_model,
             microbatch.whole,
             is_split=microbatch.is_split,
@@ -63,7 +65,7 @@ class Passes:
 
         with torch.set_grad_enabled(with_graph):
             if in_lockstep:
-                return model.run_in_lockstep(lambda: list(map(function, microbatches)))
+                return running.run_in_lockstep(model, lambda: list(map(function, microbatches)))
             if model.pipeline is None:
                 results = [forward(0, number, None) for number in range(len(microbatches))]
             else:
@@ -77,7 +79,7 @@ class Passes:
     def boundaries(self, microbatches: list[MicroBatch]) -> list[list[int]]:
         """For each micro-batch, the number of values that each stage receives."""
         assert self.model.stages is not None
-        shapes = [self.model.shapes(each.whole, is_split=each.is_split) for each in microbatches]
+        shapes = [running.shapes_of(self.model, each.whole, is_split=each.is_split) for each in microbatches]
         return [[each.packed_size(places.start) for places in self.model.stages.assignment.stages] for each in shapes]
 
     def all_reduce_loss(self, losses: Sequence[Tensor], fault: ValueError | None = None) -> Tensor:

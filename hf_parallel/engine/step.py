@@ -23,6 +23,7 @@ from hf_parallel.engine.microbatches import MicroBatch, PartOfStep, make_microba
 from hf_parallel.engine.passes import Passes
 from hf_parallel.engine.rebalance import rebalance
 from hf_parallel.expert_parallel.router_loss import UnknownRouterLoss
+from hf_parallel.parallelize import running
 from hf_parallel.parallelize.hooks import HookChangesTensors
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.pipeline_parallel.lockstep import NeedsLockstep
@@ -113,7 +114,7 @@ class Engine:
 
             # 2. Each runs the model's own forward, and its loss is scaled. From here on, everything is a plain sum.
             def objective(microbatch: MicroBatch) -> Tensor:
-                with model.measuring(microbatch.whole, counts=microbatch.size.rows > 0):
+                with running.measuring(model, microbatch.whole, counts=microbatch.size.rows > 0):
                     term, value, _ = self._term(microbatch, predict, checked, is_training=True)
                 losses.append(value)
                 return term * loss_scale
@@ -123,9 +124,9 @@ class Engine:
 
             # 3. Run forward and backward passes. FSDP reduce-scatters in them, and replicas all-reduce in the last.
             overlapping = self._grad_sync.overlapping(parameters, len(microbatches))
-            with model.accumulator.training(), model.attending(), overlapping, _step_of(checked, is_split):
+            with model.accumulator.training(), running.attending(model), overlapping, _step_of(checked, is_split):
                 if model.pipeline:
-                    model.train_pipeline(forward, passes.boundaries(microbatches))
+                    running.train_pipeline(model, forward, passes.boundaries(microbatches))
                 else:
                     for number in range(len(microbatches)):
                         forward(0, number, None).backward()

@@ -23,7 +23,6 @@ class ExpertParallel:
     """Comes after tensor parallelism, and goes inside what that has attached: its all-reduce is of combined tokens."""
 
     def __init__(self, structure: ModelStructure, layers: Sequence[MoeLayer], axis: Axis) -> None:
-        self.layers = layers
         # They wait for the host, which a graph cannot.
         self.uncompiled = {layer.outermost if layer.owner in structure.blocks else layer.owner for layer in layers}
         self._shards: dict[Tensor, Shards] = {}

@@ -8,6 +8,7 @@ from weakref import WeakSet
 import torch
 
 from hf_parallel.modeling.introspection import without_adapters
+from hf_parallel.parallelize import running
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.pipeline_parallel.lockstep import NeedsLockstep
 from hf_parallel.utils.patching import around_forward
@@ -52,7 +53,7 @@ def _forward(model: ParallelModel, forward: Callable[..., Any], /, *args: Any, *
         _check_call(model, "the model", ("model_parallel" if model.stages else "tp", "ep", "fsdp"))
         if model.stages:
             _check_same_inputs(model, "The model", (args, kwargs))
-        return model.run_in_lockstep(partial(forward, *args, **kwargs))
+        return running.run_in_lockstep(model, partial(forward, *args, **kwargs))
 
 
 @as_shards()
@@ -72,7 +73,7 @@ def _generate(model: ParallelModel, generate: Callable[..., Any], /, *args: Any,
         generator.set_state(mesh.model_parallel.broadcast_object(generator.get_state()))
     # Ranks meet for each token, to gather weights or to reach experts, so a rank that is done must go on until all are.
     kwargs["synced_gpus"] = model.data_ranks_meet
-    return model.run_in_lockstep(partial(generate, *args, **kwargs))
+    return running.run_in_lockstep(model, partial(generate, *args, **kwargs))
 
 
 def _check_call(model: ParallelModel, what: str, groups: tuple[str, ...]) -> None:

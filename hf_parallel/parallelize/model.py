@@ -1,10 +1,8 @@
 """The one place that says in which order a model is transformed."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
 from datetime import timedelta
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +13,6 @@ from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.config.step_shape import StepShape
 from hf_parallel.context_parallel.apply import ContextParallel
 from hf_parallel.context_parallel.collator import SequenceCollator
-from hf_parallel.context_parallel.load_balance import shard_length
 from hf_parallel.context_parallel.rope import RopeReach
 from hf_parallel.data_parallel.fsdp import FullySharded
 from hf_parallel.data_parallel.unreached_blocks import UnreachedBlocks
@@ -36,18 +33,16 @@ from hf_parallel.parallelize.decide import Decisions, decide
 from hf_parallel.parallelize.hidden_states import HiddenStates
 from hf_parallel.parallelize.hooks import UserHooks
 from hf_parallel.parallelize.meters import Meters
-from hf_parallel.pipeline_parallel.lockstep import Lockstep
-from hf_parallel.pipeline_parallel.schedules import SCHEDULES, Forward, Pipeline, Sizes
+from hf_parallel.pipeline_parallel.schedules import SCHEDULES, Pipeline
 from hf_parallel.pipeline_parallel.stage import Stages
-from hf_parallel.pipeline_parallel.stage_io import Shapes, extents_of
+from hf_parallel.pipeline_parallel.stage_io import extents_of
 from hf_parallel.plans.apply import apply_rules, attach_head, describe
 from hf_parallel.plans.registry import plan_for
 from hf_parallel.tensor_parallel.sequence import SequenceParallel
 from hf_parallel.tensor_parallel.style import Sharding
 from hf_parallel.tensor_parallel.whole_head import WholeHead
-from hf_parallel.utils.patching import around_forward, temporarily
+from hf_parallel.utils.patching import around_forward
 from hf_parallel.utils.rewrapping import WrapperKeeper
-from hf_parallel.utils.rng import mix, seeded, seeded_everywhere
 from hf_parallel.weights import materialize
 from hf_parallel.weights.sharded import ShardedWeights
 
@@ -134,10 +129,10 @@ class ParallelModel:
             self.experts.forget_parameters()
         originals = materialize.to_meta_shards(self.weights, everything=config.uses_fsdp)
         self.fsdp = self._fully_shard(autocast) if config.uses_fsdp else None
-        self._unreached = None
+        self.unreached = None
         if self.data_ranks_meet and not self.stages:  # A pipeline runs every block's backward pass.
             blocks = self.fsdp.blocks if self.fsdp else structure.blocks
-            self._unreached = UnreachedBlocks(blocks, self._ranks_that_meet(), mesh.device)
+            self.unreached = UnreachedBlocks(blocks, self._ranks_that_meet(), mesh.device)
         if optimizer is not None:
             materialize.repoint(optimizer, optimizer_names, self.weights)
         del optimizer_names  # the last reference to the whole parameters but `originals`
@@ -176,110 +171,6 @@ class ParallelModel:
             return SequenceCollator(collator, self.mesh.cp.rank, self.mesh.cp.size)
         return collator
 
-    def run(
-        self,
-        function: Callable[[], Any],
-        inputs: Mapping[str, Any],
-        *,
-        is_split: bool,
-        most_targets: int | None,
-        seed: int,
-        custom_loss: bool,
-        stage: int,
-        received: Tensor | None,
-    ) -> Any:
-        """Run `function`, which calls the model on one micro-batch: on `inputs`, or on their shard if `is_split`."""
-        mesh, stages = self.mesh, self.stages
-        with ExitStack() as stack:
-            # Ranks that compute the same share a stream. Styles and blocks part it where activations differ.
-            stack.enter_context(seeded(mix(seed, mesh.dp.rank, mesh.cp.rank * is_split), mesh.device))
-            stack.enter_context(self._running(inputs if is_split else None, most_targets, custom_loss=custom_loss))
-            stack.enter_context(self.accumulator.forward_pass())
-            function = self._with_whole_head(function, custom_loss=custom_loss)
-            if stages:
-                shapes = self.shapes(inputs, is_split=is_split)
-                if self.sequence:
-                    self.sequence.expect(self._context_length(extents_of(inputs)["source"]))
-                function = partial(stages.run, stage, function, shapes, received, custom_loss=custom_loss)
-            return self._with_data_ranks(function, stock_loss=not custom_loss)
-
-    @contextmanager
-    def on_every_rank(self, seed: int, *, custom_loss: bool) -> Iterator[Callable[[Callable[[], Any]], Any]]:
-        """Gives a way to run a function whole on all ranks, with one random stream. Its backward pass may follow."""
-
-        def run(function: Callable[[], Any]) -> Any:
-            def in_lockstep() -> Any:
-                if self.stages:  # It borrows weights that FSDP has only now gathered, and keeps them for the body.
-                    stack.enter_context(self.stages.in_lockstep(Lockstep(self.mesh.pp, self.mesh.device)))
-                with self.accumulator.forward_pass():
-                    result = self._with_whole_head(function, custom_loss=custom_loss)()
-                if self.stages:
-                    self.stages.check_lockstep(result)
-                return result
-
-            return self._with_data_ranks(in_lockstep, stock_loss=False)
-
-        with ExitStack() as stack:
-            stack.enter_context(seeded_everywhere(seed, self.mesh.device))
-            stack.enter_context(self._running(None, None, custom_loss=custom_loss))
-            yield run
-        if self.fsdp:
-            self.fsdp.reshard()
-        if self.stages and torch.is_grad_enabled():
-            self.stages.share_out_gradients()
-
-    def measuring(self, batch: Mapping[str, Any], *, counts: bool) -> AbstractContextManager[None]:
-        """Around a forward pass, which `counts` if it trains on real samples."""
-        return self.meters.measuring(batch) if self.meters and counts else nullcontext()
-
-    @contextmanager
-    def attending(self) -> Iterator[None]:
-        """Around the forward and backward passes of a step."""
-        with self.context.attending() if self.context else nullcontext(), temporarily(self.hooks, "in_step", True):
-            yield
-
-    def train_pipeline(self, forward: Forward, sizes: Sizes) -> None:
-        """Run all micro-batches of a step through the schedule, forward and backward."""
-        assert self.stages is not None and self.pipeline is not None
-        self.stages.first_trained = min(self.mesh.pp.all_gather_object(self.stages.first_trained_here()))
-        # Putting off the weights' gradients would keep the activations that checkpointing is to save.
-        recomputes = any(getattr(module, "gradient_checkpointing", False) for module in self.module.modules())
-        with self.fsdp.one_reduction() if self.fsdp else nullcontext():
-            self.pipeline.train(forward, sizes, split_backward=not recomputes)
-
-    def run_in_lockstep(self, function: Callable[[], Any]) -> Any:
-        """Run `function` whole on every rank of a replica. It may call the model in any way, but not train it."""
-
-        def in_lockstep() -> Any:
-            with ExitStack() as stack:
-                if self.stages:
-                    stack.enter_context(torch.no_grad())
-                    stack.enter_context(self.stages.in_lockstep(Lockstep(self.mesh.pp, self.mesh.device)))
-                return self.whole_head.run(function) if self.whole_head else function()
-
-        if self.is_running:
-            return function()
-        with temporarily(self, "is_running", True):
-            if self.fsdp is None:
-                return in_lockstep()
-            try:
-                return self.fsdp.run(in_lockstep)
-            finally:
-                self.fsdp.reshard()
-
-    def shapes(self, inputs: Mapping[str, Any], *, is_split: bool) -> Shapes:
-        """Of what passes between the blocks of a pipeline."""
-        assert self.stages is not None
-        extents = extents_of(inputs)
-        if is_split:
-            extents["source"] = self._context_length(extents["source"])
-
-        def between_blocks(length: int) -> int:
-            length = length if is_split else self._context_length(length)
-            return self.sequence.shard_length(length) if self.sequence else length
-
-        return Shapes(self.stages.assignment.flow, extents, between_blocks, self.sharding.heads)
-
     def refuse(self, cause: ValueError | str) -> NoReturn:
         """From inside a step. Raising on one stage would leave the others waiting, so a pipeline does it at the end."""
         fault = ValueError(cause) if isinstance(cause, str) else cause
@@ -312,43 +203,6 @@ class ParallelModel:
 
     def _ranks_that_meet(self) -> Axis:
         return self.mesh.apart("dp_cp") if self.experts else self.mesh.fsdp
-
-    def _with_data_ranks(self, function: Callable[[], Any], *, stock_loss: bool) -> Any:
-        around, towers = None, self.fsdp and self.fsdp.towers
-        if self._unreached and not stock_loss:
-            around = self._unreached.run
-        elif self._unreached and towers:
-            around = partial(self._unreached.run, only_if=lambda: towers.any_stood_in)
-        if self.fsdp:
-            return self.fsdp.run(function, stock_loss=stock_loss, around=around)
-        return around(function) if around else function()
-
-    @contextmanager
-    def _running(
-        self, whole: Mapping[str, Any] | None, most_targets: int | None, *, custom_loss: bool
-    ) -> Iterator[None]:
-        """`whole` is the batch before the collator split it, or None if it did not."""
-        with ExitStack() as stack:
-            stack.enter_context(temporarily(self, "is_running", True))
-            stack.enter_context(temporarily(self.rope, "in_step", True))
-            stack.enter_context(temporarily(self.hooks, "in_step", True))
-            # A user's loss may look at logits on some ranks only, and those of a split head take all ranks to compute.
-            if self.head and not (custom_loss and self.head.is_split):
-                stack.enter_context(temporarily(self.head, "is_lazy", True))
-                stack.enter_context(temporarily(self.head, "most_targets", most_targets))
-            if self.head and self.context and whole is None and not custom_loss:
-                stack.enter_context(temporarily(self.head, "repeaters", self.mesh.cp))
-            if self.context:
-                stack.enter_context(self.context.active(whole))
-            yield
-
-    def _with_whole_head(self, function: Callable[[], Any], *, custom_loss: bool) -> Callable[[], Any]:
-        if self.whole_head is None:
-            return function
-        return partial(self.whole_head.lending if custom_loss else self.whole_head.run, function)
-
-    def _context_length(self, length: int) -> int:
-        return shard_length(length, self.mesh.cp.size) if self.context else length
 
     def _with_whole_outputs_only(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.sequence and self.stages and self.stages.is_in_lockstep:

@@ -157,7 +157,7 @@ RELATIVES = {
     "fuyu": _LIKE_BLOOM,
     "modernbert-decoder": Plan({"attn": Attention(_QKV, "Wo"), "mlp": FeedForward(["Wi"], "Wo", dropouts=["drop"])}),
     "phi4_multimodal": Plan(PHI3.styles),
-    "trocr": Plan({"self_attn": _WIDE_ATTENTION, "layers.*": _FC}),
+    **dict.fromkeys(["mvp", "trocr"], Plan({"layers.*": _FC})),  # Their attention takes its width from its input.
     "deepseek_v3": LLAMA,
     "llama4_text": Plan(decoder=True, takes_positions=False),  # Its chunks of attention go by place in the row.
     "gpt_neo": Plan({"attn.attention": Attention(_QKV, "out_proj", dropouts=["attn_dropout"]), "mlp": _GPT2_MLP}),

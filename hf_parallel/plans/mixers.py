@@ -38,7 +38,7 @@ _KIMI_DELTA_ATTENTION = Mixer(
     head_size="head_dim",
     sections=dict.fromkeys(["q_proj", "k_proj", "v_proj", "forget_gate.f_b_proj", "g_b_proj"], "H")
     | {"b_proj": "h", "conv1d": "HHH", "forget_gate.A_log": "h", "forget_gate.dt_bias": "H"},
-    widths={"num_heads": "h", "qkv_dim": "H", "conv_dim": "HHH"},
+    widths={"num_heads": "h", "qkv_dim": "H", "conv_dim": "HHH", "forget_gate.num_heads": "h"},
     shared=["o_norm"],
     before=["forget_gate.f_a_proj", "g_a_proj"],
 )

@@ -85,7 +85,9 @@ class Mixer(ColumnRow):
             _shard_group_norm(norm, features, axis)
         widths = {name: sum(map(len, spans(sections)[axis.rank])) for name, sections in self.widths.items()}
         self._connect(module, [*columns, features], sharding, sequence)
-        vars(module).update({name: width for name, width in widths.items() if name in vars(module)})
+        for path, width in widths.items():
+            owner, _, name = path.rpartition(".")
+            setattr(module.get_submodule(owner), name, width)
 
     def _heads(self, module: nn.Module) -> Heads:
         count = _attribute(module, self.heads)

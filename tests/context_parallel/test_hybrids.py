@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from hf_parallel.modeling import token_mixers
@@ -21,6 +22,7 @@ from tests.support.pool import TIME_TO_COMPILE
 CASES = {family: Case(family) for family in models.HYBRIDS}
 CHECKPOINTED = {"activation_checkpointing": True}
 SEQUENCE = "tp=2,sequence_parallel=true"
+PROMPTS = torch.arange(4, 18).view(2, 7)
 UNCHECKED = ",verify=false"  # These tests are the check.
 
 
@@ -63,6 +65,24 @@ def test_a_loss_of_ones_own_and_adapters(pool, family):
     lora = partial(models.with_lora, target_modules=["q_proj", "in_proj", "in_proj_qkv"])
     case = Case(family, subclass=with_loss(_mean_over_rows), prepare=lora, args=CHECKPOINTED, accumulation=2)
     assert_parity(pool, case, "cp=2,tp=2" + UNCHECKED)
+
+
+def _generated(family, layout, folder):
+    """By a model that was loaded a shard at a time."""
+    plugin = plugin_for(layout)
+    model = plugin.from_pretrained(transformers.AutoModelForCausalLM, folder / "model")
+    CASES[family].trainer(folder, plugin, model)
+    return model.eval().generate(PROMPTS, max_new_tokens=5, do_sample=False, use_cache=True).tolist()
+
+
+@pytest.mark.parametrize("layout", ["tp=2", SEQUENCE, "cp=2"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "falcon_h1", "granitemoehybrid", "lfm2"])
+@pytest.mark.sweep
+def test_loading_and_generating(pool, tmp_path, family, layout):
+    model = CASES[family].model().eval()
+    model.save_pretrained(tmp_path / "model")
+    expected = model.generate(PROMPTS, max_new_tokens=5, do_sample=False).tolist()
+    assert pool.run(2, _generated, family, layout + UNCHECKED, tmp_path) == [expected] * 2
 
 
 @pytest.mark.sweep

@@ -1,6 +1,7 @@
 """What makes a step faster really happens, and changes no gradient."""
 
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from hf_parallel.data_parallel import grad_overlap
 from hf_parallel.distributed import buckets
 from hf_parallel.engine import rebalance
 from hf_parallel.ops.linear import GradAccumulator
+from hf_parallel.parallelize import running
 from tests.support import models
 from tests.support.parity import Case, assert_close, assert_parity, plugin_for
 
@@ -20,14 +22,14 @@ CHAT = models.samples([200, 9, 12, 8, 190, 10, 11, 9, 7, 13, 60, 55, 8, 9, 64, 1
 def _shapes_run(case, layout):
     with tempfile.TemporaryDirectory() as folder:
         trainer = case.trainer(folder, plugin_for(layout), max_steps=1)
-        run, shapes = trainer._parallel.run, []
+        run, shapes = running.run, []
 
-        def noting(function, inputs, **options):
+        def noting(model, function, inputs, **options):
             shapes.extend([inputs["input_ids"].shape] * (options["stage"] == 0))
-            return run(function, inputs, **options)
+            return run(model, function, inputs, **options)
 
-        trainer._parallel.run = noting
-        trainer.train()
+        with mock.patch.object(running, "run", noting):
+            trainer.train()
     return [tuple(shape) for shape in shapes]
 
 

@@ -96,6 +96,10 @@ PRIVATE_NAMES = {
         "transformers.PreTrainedModel._keep_in_fp32_modules",
         "transformers.PreTrainedModel._keep_in_fp32_modules_strict",
     ],
+    "It adds image features between two blocks, at places in the whole sequence.": [
+        "transformers.models.qwen3_vl.modeling_qwen3_vl.Qwen3VLTextModel._deepstack_process(hidden_states, "
+        "visual_pos_masks, visual_embeds)"
+    ],
     "A compiled graph goes inside a block's checkpoint.": ["transformers.PreTrainedModel._gradient_checkpointing_func"],
     "A dry run sets GPU kernels aside for a while, and the public setters would load or check them.": [
         "transformers.PreTrainedConfig._attn_implementation_internal",
@@ -329,6 +333,7 @@ TENSOR_SUBCLASSES_AND_MODES = {
     "WeightWatcher": "A loss that reads a shard of a weight is refused.",
     "LossTracer": "It follows a user's loss from the model's outputs, to see what it divides by.",
     "_SharedGradients": "A hook that sees all tokens may use a weight whose gradient is summed over their shards.",
+    "_MeanOverRanks": "Mamba-2's own norm runs on a part of a group, and only its mean is all-reduced.",
     "_Pointwise": "It shows whether a hook treats all values alike, and so may run on a shard.",
     "AsWhole": "A script's callbacks and hooks compute with whole weights, though a rank holds shards.",
     "Reduced": "A callback that was written for FSDP2 calls `full_tensor` on a norm.",

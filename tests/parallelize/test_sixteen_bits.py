@@ -25,6 +25,10 @@ CASES = {
 }
 CASES["lora"] = dataclasses.replace(CASES["llama"], prepare=models.with_lora)
 CASES["four blocks"] = dataclasses.replace(CASES["llama"], config={**CASES["llama"].config, "num_hidden_layers": 4})
+CASES |= {
+    family: dataclasses.replace(CASES["llama"], family=family, config={"initializer_range": 0.1})
+    for family in ("qwen3_5_text", "granitemoehybrid")
+}
 
 
 def _steps(case, layout, **precision):
@@ -88,6 +92,8 @@ AXES = ["tp=3", "tp=3,sequence_parallel=true", "cp=2", "pp=2", "dp_shard=2", "dp
         *_in_sweep("llama", "pp=2,dp_shard=2", "tp=2,sequence_parallel=true,dp_shard=2", "dp_shard=2,dp_replicate=2"),
         *_in_sweep("four blocks", "pp=2,dp_shard=2,pp_schedule=zbv,num_microbatches=1"),
         *_in_sweep("mixtral", "ep=2", "dp_shard=2,ep=2", "dp_shard=4,ep=2", "tp=2,ep=2"),
+        *_in_sweep("qwen3_5_text", "cp=2", "tp=2"),
+        *_in_sweep("granitemoehybrid", "cp=2,dp_shard=2", "tp=2,sequence_parallel=true"),
         *(case for name in ("gpt2", "mixtral", "lora") for case in _in_sweep(name, *AXES)),
     ],
 )

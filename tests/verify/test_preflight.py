@@ -62,6 +62,18 @@ def test_a_model_whose_rows_meet_passes_the_check_on_the_exact_way(pool):
     assert_parity(pool, case_of(Centring), "pp=2")
 
 
+def test_a_result_that_depends_on_the_split_is_refused_only_where_nobody_asked_for_it(pool):
+    def verdicts(original, layout, device, timeout, batch_split=None):
+        return mock.Mock(fault=None if batch_split and batch_split.one_process_too else "It differs.")
+
+    def check(spec):
+        with mock.patch.object(preflight, "verify_tiny_model", verdicts):
+            return preflight._check(mock.Mock(kind=Centring), ParallelConfig.from_spec(spec), CPU, TIMEOUT)
+
+    assert "depends on how the global batch is split" in pool.run(2, check, "pp=2,num_microbatches=2")[0]
+    assert "set num_microbatches=1" in pool.refusal(2, check, "pp=2")
+
+
 def test_the_check_can_be_turned_off(pool, tmp_path):
     def checks(layout):
         with mock.patch.object(preflight, "_check", return_value=None) as check:
