@@ -41,11 +41,12 @@ def resolve(model: nn.Module, overrides: Mapping[str, str | ParallelStyle], tp_s
     """The rule of each module that has one, by name."""
     resolver = _Resolver(model, tp_size)
     plan = plan_for(model)
-    resolver.add_config_plans()
+    has_config_plan = resolver.add_config_plans()
     resolver.add_mixers()
     resolver.lay_over(plan.styles, by_suffix=True, strict=plan.every_pattern_must_match)
-    if has_plan := bool(resolver.rules):
+    if has_config_plan or resolver.rules:
         resolver.add_experts()
+    has_plan = bool(resolver.rules)
     resolver.add_vocabulary()
     resolver.lay_over(overrides, by_suffix=False, strict=True)
     resolver.settle_ties()
@@ -82,7 +83,8 @@ class _Resolver:
         self.rules: dict[str, Rule] = {}
         self._with_head_tables: set[str] = set()
 
-    def add_config_plans(self) -> None:
+    def add_config_plans(self) -> bool:
+        """Returns whether they name any layer."""
         roles = {}
         for prefix, part in self.modules.items():
             if isinstance(part, PreTrainedModel) and part.base_model is part:
@@ -92,6 +94,7 @@ class _Resolver:
             if role.startswith(("colwise", "rowwise")) and not isinstance(self.modules[name], nn.Embedding):
                 self._add_or_fall_back(name, _NAMED[role.partition("_")[0]]())
         self._pair({name: role for name, role in roles.items() if role in ("colwise", "rowwise", HEAD_NORM)})
+        return bool(roles)
 
     def add_experts(self) -> None:
         for name, module in self.modules.items():

@@ -334,6 +334,7 @@ TENSOR_SUBCLASSES_AND_MODES = {
     "LossTracer": "It follows a user's loss from the model's outputs, to see what it divides by.",
     "_SharedGradients": "A hook that sees all tokens may use a weight whose gradient is summed over their shards.",
     "_MeanOverRanks": "Mamba-2's own norm runs on a part of a group, and only its mean is all-reduced.",
+    "_Weights": "It shows whether a block uses a weight on a shard of the tokens, outside the weight's own layer.",
     "_Pointwise": "It shows whether a hook treats all values alike, and so may run on a shard.",
     "AsWhole": "A script's callbacks and hooks compute with whole weights, though a rank holds shards.",
     "Reduced": "A callback that was written for FSDP2 calls `full_tensor` on a norm.",

@@ -69,6 +69,17 @@ def test_axes_that_a_family_cannot_use_are_refused(pool, family, layout):
     assert "tp_size" in message
 
 
+@pytest.mark.parametrize("family", ["gemma", "cohere", "stablelm", "glm4"])
+@pytest.mark.sweep
+def test_sequence_parallel_takes_any_decoder_that_passes_the_dry_run(pool, family):
+    assert_parity(pool, Case(family), "tp=2,sequence_parallel=true,verify=false")
+
+
+def test_the_dry_run_notices_a_layers_weight_that_its_block_uses(pool):
+    message = refusal(pool, Case("gpt_neox_japanese"), "tp=2,sequence_parallel=true,verify=false")
+    assert "layers.3 does not work on a part of the tokens" in message
+
+
 @pytest.mark.parametrize("head", OTHER_HEADS)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bert", "roberta", "t5", "bart"])
 @pytest.mark.sampled
