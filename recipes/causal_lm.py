@@ -32,6 +32,9 @@ class Recipe:
     defaults: dict[str, Any] = field(default_factory=dict)  # of flags
     steps: int = 10  # if neither steps nor epochs are given
 
+    def for_model(self, model: Any, device: torch.device) -> "Recipe":
+        return self
+
 
 def in_blocks(texts: datasets.Dataset, tokenizer: Any, length: int, recipe: Recipe) -> datasets.Dataset:
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -63,7 +66,7 @@ def build_trainer(
         model = plugin.from_config(AutoModelForCausalLM, config, seed=args.seed, dtype=torch.float32)
     else:
         model = load_model(AutoModelForCausalLM, source, args, **settings)
-    tokenizer = load_tokenizer(source, model)
+    tokenizer, recipe = load_tokenizer(source, model), recipe.for_model(model, args.device)
     training, held_out = load_data(data, tokenizer, args.seed, recipe)
     return hf_parallel.Trainer(
         model=model,

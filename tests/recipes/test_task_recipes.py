@@ -52,7 +52,7 @@ def chat(*contents):
     return [{"role": ("user", "assistant")[n % 2], "content": content} for n, content in enumerate(contents)]
 
 
-def _run_script(script, flags):
+def run_script(script, flags):
     """As `python script flags` would, but in a rank that is running already. Returns the held-out figures."""
     log = logging.getLogger("hf_parallel")
     with (
@@ -96,14 +96,14 @@ def test_two_ranks_report_the_figures_of_one(pool, tmp_path, script, layout):
     flags = [*flags, "--model_name_or_path", tmp_path / "model", "--max_steps", 3, "--max_eval_samples", 6]
     flags += ["--optim", "sgd", "--learning_rate", 0.1, "--output_dir", tmp_path / "saved"]
     batch = "--per_device_train_batch_size"
-    (expected,) = pool.run(1, _run_script, script, [*flags, batch, 8])
+    (expected,) = pool.run(1, run_script, script, [*flags, batch, 8])
     flags += [
         batch,
         4 if layout in ("dp_shard=2", EP2) else 8,
         "--parallel_config",
         ROOT / EP2 if layout == EP2 else layout,
     ]
-    figures, _ = pool.run(2, _run_script, script, flags)
+    figures, _ = pool.run(2, run_script, script, flags)
     assert figures.keys() == names
     assert figures["loss"][1] < figures["loss"][0]
     for name in names:
