@@ -1,7 +1,7 @@
 """Conversations, and their tokens with labels on what the assistant says."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -14,7 +14,7 @@ from common import log
 from data_sources import SourceArguments, Table, hold_out, load_splits
 from examples import conversations
 
-Turns = list[dict[str, str]]
+Turns = list[dict[str, Any]]
 
 _CONVERSATIONS = ("messages", "conversations", "conversation", "chat")
 _PROMPTS = ("prompt", "question", "instruction", "input")
@@ -25,10 +25,14 @@ _PLACEHOLDER = "\ue000"  # of Unicode's private use area
 
 
 @dataclass
-class ChatArguments(SourceArguments):
+class ConversationArguments(SourceArguments):
     messages_column: str | None = field(default=None, metadata={"help": "Lists of turns, each a role and content."})
     prompt_column: str | None = field(default=None, metadata={"help": "Without those: what the user says."})
     completion_column: str | None = field(default=None, metadata={"help": "Without those: what the assistant says."})
+
+
+@dataclass
+class ChatArguments(ConversationArguments):
     max_length: int = field(default=1024, metadata={"help": "Longer conversations lose their end."})
 
     def __post_init__(self) -> None:
@@ -55,24 +59,33 @@ def load_conversations(data: ChatArguments, tokenizer: Any, seed: int) -> tuple[
     return hold_out(encoded(training), held_out and encoded(held_out), data, seed)
 
 
-def select_conversations(table: Table, data: ChatArguments) -> datasets.Dataset:
+def conversation_columns(table: Table, data: ConversationArguments) -> list[str]:
+    """That of the turns, or those of the prompt and the answer."""
     has_pairs = data.prompt_column or data.completion_column or table.named(*_PROMPTS, *_ANSWERS)
     if data.messages_column or not has_pairs or (table.named(*_CONVERSATIONS) and not data.prompt_column):
         flags = "--messages_column, or --prompt_column and --completion_column"
-        column = table.column(flags, data.messages_column, _CONVERSATIONS)
+        return [table.column(flags, data.messages_column, _CONVERSATIONS)]
+    answer = table.column("--completion_column", data.completion_column, _ANSWERS, table.named(*_PROMPTS))
+    return [table.column("--prompt_column", data.prompt_column, _PROMPTS, [answer]), answer]
+
+
+def select_conversations(table: Table, data: ChatArguments) -> datasets.Dataset:
+    column, *answer = conversation_columns(table, data)
+    if not answer:
         rows = table.rows.select_columns(column).filter(bool, input_columns=column)
-        turns = [_turns(value, table.source) for value in rows[column]]
+        try:
+            turns = [read_turns(value) for value in rows[column]]
+        except ValueError as error:
+            raise ValueError(f"In {table.source!r}, {error}") from None
     else:
-        answer = table.column("--completion_column", data.completion_column, _ANSWERS, table.named(*_PROMPTS))
-        prompt = table.column("--prompt_column", data.prompt_column, _PROMPTS, [answer])
-        pairs = table.texts(user=prompt, assistant=answer)
+        pairs = table.texts(user=column, assistant=answer[0])
         turns = [[{"role": role, "content": pair[role]} for role in ("user", "assistant")] for pair in pairs]
     if not turns:
         raise ValueError(f"{table.source!r} holds no conversation.")
     return datasets.Dataset.from_dict({"messages": turns})
 
 
-def _turns(value: Any, source: str) -> Turns:
+def read_turns(value: Any, contents: tuple[type, ...] = (str,)) -> Turns:
     with suppress(TypeError, ValueError):
         value = json.loads(value)  # as a CSV file holds it
     turns = []
@@ -80,36 +93,44 @@ def _turns(value: Any, source: str) -> Turns:
         parts = {key.strip().lower(): turn[key] for key in turn} if isinstance(turn, dict) else {}
         role = _ROLES.get(str(parts.get("role") or parts.get("from")).strip().lower())
         content = parts.get("content", parts.get("value"))
-        if role is None or not isinstance(content, str) or parts.get("tool_calls"):
+        if role is None or not isinstance(content, contents) or parts.get("tool_calls"):
             raise ValueError(
-                f'In {source!r}, {turn!r:.120} is not a turn like {{"role": "user", "content": "some text"}}. '
-                f"The roles are {', '.join(_ROLES)}; tool calls and images are not read."
+                f'{turn!r:.120} is not a turn like {{"role": "user", "content": "some text"}}. '
+                f"The roles are {', '.join(_ROLES)}; tool calls are not read, and images only by image_chat.py."
             )
         turns.append({"role": role, "content": content})
     return turns
 
 
 def encode(turns: Turns, tokenizer: Any, max_length: int) -> dict[str, list[int]]:
-    """The labels cover each answer, and the special token that ends it, so that the model learns to stop."""
-    text = _render(turns, tokenizer)
+    text = render(turns, tokenizer)
     tokens = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    ids, places, special = tokens["input_ids"], tokens["offset_mapping"], tokenizer.added_tokens_decoder
-    labels = [-100] * len(ids)
-    for start, stop in _answers(turns, text, tokenizer):
+    ids, answers = tokens["input_ids"], find_answers(turns, text, tokenizer)
+    labels = label_answers(ids, tokens["offset_mapping"], text, answers, tokenizer)
+    return {"input_ids": ids[:max_length], "labels": labels[:max_length]}
+
+
+def label_answers(
+    ids: list[int], places: Sequence[Sequence[int]], text: str, answers: Iterable[tuple[int, int]], tokenizer: Any
+) -> list[int]:
+    """The labels cover each answer, and the special token that ends it, so that the model learns to stop."""
+    labels, special = [-100] * len(ids), tokenizer.added_tokens_decoder
+    for start, stop in answers:
         inside = [number for number, (first, last) in enumerate(places) if last > start and first < stop]
         later = (number for number, (first, last) in enumerate(places) if first >= stop and text[first:last].strip())
         if inside and (end := next(later, None)) and ids[end] in special:
             inside += range(inside[-1] + 1, end + 1)
         for number in inside:
             labels[number] = ids[number]
-    return {"input_ids": ids[:max_length], "labels": labels[:max_length]}
+    return labels
 
 
-def _answers(turns: Turns, text: str, tokenizer: Any) -> Iterator[tuple[int, int]]:
+def find_answers(turns: Turns, text: str, tokenizer: Any) -> Iterator[tuple[int, int]]:
     """Where each answer lies in `text`: in what changes when it is swapped. Few templates mark it themselves."""
     for number, turn in enumerate(turns):
         if turn["role"] == "assistant":
-            other = _render([*turns[:number], {**turn, "content": _PLACEHOLDER}, *turns[number + 1 :]], tokenizer)
+            content = _PLACEHOLDER if isinstance(turn["content"], str) else [{"type": "text", "text": _PLACEHOLDER}]
+            other = render([*turns[:number], {**turn, "content": content}, *turns[number + 1 :]], tokenizer)
             yield _common_length(text, other), len(text) - _common_length(text[::-1], other[::-1])
 
 
@@ -117,7 +138,7 @@ def _common_length(first: str, second: str) -> int:
     return sum(takewhile(bool, map(eq, first, second)))
 
 
-def _render(turns: Turns, tokenizer: Any) -> str:
+def render(turns: Turns, tokenizer: Any) -> str:
     try:
         return tokenizer.apply_chat_template(turns, tokenize=False)
     except jinja2.TemplateError as error:
