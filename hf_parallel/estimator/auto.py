@@ -52,4 +52,6 @@ def choose_layout(
     best = ranking.fitting[0]
     facts = spec_of(best.config), best.global_batch, size_of(best.fullest.peak)
     logger.info("Chose %s: a global batch of %d, and an estimated %s on the fullest rank", *facts)
+    for note in planner.assumptions():
+        logger.info(note)
     return best.config

@@ -5,7 +5,7 @@ length, so the three give it at any length.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from torch import nn
 
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.distributed.shard_spec import ShardSpec
+from hf_parallel.estimator.mixers import MixerCounter, Mixing
 from hf_parallel.estimator.op_counter import FakeGroup, OpCounter, hollow, hollow_copy, storage_of
 from hf_parallel.expert_parallel.apply import ExpertParallel
 from hf_parallel.modeling.dry_run import example_inputs
@@ -22,6 +23,7 @@ from hf_parallel.modeling.experts import MoeLayer, moe_layers
 from hf_parallel.modeling.introspection import without_adapters
 from hf_parallel.modeling.kernels import stock_functions
 from hf_parallel.modeling.structure import ModelStructure, kind_of
+from hf_parallel.modeling.token_mixers import CausalConvolution, Scan
 from hf_parallel.ops import grouped_linear
 from hf_parallel.ops.linear import is_product
 from hf_parallel.ops.recompute import Recomputation
@@ -57,6 +59,7 @@ class Part(NamedTuple):
     to_inputs: float = 0
     to_weights: float = 0
     attention: float = 0  # the part of `forward` that grows with the square of the length
+    attention_back: float = 0  # and that of `to_inputs`
     touched: float = 0  # by the operations of the forward pass that are not products
     sent: float = 0  # to tensor-parallel ranks in the forward pass
     resent: float = 0  # in the backward pass on top of that, to all-gather a sequence shard again
@@ -86,6 +89,7 @@ class BlockProfile:
     head: str | None  # the name of its weight, if the loss is computed from it in chunks and so is not in AFTER
     routed: dict[str, Part]  # what `parts` leave out if tokens are dispatched: the experts, as if one rank had all
     experts: dict[str, int]  # how many each of their parameters stacks
+    mixings: dict[str, tuple[Mixing, ...]]  # the token mixers that each block calls
 
 
 def profile(
@@ -97,16 +101,21 @@ def profile(
     on_cpu: bool,
     *,
     dispatches: bool = False,
+    with_other_inputs: Collection[str] = (),
 ) -> BlockProfile:
-    """If it `dispatches`, experts run as they do under any `ep_size` but 1."""
-    step = _step(model, job.seq_len, tp_size)
+    """If it `dispatches`, experts run as they do under any `ep_size` but 1.
+
+    `with_other_inputs` names the blocks whose other inputs are split with their hidden states.
+    """
+    walk_of = partial(_Walk, model, rules, job, on_cpu, splits_tokens, with_other_inputs, dispatches)
     try:
-        walk = _Walk(model, rules, FakeGroup(0, tp_size), splits_tokens, dispatches)
+        walk = walk_of(FakeGroup(0, tp_size))
+        step = _step(walk.structure, job.seq_len, tp_size)
         held = [sum(s.shard_shape(tp=rank, ep=0).numel() for s in walk.specs.values()) for rank in range(tp_size)]
         if fullest := held.index(max(held)):
-            walk = _Walk(model, rules, FakeGroup(fullest, tp_size), splits_tokens, dispatches)
+            walk = walk_of(FakeGroup(fullest, tp_size))
         while True:
-            first, second, third = (walk.run(steps * step, job, on_cpu) for steps in _STEPS)
+            first, second, third = (walk.run(steps * step) for steps in _STEPS)
             grows = any(first[name]["output"] < second[name]["output"] < third[name]["output"] for name in third)
             if grows or not walk.reads_text or 2 * step * _STEPS[-1] > job.seq_len:
                 break
@@ -116,14 +125,16 @@ def profile(
         raise ValueError(f"{type(model).__name__} cannot be run without its weights ({cause}).") from error
     parts = {name: _extended(first[name], second[name], third[name], job.seq_len / step) for name in third}
     routed = {name.removeprefix(_ROUTED): parts.pop(name) for name in third if name.startswith(_ROUTED)}
-    return BlockProfile(walk.specs, fullest, parts, walk.head, routed, walk.experts)
+    return BlockProfile(walk.specs, fullest, parts, walk.head, routed, walk.experts, walk.mixings)
 
 
-def _step(model: nn.Module, seq_len: int, tp_size: int) -> int:
-    """Short rows must hide no padding: to tensor-parallel shards, or to the chunks of a recurrent layer."""
-    step, settings = _STEP, [entry for config in _configs(model) for entry in vars(config).items()]
+def _step(structure: ModelStructure, seq_len: int, tp_size: int) -> int:
+    """Short rows must hide no padding: to tensor-parallel shards, or to the chunks of an unknown recurrent layer."""
+    step, settings = _STEP, [entry for config in _configs(structure.model) for entry in vars(config).items()]
+    layers = structure.names.keys() - structure.optional_modules()
+    is_known = any(kind.has(Scan) or kind.has(CausalConvolution) for kind in structure.mixers.values())
     is_linear = any(name == "layer_types" and "linear_attention" in (kinds or ()) for name, kinds in settings)
-    if is_linear or any(isinstance(module, nn.Conv1d) for module in model.modules()):
+    if not is_known and (is_linear or any(isinstance(layer, nn.Conv1d) for layer in layers)):
         named = [size for name, size in settings if name.endswith(("chunk_size", "block_size"))]
         step = max(size for size in (_CHUNK, *named) if isinstance(size, int))
     return tp_size * max(min(step, seq_len // _STEPS[-1]) // tp_size, 1)
@@ -137,10 +148,9 @@ def _extended(first: Counter[str], second: Counter[str], third: Counter[str], st
         name: max(third[name] + ahead * (third[name] - second[name] + squared.get(name, 0) * (ahead + 1)), 0)
         for name in third
     }
-    attention, scores = (squared[name] * steps**2 for name in ("forward", "kept"))
-    # In a short row the scores are never the widest tensor.
-    counts |= {"widest": max(counts.get("widest", 0), scores / 2), "casts": third["casts"], "recasts": third["recasts"]}
-    return Part(**counts, attention=attention, scores=scores)
+    attention, back, scores = (squared[name] * steps**2 for name in ("forward", "to_inputs", "kept"))
+    counts |= {"casts": third["casts"], "recasts": third["recasts"]}
+    return Part(**counts, attention=attention, attention_back=back, scores=scores)
 
 
 class _WithoutOverlap(MoeLayer):
@@ -155,11 +165,22 @@ class _Walk:
     """One tensor-parallel rank's hollow model. Of blocks that are alike, only the first is run."""
 
     def __init__(
-        self, model: Any, rules: Mapping[str, Rule], group: FakeGroup, splits_tokens: bool, dispatches: bool
+        self,
+        model: Any,
+        rules: Mapping[str, Rule],
+        job: Job,
+        on_cpu: bool,
+        splits_tokens: bool,
+        with_other_inputs: Collection[str],
+        dispatches: bool,
+        group: FakeGroup,
     ) -> None:
         self._model = copy = hollow_copy(without_adapters(model)).train()
         self._group, axis, structure = group, Axis(group), ModelStructure(copy)
+        self.structure, self._job, self._on_cpu = structure, job, on_cpu
         stacks, names = structure.stacks, structure.names
+        self._mixers = MixerCounter(structure, job.seq_len, on_cpu)
+        self.mixings: dict[str, tuple[Mixing, ...]] = {}
         self._last_inputs: torch.Tensor | None = None  # of a linear layer, which the next may share
         self._windows = [(config, vars(config).get("sliding_window")) for config in _configs(copy)]
         self.reads_text = bool(stacks) and "input_ids" in example_inputs(copy, 1, 1, 1)
@@ -175,7 +196,7 @@ class _Walk:
         head = attach_head(structure, rules, axis)
         for linear in filter(is_product, copy.modules()):
             around_forward(linear, partial(self._run_product, linear))
-        sequence = SequenceParallel(axis) if splits_tokens else None
+        sequence = SequenceParallel(axis, set(map(copy.get_submodule, with_other_inputs))) if splits_tokens else None
         sharding = apply_rules(structure, rules, Sharding(axis), sequence)
         self._regions = sharding.regions
         self._ep = FakeGroup(0, 1)
@@ -195,14 +216,15 @@ class _Walk:
             if head and parameter is getattr(structure.head, "weight", None):
                 self.head, head.is_lazy = name, True
 
-    def run(self, length: int, job: Job, on_cpu: bool) -> dict[str, Counter[str]]:
+    def run(self, length: int) -> dict[str, Counter[str]]:
+        job = self._job
         for config, window in self._windows:
             _set_present(config, use_cache=False, output_router_logits=False, layerdrop=0)
             if window and window < job.seq_len:  # It needs a mask only if the window is shorter than the row.
                 _set_present(config, sliding_window=min(window, 2))
-        self._counter = self._group.counter = self._ep.counter = counter = OpCounter(self._model)
+        self._counter = self._group.counter = self._ep.counter = self._mixers.counter = counter = OpCounter(self._model)
         self._counts: dict[str, Counter[str]] = defaultdict(Counter, {BEFORE: counter.counts, AFTER: Counter()})
-        self._seen: dict[object, tuple[Counter[str], Counter[str], Any]] = {}
+        self._seen: dict[object, tuple[Counter[str], Counter[str], tuple[Mixing, ...], Any]] = {}
         self._routed: Counter[str] = Counter()
         inputs = example_inputs(self._model, 1, length, length)
         cpu = torch.device("cpu")
@@ -210,7 +232,7 @@ class _Walk:
             stock_functions(self._model),
             temporarily(grouped_linear, "has_grouped_kernel", lambda rows: True),  # The counter knows only that form.
             seeded(0, cpu),
-            counter.running(job.autocast, as_on_cpu=on_cpu),
+            counter.running(job.autocast, as_on_cpu=self._on_cpu),
         ):
             output = self._model(**inputs)
         if self._routed:  # Some experts lie in no block.
@@ -248,11 +270,11 @@ class _Walk:
         key = kind, *((tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in (hidden, *others))
         if key not in self._seen:
             counter.counts, counter.not_owned = Counter(), set(map(storage_of, others)) - {storage_of(hidden)}
-            with temporarily(self, "_routed", Counter()):
+            with temporarily(self, "_routed", Counter()), temporarily(self._mixers, "found", []):
                 output = forward(*args, **kwargs)
-                self._seen[key] = counter.counts, self._routed, output
+                self._seen[key] = counter.counts, self._routed, tuple(self._mixers.found), output
             counter.counts["output"] = tensors_in(output)[0].nbytes
-        counts, routed, output = self._seen[key]
+        counts, routed, self.mixings[name], output = self._seen[key]
         self._counts[name].update(counts)
         if routed:
             self._counts[_ROUTED + name].update(routed)

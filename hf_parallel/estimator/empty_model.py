@@ -50,7 +50,10 @@ def _class_of(config: Any, trusted: bool) -> Any:
     for name in config.architectures or ():
         if isinstance(config, getattr(getattr(transformers, name, None), "config_class", None) or ()):
             return getattr(transformers, name)
-    return getattr(transformers, next((name for name in _TASKS if type(config) in _TASKS[name]), "AutoModel"))
+    tasks = [name for name in _TASKS if type(config) in _TASKS[name]]
+    if "AutoModelForImageTextToText" in tasks and getattr(config, "vision_config", None):
+        return transformers.AutoModelForImageTextToText  # As a causal LM, Qwen3.5 would lose its tower.
+    return getattr(transformers, next(iter(tasks), "AutoModel"))
 
 
 def _with_lora(model: Any, rank: int) -> Any:

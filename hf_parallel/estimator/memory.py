@@ -102,22 +102,20 @@ def _load(setting: Setting, number: int, state: _State) -> _Load:
     blocks, largest, ends = stage.blocks, stage.largest, stage.ends
     whole_rows = -(-setting.batching.per_device // setting.chunks)
     rows, end_rows = whole_rows * setting.in_blocks, whole_rows * setting.in_ends
-    no_scores = config.cp_size > 1  # Its attention keeps none, and needs no mask.
+    widest = max(largest.widest, largest.scores / 2)  # In a short row the scores are never the widest tensor.
 
     activations, copies = end_rows * ends.kept, ends.casts
-    working = _WIDEST_GRADIENTS * rows * largest.widest + (
-        max(state.in_transit, state.ends_in_transit) + state.temporary
-    )
+    working = _WIDEST_GRADIENTS * rows * widest + max(state.in_transit, state.ends_in_transit) + state.temporary
     if setting.job.recomputes:
         activations += rows * blocks.output
-        one_block = rows * (largest.kept + largest.remade - no_scores * largest.scores) + largest.casts
+        one_block = rows * (largest.kept + largest.remade) + largest.casts
         # Autocast caches its copies of trained weights until the forward pass ends.
         working = max(working + one_block, blocks.casts * state.whole.trained / max(state.whole.all, 1))
     else:
-        activations += rows * (blocks.kept - no_scores * blocks.scores)
+        activations += rows * blocks.kept
         copies += blocks.casts
     if head := setting.head_of(number):
-        tokens = round(end_rows * setting.job.seq_len)
+        tokens = round(rows * setting.job.seq_len)
         # The loss finds its gradients at once, in fp32.
         activations += 4 * tokens * head.features
         copies += 4 * head.rows * min(tokens, head.features) * head.trained

@@ -49,6 +49,7 @@ class OpCounter(TorchDispatchMode):
         self.counts: Counter[str] = Counter()
         self.not_owned: set[int] = set()  # storages that something else accounts for
         self._saved: dict[int, Tensor] = {}
+        self._lent: dict[int, Tensor] = {}  # those that were saved while they were not owned
         # What does not grow with the batch, by storage, with the bytes that it adds to the model's own.
         self._fixed = {storage_of(tensor): (tensor, 0) for tensor in (*model.parameters(), *model.buffers())}
 
@@ -62,6 +63,9 @@ class OpCounter(TorchDispatchMode):
             self,
         ):
             yield
+
+    def has_saved(self, tensor: Tensor) -> bool:
+        return storage_of(tensor) in self._saved or storage_of(tensor) in self._lent
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if LazyLogits in types:
@@ -117,7 +121,9 @@ class OpCounter(TorchDispatchMode):
 
     def _save(self, tensor: Tensor) -> None:
         storage = storage_of(tensor)
-        if storage not in self._saved and storage not in self.not_owned:
+        if storage in self.not_owned:
+            self._lent[storage] = tensor.detach()
+        elif storage not in self._saved:
             self._saved[storage] = tensor.detach()  # Its address must not be used again.
             if storage in self._fixed:
                 self.counts["casts"] += self._fixed[storage][1]

@@ -12,19 +12,24 @@ from hf_parallel.distributed.head_sharding import Share as HeadShare
 from hf_parallel.distributed.parallel_dims import ParallelDims
 from hf_parallel.estimator.block_profile import BlockProfile, Job, profile, total
 from hf_parallel.estimator.bubble import bubble
+from hf_parallel.estimator.context import on_context_rank
 from hf_parallel.estimator.experts import dealt_out
 from hf_parallel.estimator.hardware import Cluster
 from hf_parallel.estimator.memory import Memory, memory_of
 from hf_parallel.estimator.setting import Batching, Groups, HeadSize, Setting
+from hf_parallel.estimator.short_chunks import short_chunks
 from hf_parallel.estimator.speed import Speed, speed_of
 from hf_parallel.estimator.stages import Owners, Share, Stage, stages_of
 from hf_parallel.expert_parallel.validate import check_experts
 from hf_parallel.modeling.experts import moe_layers
+from hf_parallel.modeling.kernels import uses_flash
 from hf_parallel.modeling.structure import ModelStructure
+from hf_parallel.modeling.token_mixers import Scan
 from hf_parallel.parallelize import validate
 from hf_parallel.parallelize.decide import decide
 from hf_parallel.pipeline_parallel.assignment import StageAssigner, StageAssignment
 from hf_parallel.pipeline_parallel.partition import Cost
+from hf_parallel.plans.apply import sequence_regions
 from hf_parallel.plans.resolve import Rule, resolve
 
 T = TypeVar("T")
@@ -72,6 +77,7 @@ class Planner:
         self._inner = self._structure.model
         self._owners = Owners(self._structure)
         self._moe_layers = moe_layers(self._structure)
+        self._uses_flash = uses_flash(model)
         self._known: dict[tuple[object, ...], Any] = {}
         weights = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
         if not weights:
@@ -98,13 +104,27 @@ class Planner:
             expert_shares=self.shares(config, of_experts=True) if config.ep_size > 1 else [],
             bubble=self._once(("bubble", *_pipeline_of(config), count), lambda: simulate(self.costs(config))),
             head=self._head(config),
-            heads=self.heads(config.tp_size) if config.cp_size > 1 else None,
             splits_in_collator=splits_in_collator,
             itemsize=self._itemsize,
             widening=self._widening,
             narrowing=self._itemsize / self._stored.itemsize,
         )
         return Estimate(setting, [memory_of(setting, rank) for rank in range(config.pp_size)])
+
+    def assumptions(self) -> list[str]:
+        """Those that this model adds to what every estimate assumes."""
+        notes = []
+        if any(kind.has(Scan) for kind in self._structure.mixers.values()) and not self.cluster.device.is_cpu:
+            notes.append(
+                "Scans are counted as the kernels of flash-linear-attention or mamba-ssm. Without them they need far "
+                "more."
+            )
+        if self._structure.towers and self._structure.main_stacks:
+            notes.append(
+                "A tower's weights and optimizer state are counted, but not its activations and time for images or "
+                "audio."
+            )
+        return notes
 
     def ep_sizes(self, config: ParallelConfig) -> list[int]:
         """Those that leave no rank without an expert."""
@@ -132,7 +152,7 @@ class Planner:
 
     def costs(self, config: ParallelConfig) -> list[Cost]:
         """The flops of each stage for one row, before any other axis divides them."""
-        alone = replace(config, tp_size=1, ep_size=1, plan=None)
+        alone = replace(config, tp_size=1, cp_size=1, ep_size=1, plan=None)
         costs = [Cost(*total([stage.blocks, stage.ends])[:3]) for stage in self._stages(alone)]
         if head := self._head(alone):
             costs[-1] += Cost(forward=head.flops(self.job.seq_len))
@@ -161,13 +181,25 @@ class Planner:
         def check() -> bool:
             validate.check_model(self.model, self._structure, replace(config, cp_size=1), size)
             validate.check_rules(self._structure, self._rules(config), config)
+            self._with_other_inputs(config)
             alone = ParallelConfig(cp_size=config.cp_size)
-            return config.cp_size > 1 and self._once(
+            return config.cp_size > 1 and self._dry_run(
                 ("context",), lambda: decide(self.model, alone, size, StepShape()).splits_in_collator
             )
 
         others = config.uses_fsdp, config.ep_size > 1, (config.num_microbatches or 1) > 1
         return self._once(("check", config.tp_size, repr(config.plan), axes, others), check)
+
+    def _with_other_inputs(self, config: ParallelConfig) -> list[str]:
+        """The blocks of which sequence parallelism splits them. Raises its refusal."""
+        if not config.splits_tokens:
+            return []
+        structure, rules = self._structure, self._rules(config)
+        # Its dry run depends only on which layers are split, and that is the same under most sizes.
+        regions = sequence_regions(structure, rules) if structure.main_stacks else {}
+        key = "sequence", repr(config.plan), *((layer, type(style)) for layer, style in regions.items())
+        blocks = self._dry_run(key, lambda: validate.check_sequence_parallel(structure, rules))
+        return [structure.names[block] for block in blocks]
 
     def _rules(self, config: ParallelConfig) -> dict[str, Rule]:
         if config.tp_size == 1:
@@ -178,16 +210,18 @@ class Planner:
     def _profile(self, config: ParallelConfig) -> BlockProfile:
         tp_size, splits, on_cpu = config.tp_size, config.splits_tokens, self.cluster.device.is_cpu
         key, dispatches = _tensor_of(config), config.ep_size > 1
-        found = self._once(
-            ("profile", *key, dispatches),
-            lambda: profile(self.model, self._rules(config), tp_size, splits, self.job, on_cpu, dispatches=dispatches),
-        )
+
+        def find() -> BlockProfile:
+            options: dict[str, Any] = {"dispatches": dispatches, "with_other_inputs": self._with_other_inputs(config)}
+            return profile(self.model, self._rules(config), tp_size, splits, self.job, on_cpu, **options)
+
+        found = self._once(("profile", *key, dispatches), find)
         if not dispatches:
             return found
         return self._once(("dealt out", *key, config.ep_size), lambda: dealt_out(found, config.ep_size))
 
     def _assigner(self) -> StageAssigner:
-        return self._once(("assigner",), lambda: StageAssigner(self._structure))
+        return self._dry_run(("assigner",), lambda: StageAssigner(self._structure))
 
     def _assignment(self, config: ParallelConfig) -> StageAssignment | None:
         if config.pp_size == 1:
@@ -195,8 +229,16 @@ class Planner:
         return self._once(("assignment", *_pipeline_of(config)), lambda: self._assigner().assign(config, StepShape()))
 
     def _stages(self, config: ParallelConfig) -> list[Stage]:
-        key = "stages", *_tensor_of(config), config.ep_size, *_pipeline_of(config)
-        return self._once(key, lambda: stages_of(self._profile(config), self._assignment(config)))
+        def split() -> BlockProfile:
+            found = self._profile(config)
+            is_stock = config.cp_size == 1 and not self._uses_flash
+            return found if is_stock else on_context_rank(found, config.cp_size, self.job.seq_len)
+
+        key = *_tensor_of(config), config.ep_size, config.cp_size
+        return self._once(
+            ("stages", *key, *_pipeline_of(config)),
+            lambda: stages_of(self._once(("split", *key), split), self._assignment(config)),
+        )
 
     def _head(self, config: ParallelConfig) -> HeadSize | None:
         if (found := self._profile(config)).head is None:
@@ -204,6 +246,13 @@ class Planner:
         spec = found.specs[found.head]
         rows, features = spec.shard_shape(tp=found.rank)
         return HeadSize(rows, features, spec.dtype, found.head in self._owners.trained)
+
+    def _dry_run(self, key: tuple[object, ...], find: Callable[[], T]) -> T:
+        def quickly() -> T:
+            with short_chunks(self._structure):
+                return find()
+
+        return self._once(key, quickly)
 
     def _once(self, key: tuple[object, ...], find: Callable[[], T]) -> T:
         """A refusal is remembered too."""

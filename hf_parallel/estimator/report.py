@@ -23,6 +23,7 @@ def as_data(planner: Planner, ranking: Ranking) -> dict[str, Any]:
     cluster = planner.cluster
     return {
         "note": _caveat(planner),
+        "assumptions": planner.assumptions(),
         "parameters": sum(parameter.numel() for parameter in planner.model.parameters()),
         "devices": cluster.size,
         "devices_per_node": cluster.per_node,
@@ -42,6 +43,7 @@ def as_text(planner: Planner, ranking: Ranking, top: int) -> str:
         f"{parameters:,} parameters on {cluster.size:,} x {cluster.device.name}, {cluster.per_node} to a node, with "
         f"{size_of(cluster.usable)} of {size_of(cluster.device.memory)} usable.\n{_caveat(planner)}"
     )
+    heading = "\n".join([heading, *planner.assumptions()])
     fitting = [_ranked(ranking.fitting, top), _by_rank(ranking.fitting[0])] if ranking.fitting else []
     return "\n\n".join(filter(None, [heading, *fitting, _failures(ranking)]))
 

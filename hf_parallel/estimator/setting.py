@@ -8,7 +8,6 @@ import torch
 
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.context_parallel.load_balance import shard_length
-from hf_parallel.distributed.head_sharding import Share as HeadShare
 from hf_parallel.distributed.parallel_dims import ParallelDims
 from hf_parallel.estimator.block_profile import Job
 from hf_parallel.estimator.bubble import Bubble
@@ -86,7 +85,6 @@ class Setting:
     expert_shares: list[Share]  # none without `ep_size`
     bubble: Bubble
     head: HeadSize | None
-    heads: HeadShare | None  # of attention, on this tensor-parallel rank
     splits_in_collator: bool
     itemsize: int  # in which products are computed
     widening: int  # 2 if gradients have 16 bits, as they are all-reduced in 32
@@ -109,7 +107,7 @@ class Setting:
 
     @cached_property
     def in_blocks(self) -> float:
-        """The part of a row that a rank's blocks see."""
+        """The part of a row that a rank's blocks see, and its chunked loss."""
         cp_size, length = self.config.cp_size, self.job.seq_len
         return shard_length(length, cp_size) / length if cp_size > 1 else 1
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from hf_parallel.distributed.head_sharding import Heads
+from hf_parallel.estimator.context import exchange_for
+from hf_parallel.estimator.mixers import Attending
 from hf_parallel.estimator.setting import Holding, Setting
 from hf_parallel.estimator.stages import Stage
 
@@ -15,7 +16,7 @@ _COPY_PASSES = 2  # and that of any parameter, to copy it into FSDP's buffer or 
 _LOGIT_PASSES = 8  # and that of a logit, by the loss
 _BACKWARD = 2  # the operations of a backward pass and the bytes that they touch, over those of the forward pass
 _GLOO_HALVES = 2  # Over gloo, an all-gather or a reduce-scatter takes about as long as a whole all-reduce.
-_RING_OPERATIONS = 20  # in one step of ring attention
+_RING_OPERATIONS = 20  # in one step of ring attention, or around one all-to-all
 
 
 class Traffic(NamedTuple):
@@ -106,11 +107,12 @@ def _computing(setting: Setting, number: int) -> float:
         touched += (forwards + _BACKWARD) * (rows * part.touched + part.casts + part.recasts)
         operations += (forwards + _BACKWARD) * part.operations
     if head := setting.head_of(number):
-        tokens = _rows(setting) * setting.in_ends * setting.job.seq_len
+        tokens = _rows(setting) * setting.in_blocks * setting.job.seq_len
         flops, touched = flops + head.flops(tokens), touched + _LOGIT_PASSES * 4 * tokens * head.rows
     if config.cp_size > 1:
-        steps = config.cp_size if config.cp_method == "ring" else 2
-        operations += (2 + setting.job.recomputes) * stage.count * steps * _RING_OPERATIONS
+        rings = sum(_attentions(stage).values()) * (config.cp_method == "ring")
+        steps = config.cp_size * rings + 2 * (stage.mixings.total() - rings)
+        operations += (2 + setting.job.recomputes) * steps * _RING_OPERATIONS
     return _together(setting, flops / _flop_rate(setting) + touched / device.memory_rate, operations * device.launch)
 
 
@@ -130,22 +132,36 @@ def _tensor(setting: Setting, stage: Stage) -> _Transfer:
 
 
 def _context(setting: Setting, stage: Stage) -> _Transfer:
-    config, heads, forwards = setting.config, setting.heads, 1 + setting.job.recomputes
-    if config.cp_size == 1 or heads is None:
+    config, passes = setting.config, 2 + setting.job.recomputes
+    if config.cp_size == 1:
         return _Transfer()
-    size, rows = config.cp_size, _rows(setting) * setting.in_blocks
-    per_head = stage.count * rows * setting.job.seq_len * heads.head_size
-    if config.cp_method == "ulysses":
-        theirs = Heads(len(heads.queries), len(heads.keys), heads.head_size).shares(size)[0]
-        parcel = 2 * (len(theirs.queries) + len(theirs.keys)) * per_head * setting.itemsize
-        rate = setting.cluster.rate(config.tp_size, size, collective=False)
-        return _transfer(setting, (forwards + 1) * (size - 1) * parcel, (forwards + 1) * 2 * stage.count, rate)
-    # Keys and values go round in every pass, and their gradients in fp32.
-    sent = 2 * len(heads.keys) * per_head * (size - 1) * ((forwards + 1) * setting.itemsize + 4)
-    rate = setting.cluster.rate(config.tp_size, size)
-    ring = _transfer(setting, sent, (forwards + 2) * stage.count * (size - 1), rate)
+    size, rows, tokens = config.cp_size, _rows(setting), setting.in_blocks * setting.job.seq_len
+    sent = hops = 0.0
+    for mixing, calls in stage.mixings.items():
+        if config.cp_method == "ulysses" or not isinstance(mixing, Attending):
+            exchange = exchange_for(mixing, size, tokens, setting.itemsize)
+            sent, hops = sent + passes * calls * rows * exchange.sent, hops + passes * calls * exchange.hops
+    if not setting.splits_in_collator and stage is setting.stages[-1]:  # The last block's output is all-gathered.
+        whole = stage.boundary * (config.tp_size if config.splits_tokens else 1)
+        sent, hops = sent + 2 * rows * (size - 1) * setting.in_blocks * whole, hops + 2
+    direct = _transfer(setting, sent, hops, setting.cluster.rate(config.tp_size, size, collective=False))
+    return _in_turn([direct, _ring(setting, stage)]) if config.cp_method == "ring" else direct
+
+
+def _ring(setting: Setting, stage: Stage) -> _Transfer:
+    """Keys and values go round in every pass, and their gradients in fp32, while attention is computed."""
+    size, forwards = setting.config.cp_size, 1 + setting.job.recomputes
+    rows, attentions = _rows(setting) * setting.in_blocks, _attentions(stage)
+    width = sum(2 * each.heads.keys * each.heads.size * calls for each, calls in attentions.items())
+    sent = rows * setting.job.seq_len * width * (size - 1) * ((forwards + 1) * setting.itemsize + 4)
+    rate = setting.cluster.rate(setting.config.tp_size, size)
+    ring = _transfer(setting, sent, (forwards + 2) * sum(attentions.values()) * (size - 1), rate)
     attending = (forwards + _BACKWARD) * rows * stage.blocks.attention / _flop_rate(setting)
     return _Transfer(sent, _together(setting, attending, ring.seconds) - attending)
+
+
+def _attentions(stage: Stage) -> dict[Attending, int]:
+    return {mixing: calls for mixing, calls in stage.mixings.items() if isinstance(mixing, Attending)}
 
 
 def _pipeline(setting: Setting, stage: Stage) -> _Transfer:

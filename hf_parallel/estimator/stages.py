@@ -1,6 +1,7 @@
 """A block profile, added up by pipeline stage, and the bytes of weights that each rank holds."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from functools import cache
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from hf_parallel.estimator.block_profile import AFTER, BEFORE, BlockProfile, Part, total
+from hf_parallel.estimator.mixers import Mixing
 from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.pipeline_parallel.assignment import StageAssignment
 
@@ -22,6 +24,7 @@ class Stage:
     largest: Part  # for each count, the most that one block has
     ends: Part  # what lies before the first block or after the last
     boundary: float  # bytes of a row between two blocks
+    mixings: Counter[Mixing]  # how often its blocks call each token mixer
 
 
 def stages_of(profile: BlockProfile, assignment: StageAssignment | None) -> list[Stage]:
@@ -35,7 +38,8 @@ def stages_of(profile: BlockProfile, assignment: StageAssignment | None) -> list
         blocks = [parts.get(name, Part()) for name in members] or [Part()]
         ends = total([Part(), *[parts[BEFORE]] * (number == 0), *[parts[AFTER]] * (number == len(names) - 1)])
         rank, largest = assignment.ranks[number] if assignment else 0, Part(*map(max, zip(*blocks, strict=True)))
-        stages.append(Stage(rank, total(blocks), len(members), largest, ends, blocks[-1].output))
+        mixings = Counter(mixing for name in members for mixing in profile.mixings.get(name, ()))
+        stages.append(Stage(rank, total(blocks), len(members), largest, ends, blocks[-1].output, mixings))
     return stages
 
 
@@ -74,6 +78,7 @@ class Owners:
     def __init__(self, structure: ModelStructure) -> None:
         model, blocks = structure.model, {p: block for block in structure.blocks for p in block.parameters()}
         self.blocks = {name: blocks.get(parameter) for name, parameter in model.named_parameters()}
+        self._in_towers = {block for stack in structure.towers for block in stack}
         self.trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
 
     def shares(
@@ -84,15 +89,19 @@ class Owners:
         for name, ranks in holders.items():
             for rank in ranks:
                 shapes[rank][name] = profile.specs[name].shard_shape(tp=tp_rank, ep=0)
-        return [self._share(profile, mine, holders) for mine in shapes]
+        return [self._share(profile, mine, holders, pp_size) for mine in shapes]
 
-    def _share(self, profile: BlockProfile, shapes: dict[str, torch.Size], holders: Mapping[str, Sized]) -> Share:
+    def _share(
+        self, profile: BlockProfile, shapes: dict[str, torch.Size], holders: Mapping[str, Sized], pp_size: int
+    ) -> Share:
         sizes = {name: math.prod(shape) * profile.specs[name].dtype.itemsize for name, shape in shapes.items()}
         trained = {name: size for name, size in sizes.items() if name in self.trained}
         by_block: dict[nn.Module | None, Bytes] = {}
         by_sides: dict[tuple[int, ...], Bytes] = {}
         for name, size in sizes.items():
-            _add(by_block, self.blocks[name], size, trained.get(name, 0))
+            # In a pipeline, FSDP takes a tower with the ends.
+            block = None if pp_size > 1 and self.blocks[name] in self._in_towers else self.blocks[name]
+            _add(by_block, block, size, trained.get(name, 0))
             sides = shapes[name] if name in profile.experts else shapes[name][:1]
             _add(by_sides, tuple(side or 1 for side in sides) or (1,), size, trained.get(name, 0))
         return Share(
