@@ -32,6 +32,7 @@ benchmark: $(VENV)/.installed
 	$(BIN)/python benchmarks/planner.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/context.py
+	$(BIN)/python benchmarks/hybrid.py
 	$(BIN)/python benchmarks/pipeline.py
 	$(BIN)/python benchmarks/own_loss.py
 
