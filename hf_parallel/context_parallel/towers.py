@@ -32,8 +32,8 @@ _BY_LAYER = ("hidden_states", "attentions")  # Any other sequence of tensors tha
 _Edges = dict[str, list[int]]  # for each argument, where each image starts in it and where the last ends
 
 
-class _Misfit(Exception):
-    """The ranks' results cannot be joined. All of them raise it."""
+class _Failure(Exception):
+    """A rank's call has failed, or the results cannot be joined. All ranks raise it, and then run the whole batch."""
 
 
 class SharedTowers:
@@ -60,48 +60,46 @@ class SharedTowers:
         given = dict(zip(parameters, args, strict=False), **kwargs)
         edges = _edges_of({key: given[key] for key in parameters if isinstance(given.get(key), Tensor)})
         with temporarily(self, "_is_inside", True):
-            if edges and name not in self._is_separable:
-                self._is_separable[name] = self._try(part, name, method, given, edges)
-            if edges and self._is_separable[name]:
-                try:
+            with suppress(_Failure):
+                if edges and name not in self._is_separable:
+                    self._is_separable[name] = self._try(part, name, method, given, edges)
+                if edges and self._is_separable[name]:
                     return self._shared(method, given, edges)
-                except _Misfit:
-                    self._is_separable[name] = False
             return method(*args, **kwargs)
 
-    def _try(
-        self, part: nn.Module, name: str, method: Callable[..., Any], given: dict[str, Any], edges: _Edges
-    ) -> bool:
+    def _try(self, part: nn.Module, name: str, method: Callable[..., Any], given: Any, edges: _Edges) -> bool:
         with torch.no_grad(), evaluating(part):
-            expected = tensors_in(method(**given))
-            try:
-                results = tensors_in(self._shared(method, given, edges))
-            except _Misfit:
-                results = []
+            expected, results = tensors_in(_fields_of(method(**given))), []
+            with suppress(_Failure):
+                results = tensors_in(_fields_of(self._shared(method, given, edges)))
         agrees = len(results) == len(expected) and all(map(_is_close, results, expected))
         agrees = all(self._axis.all_gather_object(agrees))
         if not agrees and self._axis.rank == 0:
-            logger.warning("%s does not treat each input alone, so every context rank runs it on all of them.", name)
+            logger.warning("The results of %s for parts of a batch do not join up. Each context rank runs all.", name)
         return agrees
 
     def _shared(self, method: Callable[..., Any], given: dict[str, Any], edges: _Edges) -> Any:
-        axis, shares = self._axis, _shares(next(iter(edges.values())), self._axis.size)
-        # A rank without an image repeats the first, so that all ranks have the same graph.
-        mine, output = shares[axis.rank] or range(1), None
+        axis, (first, starts) = self._axis, next(iter(edges.items()))
+        shares = _shares(starts, _real_entries(given[first], len(starts) - 1), axis.size)
+        # A rank without an image repeats the smallest share, so that all ranks have the same graph.
+        mine, output = shares[axis.rank] or min(filter(None, shares), key=len), None
         inputs = given | {name: given[name][at[mine.start] : at[mine.stop]] for name, at in edges.items()}
-        # In the trial, it may turn out to count on an argument that was not split.
-        errors = () if torch.is_grad_enabled() else (RuntimeError, ValueError, IndexError)
-        with seeded(mix(draw(), axis.rank), given[next(iter(edges))].device), suppress(*errors):
+        # It may count on an argument that was not split.
+        with seeded(mix(draw(), axis.rank), given[first].device), suppress(RuntimeError, ValueError, IndexError):
             output = method(**inputs)
-        fields = dict(output) if isinstance(output, Mapping) else {"": output}
+        fields = _fields_of(output)
         outline = None if output is None else map_tensors(partial(_Slot.of, is_empty=not shares[axis.rank]), fields)
         if None in (outlines := axis.all_gather_object(outline)):
-            raise _Misfit
-        joined = {}
+            raise _Failure
+        joined: Any = output if isinstance(output, Mapping) else {}
         for name, value in fields.items():  # Each on its own, so that one which is not used gets no gradient.
             results = _all_gathered(value, [each[name] for each in outlines], axis)
             joined[name] = _joined(list(compress(results, shares)), list(filter(None, shares)), name)
-        return type(output)(**joined) if isinstance(output, Mapping) else joined[""]
+        return joined if isinstance(output, Mapping) else joined[""]
+
+
+def _fields_of(output: Any) -> dict[str, Any]:
+    return dict(sorted(output.items())) if isinstance(output, Mapping) else {"": output}
 
 
 def _edges_of(arguments: Mapping[str, Tensor]) -> _Edges | None:
@@ -122,10 +120,17 @@ def _edges_of(arguments: Mapping[str, Tensor]) -> _Edges | None:
     return {name: by_length[len(tensor)] for name, tensor in arguments.items()}
 
 
-def _shares(edges: list[int], ranks: int) -> list[range]:
-    """Runs of images with about equally many patches. An image goes to the rank in whose part its middle lies."""
-    middles = [(start + stop) / 2 for start, stop in pairwise(edges)]
-    return [range(*span) for span in pairwise(bisect(middles, edges[-1] * rank / ranks) for rank in range(ranks + 1))]
+def _real_entries(pixels: Tensor, count: int) -> list[int]:
+    """Idefics lists images by row, and gives a row of text an image of zeros, which it then drops."""
+    is_real = pixels.flatten(1).any(1).tolist() if pixels.ndim == 5 and len(pixels) == count else []
+    return list(compress(range(count), is_real)) or list(range(count))
+
+
+def _shares(edges: list[int], real: list[int], ranks: int) -> list[range]:
+    """Runs of entries with about equally many patches. A `real` one goes to the rank in whose part its middle lies."""
+    ends = list(accumulate(edges[entry + 1] - edges[entry] for entry in real))
+    middles, starts = [(start + stop) / 2 for start, stop in pairwise([0, *ends])], [0, *real[1:], len(edges) - 1]
+    return [range(*span) for span in pairwise(starts[bisect(middles, ends[-1] * r / ranks)] for r in range(ranks + 1))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +161,7 @@ def _joined(parts: Sequence[Any], shares: Sequence[range], name: str = "") -> An
     first = parts[0]
     if isinstance(first, Tensor):
         if len({part.shape[1:] for part in parts}) > 1 or not first.ndim:
-            raise _Misfit
+            raise _Failure
         return torch.cat(list(parts))
     if not isinstance(first, tuple | list):
         return first
@@ -164,7 +169,7 @@ def _joined(parts: Sequence[Any], shares: Sequence[range], name: str = "") -> An
     if is_by_image and name not in _BY_LAYER and isinstance(first[0], Tensor):
         return type(first)(entry for part in parts for entry in part)
     if len(set(map(len, parts))) > 1:
-        raise _Misfit
+        raise _Failure
     return type(first)(_joined(entries, shares) for entries in zip(*parts, strict=True))
 
 

@@ -8,6 +8,7 @@ times. Only if nothing else mixes tokens do both runs agree.
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from hf_parallel.modeling.introspection import is_stock, patchers_of
 from hf_parallel.modeling.kernels import without_kernels
 from hf_parallel.modeling.replay import Replay
 from hf_parallel.modeling.structure import ModelStructure, kind_of
-from hf_parallel.modeling.token_mixers import CausalConvolution, MixerLayer, Scan, TokenMixer, TopKMask, WholeSequence
+from hf_parallel.modeling.token_mixers import CausalConvolution, MixerLayer, Scan, TokenMixer, WholeSequence
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.pytree import (
     Arguments,
@@ -97,7 +98,7 @@ def obstacle(structure: ModelStructure) -> str | None:
                 if length in weights.counted and weights.counted & {length // 2, length // 2 + 1}:
                     raise _Obstacle(f"{names[block]} counts positions itself, and would start again on each shard")
             output = forward(*args, **kwargs)
-        except (TypeError, AttributeError, RuntimeError) as error:
+        except (TypeError, AttributeError, RuntimeError, IndexError) as error:
             raise _Obstacle(f"{names[block]} fails on a shard, or bypasses AttentionInterface ({error})") from None
         calls.append(block)
         return output
@@ -182,14 +183,25 @@ def _my_shared_keys(argument: Any, mine: Tensor, length: int) -> Any:
 def _replayed(
     replay: Replay, mask: Any, mixer: TokenMixer, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    if isinstance(mixer, TopKMask):
-        return mask
-    args, kwargs = map_instances(type(mask), lambda each: None if each is mask else each, (args, kwargs))
-    output = replay.through(function, args, kwargs)
-    if isinstance(mixer, WholeSequence) and isinstance(output, tuple):
-        return *(replay.part(each, 1) for each in output[: mixer.outputs]), *output[mixer.outputs :]
-    dims = mixer.output if isinstance(mixer, Scan) else mixer.dims if isinstance(mixer, CausalConvolution) else "bt"
-    return map_output(partial(replay.part, dim=dims.index("t")), output)
+    """A mixer gets all tokens in just those arguments in which it would in a run."""
+    match mixer:
+        case Scan():
+            dims = {name: letters.index("t") for name, letters in mixer.arguments.items() if "t" in letters}
+            named = [*zip_longest(list(mixer.arguments)[: len(args)], args), *kwargs.items()]
+            values = [replay.whole(value, dims[name]) if name in dims else value for name, value in named]
+            output = function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+            return map_output(partial(replay.part, dim=mixer.output.index("t")), output)
+        case CausalConvolution():
+            args, kwargs = map_input(partial(replay.whole, dim=mixer.dims.index("t")), args, kwargs)
+            return map_output(partial(replay.part, dim=mixer.dims.index("t")), function(*args, **kwargs))
+        case WholeSequence():
+            unmasked = map_instances(type(mask), lambda each: None if each is mask else each, (args, kwargs))
+            args, kwargs = replay.whole(unmasked, 1)
+            output = function(*args, **kwargs)
+            if not isinstance(output, tuple):
+                return replay.part(output, 1)
+            return *(replay.part(each, 1) for each in output[: mixer.outputs]), *output[mixer.outputs :]
+    return mask  # in place of that of sparse attention
 
 
 def _outputs(block: nn.Module, forward: Callable[..., Any], arguments: Arguments) -> dict[nn.Module, Tensor]:

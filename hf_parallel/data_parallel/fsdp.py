@@ -91,8 +91,8 @@ class FullySharded:
         self.towers = None
         if mesh.pp.size == 1 and (towers := _towers_of(structure)):  # A pipeline keeps all weights gathered anyway.
             text_model = structure.body(structure.main_stacks[0])
-            self.towers = TowersTogether(towers, text_model, optional, ranks_that_meet, mesh.device)
-            optional -= {module for tower in towers for module in tower.modules()}
+            self.towers = TowersTogether(list(towers), text_model, optional, ranks_that_meet, mesh.device)
+            optional -= {module for stack in towers.values() for module in stack.modules()}
         self.blocks: list[Any] = [block for block in _blocks(model) if block not in optional]
         for block in (blocks := self.blocks):
             dtype = autocast if block in structure.blocks and not _needs_fp32(block, structure) else None
@@ -202,12 +202,17 @@ class FullySharded:
             self.reshard()
 
 
-def _towers_of(structure: ModelStructure) -> list[nn.Module]:
-    """Those that are models of their own, beside one text model."""
+def _towers_of(structure: ModelStructure) -> dict[nn.Module, nn.ModuleList]:
+    """Those that are models of their own beside one text model, each with the blocks that every call of it runs."""
     if len(structure.main_stacks) != 1 or structure.body(structure.main_stacks[0]) is None:
-        return []
-    bodies = dict.fromkeys(map(structure.body, structure.towers))
-    return [body for body in bodies if body is not None and structure.main_stacks[0] not in body.modules()]
+        return {}
+    towers: dict[nn.Module, nn.ModuleList] = {}
+    for stack in sorted(structure.towers, key=lambda stack: sum(weight.numel() for weight in stack.parameters())):
+        body = structure.body(stack)
+        if body is not None and structure.main_stacks[0] not in body.modules():
+            skips_blocks = any(rate for name, rate in vars(body.config).items() if name.endswith("layerdrop"))
+            towers |= {} if skips_blocks else {body: stack}  # the largest, as others may lie in a projector
+    return towers
 
 
 def _device_mesh(axis: Axis, kind: str, name: str) -> DeviceMesh:

@@ -6,7 +6,7 @@ If it is changed, the call with the last batch runs them all again.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -44,15 +44,23 @@ class BatchesInTurn:
         self._ran_ahead: dict[int, _RunAhead] = {}
         self._surveyed: set[int] = set()
         self._apart: list[tuple[Inputs, Tensor]] = []  # each batch that ran on its own, with its loss
-        self._lacks_global_batch = False
+        self._lacks_global_batch = self._edits_gradients = False
+        self._gradients: list[tuple[int, int]] | None = None  # as the last call left them
 
     def train(
         self, engine: Engine, place: int, batch: Inputs, loss_of: LossFunction, seed: int, loss_scale: float
     ) -> Tensor:
         """Like `Engine.train`. The losses that it returns add up to that of the step."""
+        self._edits_gradients |= self._gradients not in (None, _marks_of_gradients(engine))
+        loss = self._train(
+            engine, place, batch, partial(engine.train, loss_of=loss_of, seed=seed, loss_scale=loss_scale)
+        )
+        self._gradients = _marks_of_gradients(engine)
+        return loss
+
+    def _train(self, engine: Engine, place: int, batch: Inputs, train: Callable[..., Tensor]) -> Tensor:
         call, world = self._calls[place], engine.model.mesh.world
         self._calls[place] += 1
-        train = partial(engine.train, loss_of=loss_of, seed=seed, loss_scale=loss_scale)
         # Only a loss that is checked asks, as the host must wait for the answer.
         is_as_loaded = cache(lambda: all(world.all_gather_object(is_same(batch, self._loaded[place]))))
 
@@ -61,7 +69,7 @@ class BatchesInTurn:
                 return torch.zeros_like(ahead.loss)
             if len(self._ran_ahead) > 1 or max(self._calls.values()) > 1:  # We cannot repeat what it did in between.
                 raise ValueError(_RAN_AHEAD.format("ran a batch several times, and changed a later one"))
-            engine.model.module.zero_grad()
+            self._start_again(engine)
             ahead.batches[place], reported = batch, ahead.loss
             ahead.loss = train(ahead.batches)
             return ahead.loss - reported
@@ -84,8 +92,16 @@ class BatchesInTurn:
             return loss
         batches, losses = zip(*self._apart, strict=True)
         self._lacks_global_batch = False
-        engine.model.module.zero_grad()
+        self._start_again(engine)
         return train(batches) - sum(losses[:-1])
+
+    def _start_again(self, engine: Engine) -> None:
+        if any(engine.model.mesh.world.all_gather_object(self._edits_gradients)):
+            raise ValueError(
+                "The loss needs the whole global batch, and training_step changes a batch, so all must run again. But "
+                f"it has also changed gradients, and that would be lost. {_REMEDY}"
+            )
+        engine.model.module.zero_grad()
 
     def check_complete(self) -> None:
         if any(self._calls[place] <= call for call in self._ran_ahead for place in range(len(self._loaded))):
@@ -95,6 +111,11 @@ class BatchesInTurn:
                 "The loss needs the whole global batch, but training_step changed a batch, and also left one out or "
                 f"ran one several times. {_REMEDY}"
             )
+
+
+def _marks_of_gradients(engine: Engine) -> list[tuple[int, int]]:
+    gradients = (weight.grad for weight in engine.model.weights.parameters().values())
+    return [(id(gradient), gradient._version) for gradient in gradients if gradient is not None]
 
 
 def _copy(batch: Inputs) -> Inputs:

@@ -1,7 +1,6 @@
 """Trying a block on a part of its tokens in one process, where the calls that may see all tokens are given them."""
 
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -16,21 +15,17 @@ class Replay:
         self.places, self.is_recording = places, True
         self._recorded = deque[Any]()
 
-    def whole(self, arguments: Any) -> Any:
-        """The second time, other tokens have the values of the first."""
+    def whole(self, arguments: Any, dim: int) -> Any:
+        """For tensors with their tokens in `dim`. The second time, other tokens have the values of the first."""
         if self.is_recording:
             self._recorded.append([tensor.clone() for tensor in tensors_in(arguments)])
             return arguments
         recorded = iter(self._recorded.popleft())
-        return map_tensors(lambda tensor: self._among(tensor, next(recorded)), arguments)
+        return map_tensors(lambda tensor: self._among(tensor, next(recorded), dim), arguments)
 
     def part(self, output: Tensor, dim: int) -> Tensor:
         return output if self.is_recording else output.index_select(dim, self.places)
 
-    def through(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        args, kwargs = self.whole((args, kwargs))
-        return function(*args, **kwargs)
-
-    def _among(self, shard: Tensor, whole: Tensor) -> Tensor:
-        dims = [dim for dim, sizes in enumerate(zip(shard.shape, whole.shape, strict=False)) if sizes[0] != sizes[1]]
-        return whole.index_copy(dims[0], self.places, shard) if dims and shard.ndim == whole.ndim else shard
+    def _among(self, shard: Tensor, whole: Tensor, dim: int) -> Tensor:
+        is_shard = shard.ndim == whole.ndim > 1 and shard.shape[dim] != whole.shape[dim]
+        return whole.index_copy(dim, self.places, shard) if is_shard else shard

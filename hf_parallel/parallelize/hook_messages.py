@@ -4,17 +4,23 @@ A value that is kept on one stage never reaches the next. One that is kept for t
 replaced by a later micro-batch's. Hooks that only fill a common log are harmless, and are told apart by what they do.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
-from hf_parallel.utils.closures import Place, code_of, places_of, watching
+from hf_parallel.utils.closures import Place, code_of, may_return_a_value, places_of, watching
+from hf_parallel.utils.pytree import tensors_in
+
+APART = (
+    "Under pp_size they run on different stages, or with other micro-batches in between. Use tp_size or dp_shard_size."
+)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Site:
     """A user's hook, and when it runs."""
 
@@ -33,29 +39,35 @@ class Site:
 class Seen:
     """On one rank. Hooks go by name."""
 
-    left_for: dict[str, tuple[str, bool]]  # for each hook, one that wrote where it can read, and if with the same code
-    wrote: set[str]
-    changed_a_tensor: set[str]
+    # For each hook, one that has written where it can read: anything but figures, or figures with other code.
+    left_for: dict[str, str] = field(default_factory=dict)
+    awaited: dict[str, str] = field(default_factory=dict)  # those that it may be waiting for
+    called: set[str] = field(default_factory=set)
+    wrote: set[str] = field(default_factory=set)
+    changed_a_tensor: set[str] = field(default_factory=set)
 
 
 class HookMessages:
     def __init__(self, stages: int) -> None:
-        self.seen, self._last_stage = Seen({}, set(), set()), stages - 1
+        self.seen, self._last_stage = Seen(), stages - 1
         self.cleared: set[str] = set()  # those that change tensors, as all ranks have heard
+        self._surveyed: Sequence[Site] = ()
         self._sites: dict[str, Site] = {}
         self._places: dict[str, dict[object, Place]] = {}
 
     def survey(self, sites: Sequence[Site]) -> None:
-        self._sites, self.cleared = {site.name: site for site in sites}, set(self.seen.changed_a_tensor)
-        hooked = {site.module for site in self._sites.values()}
+        self.cleared = set(self.seen.changed_a_tensor)
+        if sites == self._surveyed:
+            return
+        self._surveyed, self._sites = sites, {site.name: site for site in sites}
         places: dict[str, dict[object, Place]] = {}
         for site in sites:  # Two lambdas on one module count as one.
-            places.setdefault(site.name, {}).update(places_of([site.func, site.module], hooked))
-        self._places = {}
-        for name, site in self._sites.items():
-            others = (other for other in self._sites.values() if self._are_apart(site, other))
-            shared = {key for other in others for key in places[name].keys() & places[other.name].keys()}
-            self._places[name] = {key: places[name][key] for key in shared}
+            places.setdefault(site.name, {}).update(places_of(site.func, site.module))
+        times = defaultdict(set)
+        for site in sites:
+            for key in places[site.name]:
+                times[key].add((site.stage, site.is_backward))
+        self._places = {n: {key: at for key, at in each.items() if len(times[key]) > 1} for n, each in places.items()}
 
     def shares(self, name: str) -> bool:
         return bool(self._places.get(name))
@@ -71,30 +83,28 @@ class HookMessages:
         """Around a hook's call. `on_doubt` is called if only other ranks can tell whether all is well."""
         written_since, site = watching(self._places[name]), self._sites[name]
         yield
-        if written := written_since():
-            self.seen.wrote.add(name)
+        written, seen = written_since(), self.seen
+        seen.called.add(name)
+        if written:
+            seen.wrote.add(name)
         for other in self._sites.values() if written else ():
-            if site.cannot_reach(other, self._last_stage) and not written.isdisjoint(self._places[other.name]):
-                is_alike = code_of(site.func) == code_of(other.func)
-                if other.name not in self.seen.left_for and not is_alike:
-                    on_doubt()
-                self.seen.left_for.setdefault(other.name, (name, is_alike))
-
-    def _are_apart(self, one: Site, other: Site) -> bool:
-        return one.cannot_reach(other, self._last_stage) or other.cannot_reach(one, self._last_stage)
+            keys = written.keys() & self._places[other.name].keys()
+            if not (keys and site.cannot_reach(other, self._last_stage)):
+                continue
+            has_tensors = any(tensor.ndim for key in keys for tensor in tensors_in(list(written[key])))
+            is_alike, may_act = code_of(site.func) is code_of(other.func), may_return_a_value(code_of(other.func))
+            if has_tensors or not is_alike:
+                seen.left_for.setdefault(other.name, name)
+            if (has_tensors and may_act if is_alike else has_tensors or may_act) and other.name not in seen.awaited:
+                seen.awaited[other.name] = name
+                on_doubt()
 
 
 def lost_message(seen: Sequence[Seen]) -> ValueError | None:
-    """From what all ranks have seen. A hook that neither changes a tensor nor logs can only be waiting for a value."""
-    for reader, (writer, is_alike) in (entry for each in seen for entry in each.left_for.items()):
-        logs = is_alike or any(reader in each.wrote for each in seen)
-        if not logs or any(reader in each.changed_a_tensor for each in seen):
-            return out_of_reach(reader, writer)
-    return None
-
-
-def out_of_reach(reader: str, writer: str, what: str = "may use") -> ValueError:
-    return ValueError(
-        f"The hook {reader} {what} what the hook {writer} keeps. Under pp_size they run on different stages, or with "
-        "other micro-batches in between. Use tp_size or dp_shard_size."
+    """From what all ranks have seen. A hook that neither changes a tensor nor logs may be waiting for a value."""
+    called, wrote, changed = (
+        {name for each in seen for name in getattr(each, kind)} for kind in ("called", "wrote", "changed_a_tensor")
     )
+    lost = [(reader, writer) for each in seen for reader, writer in each.left_for.items() if reader in changed]
+    lost += [entry for each in seen for entry in each.awaited.items() if entry[0] in called - wrote]
+    return ValueError(f"The hook {lost[0][0]} may use what the hook {lost[0][1]} keeps. {APART}") if lost else None

@@ -4,6 +4,7 @@ A hook that only looks, or that treats all values alike, runs on what the rank h
 a loss may use what they keep, hooks get whole sequences. Where no whole tensor can be had, such a hook is refused.
 """
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from hf_parallel.modeling.introspection import HOOK_TABLES, is_users_hook
 from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.parallelize.backbones import Backbones
 from hf_parallel.parallelize.hidden_states import HiddenStates
-from hf_parallel.parallelize.hook_messages import HookMessages, Site, lost_message, out_of_reach
+from hf_parallel.parallelize.hook_messages import APART, HookMessages, Site, lost_message
 from hf_parallel.tensor_parallel.style import Sharding
 from hf_parallel.utils.pytree import map_tensors, tensors_in
 
@@ -167,7 +168,9 @@ class _Hook:
         except (LookupError, AttributeError, TypeError, NameError) as error:  # as a value that is missing causes
             if not (messages and (writer := messages.first_out_of_reach(self.name))):
                 raise
-            self.hooks.defer(out_of_reach(self.name, writer, f"failed with {error!r}, and may lack"))
+            at = traceback.extract_tb(error.__traceback__)[-1]
+            failure = f"The hook {self.name} failed with {error!r} at {at.filename}:{at.lineno}."
+            self.hooks.defer(ValueError(f"{failure} If it needs what the hook {writer} keeps, that is why. {APART}"))
             return None
 
     def _sharing_state(self, messages: HookMessages, module: nn.Module, given: tuple[Any, ...]) -> Any:

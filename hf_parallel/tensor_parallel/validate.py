@@ -91,7 +91,7 @@ def _agrees(
         return tensors_in(forward(*args, **kwargs))[0]
 
     def taking_all(layer_forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = map_input(replay.whole, args, kwargs)
+        args, kwargs = map_input(partial(replay.whole, dim=-2), args, kwargs)
         with temporarily(weights, "reserved", ()):
             return layer_forward(*args, **kwargs)
 

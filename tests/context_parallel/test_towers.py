@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.distributed.fsdp import FSDPModule
 
+from hf_parallel.context_parallel import towers
 from tests.support import models
 from tests.support.losses import IN_ORDER, with_loss
 from tests.support.media import media_case
@@ -52,6 +53,11 @@ def test_each_context_rank_runs_the_tower_on_its_share_of_the_patches(pool, tmp_
     shares = pool.run(2, _patches_in_the_tower, CASES["qwen3_vl"], "cp=2" + UNCHECKED, tmp_path)
     assert sum(shares) == whole
     assert max(shares) <= 0.6 * whole
+
+
+def test_no_rank_gets_only_the_images_of_zeros_that_stand_for_rows_of_text():
+    pixels = torch.tensor([0, 1, 0, 0, 1, 0]).view(6, 1, 1, 1, 1)
+    assert towers._shares(list(range(7)), towers._real_entries(pixels, 6), 3) == [range(4), range(4, 4), range(4, 6)]
 
 
 class _Centred(torch.nn.Module):
@@ -107,10 +113,10 @@ def test_a_sharded_tower_runs_also_where_there_is_no_image(pool, trained, layout
 
 def test_each_block_of_a_tower_is_gathered_on_its_own(pool, tmp_path):
     def units():
-        model = CASES["qwen3_vl"].trainer(tmp_path, plugin_for("dp_shard=2")).model
-        return [isinstance(block, FSDPModule) for block in model.model.visual.blocks]
+        tower = CASES["qwen3_vl"].trainer(tmp_path, plugin_for("dp_shard=2")).model.model.visual
+        return [isinstance(block, FSDPModule) for block in (*tower.blocks, *tower.deepstack_merger_list)]
 
-    assert pool.run(2, units) == [[True, True]] * 2
+    assert pool.run(2, units) == [[True, True, False]] * 2  # Some models call such a list from outside the tower.
 
 
 def test_a_tower_counts_in_the_balance_of_stages(pool, tmp_path):

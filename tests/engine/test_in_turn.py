@@ -86,6 +86,20 @@ def test_every_batch_is_changed(pool, layout):
     assert_parity(pool, _on_the_exact_way(_changing_all, ROWS), layout)
 
 
+def test_running_again_is_refused_if_it_would_lose_a_change_to_gradients(pool):
+    def subclass(base):
+        class Decaying(_with_own_step(_spread, _changing_all)(base)):
+            def training_step(self, model, *args):
+                loss = super().training_step(model, *args)
+                model.model.norm.weight.grad.add_(0.1)
+                return loss
+
+        return Decaying
+
+    case = Case(subclass=subclass, accumulation=2, train_data=ROWS)
+    assert "has also changed gradients" in refusal(pool, case, "cp=2")
+
+
 def test_batches_are_compared_by_their_bytes_and_by_all_entries():
     batch = {"weights": torch.tensor([1, torch.nan]), "task": "a"}
     assert is_same(batch, batch | {"weights": batch["weights"].clone()})

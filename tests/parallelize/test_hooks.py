@@ -1,5 +1,6 @@
 """Hooks on modules and hidden states give one process's result, or a hook is refused by name."""
 
+import logging
 import re
 
 import pytest
@@ -225,6 +226,29 @@ def _with_a_value_on_a_module(model):
     return model
 
 
+def _with_a_value_on_the_model(model):
+    def use(module, args, output):
+        if hasattr(model, "early"):
+            output += model.early
+
+    model.model.layers[0].register_forward_hook(lambda _, args, output: setattr(model, "early", output.detach()))
+    model.model.layers[3].register_forward_hook(use)
+    return model
+
+
+def _with_one_function_in_both_roles(model):
+    kept = {}
+
+    def hook(module, args, output):
+        if module is model.model.layers[0]:
+            kept["early"] = output
+        return output + kept.pop("early") if module.self_attn.layer_idx and kept else None
+
+    for number in (0, 3):
+        model.model.layers[number].register_forward_hook(hook)
+    return model
+
+
 class _Skip:
     previous = 0
 
@@ -253,6 +277,8 @@ def _with_a_value_for_the_backward_pass(model):
     [
         _with_a_hook_that_waits,
         _with_a_value_on_a_module,
+        _with_a_value_on_the_model,
+        _with_one_function_in_both_roles,
         _with_one_hook_on_every_block,
         _with_a_value_for_the_backward_pass,
     ],
@@ -272,9 +298,33 @@ def _with_hooks_that_share_a_log_or_vectors(model):
     return model
 
 
+class _Monitor:
+    def __init__(self):
+        self.peaks, self.overflows = [], []
+
+    def clamp(self, module, args, output):
+        self.peaks.append(output.abs().max().item())
+        logging.getLogger("monitor").debug("The peak is %f.", self.peaks[-1])
+        return output.clamp(-3, 3)
+
+    def check(self, module, gradients):
+        logging.getLogger("monitor").debug("A gradient has come.")
+        if not gradients[0].isfinite().all():
+            self.overflows.append(len(self.peaks))
+
+
+def _with_a_monitor(model):
+    monitor = _Monitor()
+    for block in model.model.layers:
+        block.register_forward_hook(monitor.clamp)
+        block.register_full_backward_pre_hook(monitor.check)
+    return model
+
+
+@pytest.mark.parametrize("prepare", [_with_hooks_that_share_a_log_or_vectors, _with_a_monitor])
 @pytest.mark.sweep
-def test_hooks_on_several_stages_may_fill_one_log_and_read_one_table(pool):
-    assert_parity(pool, Case(prepare=_with_hooks_that_share_a_log_or_vectors), "pp=2")
+def test_hooks_on_several_stages_may_fill_one_log_and_read_one_table(pool, prepare):
+    assert_parity(pool, Case(prepare=prepare, args={"eval_on_start": True}), "pp=2")
 
 
 def _with_a_replaced_forward(model):
