@@ -57,7 +57,8 @@ def code_of(function: Any) -> CodeType | None:
 def may_return_a_value(code: CodeType | None) -> bool:
     """A lambda always does, if only the None of what it calls, so that says nothing."""
     steps = pairwise(dis.get_instructions(code)) if code and code.co_name != "<lambda>" else ()
-    return any(step.opname == "RETURN_VALUE" and before.opname != "LOAD_CONST" for before, step in steps)
+    returns = ((before, step) for before, step in steps if step.opname == "RETURN_VALUE")
+    return any(before.opname != "LOAD_CONST" or step.is_jump_target for before, step in returns)
 
 
 def _places_in(value: Any, names: set[str]) -> Iterator[tuple[object, Place]]:
