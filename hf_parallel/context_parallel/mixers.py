@@ -46,7 +46,7 @@ class SequenceShard:
         raise NotImplementedError(mixer)
 
     def _convolve(self, mixer: CausalConvolution, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        reach, tokens = ((mixer.width or args[1].shape[-1]) - 1) * kwargs.get("dilation", 1), mixer.dims.index("t")
+        reach, tokens = mixer.reach(args, kwargs), mixer.dims.index("t")
         if reach not in self._halos:
             self._halos[reach] = Halo.of(self.split, self.axis, reach)
         halo = self._halos[reach]

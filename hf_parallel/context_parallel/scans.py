@@ -20,9 +20,7 @@ from hf_parallel.utils.pytree import map_output
 
 
 def run_by_heads(axis: Axis, split: Split, scan: Scan, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    given = dict(zip(scan.arguments, args, strict=False), **kwargs)
-    dims = {name: letters for name, letters in scan.arguments.items() if given.get(name) is not None}
-    sizes = {letter: given[name].shape[at] for name, letters in dims.items() for at, letter in enumerate(letters)}
+    given, dims, sizes = scan.bind(args, kwargs)
     shares = Heads(sizes["h"], sizes.get("g", sizes["h"]), 1).shares(axis.size)
     # With more ranks than heads some have none. They repeat the first, so that all ranks have the same graph.
     computed = [share if share.queries else Share(range(1), range(1), 1) for share in shares]

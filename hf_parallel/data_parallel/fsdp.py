@@ -17,7 +17,7 @@ from hf_parallel.data_parallel.towers import TowersTogether
 from hf_parallel.data_parallel.unused_parameters import UnusedParameters
 from hf_parallel.distributed.mesh import Axis, Mesh
 from hf_parallel.modeling.introspection import parameter_slots
-from hf_parallel.modeling.structure import ModelStructure
+from hf_parallel.modeling.structure import ModelStructure, is_like_a_transformer_block
 from hf_parallel.utils.patching import around_forward, packages_behind, replace_own_forward, temporarily
 from hf_parallel.utils.pytree import map_input, tensors_in
 
@@ -60,7 +60,6 @@ class FullySharded:
         *,
         is_plain_decoder: bool = False,
         experts: Mapping[nn.Module, set[nn.Parameter]],
-        ranks_that_meet: Axis,
     ) -> None:
         kind = "cpu" if mesh.device.type == "meta" else mesh.device.type  # FSDP shards meta weights for a real device.
         ranks, dealt_out = _device_mesh(mesh.fsdp, kind, "dp_shard"), set[nn.Parameter]().union(*experts.values())
@@ -91,7 +90,8 @@ class FullySharded:
         self.towers = None
         if mesh.pp.size == 1 and (towers := _towers_of(structure)):  # A pipeline keeps all weights gathered anyway.
             text_model = structure.body(structure.main_stacks[0])
-            self.towers = TowersTogether(list(towers), text_model, optional, ranks_that_meet, mesh.device)
+            meeting = ranks_that_meet(mesh)
+            self.towers = TowersTogether(list(towers), text_model, optional, meeting, mesh.device)
             optional -= {module for stack in towers.values() for module in stack.modules()}
         self.blocks: list[Any] = [block for block in _blocks(model) if block not in optional]
         for block in (blocks := self.blocks):
@@ -202,16 +202,21 @@ class FullySharded:
             self.reshard()
 
 
+def ranks_that_meet(mesh: Mesh) -> Axis:
+    """The data ranks that talk inside the model, and so must run the same blocks."""
+    return mesh.apart("dp_cp") if mesh.ep.size > 1 else mesh.fsdp
+
+
 def _towers_of(structure: ModelStructure) -> dict[nn.Module, nn.ModuleList]:
     """Those that are models of their own beside one text model, each with the blocks that every call of it runs."""
     if len(structure.main_stacks) != 1 or structure.body(structure.main_stacks[0]) is None:
         return {}
     towers: dict[nn.Module, nn.ModuleList] = {}
-    for stack in sorted(structure.towers, key=lambda stack: sum(weight.numel() for weight in stack.parameters())):
+    for stack in sorted(structure.towers, key=len):  # The longest stays, as others may lie in a projector.
         body = structure.body(stack)
-        if body is not None and structure.main_stacks[0] not in body.modules():
+        if body is not None and structure.main_stacks[0] not in body.modules() and is_like_a_transformer_block(stack):
             skips_blocks = any(rate for name, rate in vars(body.config).items() if name.endswith("layerdrop"))
-            towers |= {} if skips_blocks else {body: stack}  # the largest, as others may lie in a projector
+            towers |= {} if skips_blocks else {body: stack}
     return towers
 
 

@@ -97,7 +97,7 @@ class MixerCounter:
 
     def _convolve(self, name: str | None, mixer: CausalConvolution, function: Any, args: Any, kwargs: Any) -> Any:
         inputs = tensors_in((args, kwargs))[0]
-        reach = ((mixer.width or args[1].shape[-1]) - 1) * kwargs.get("dilation", 1)
+        reach = mixer.reach(args, kwargs)
         self.found.append(Convolving(reach * inputs.nbytes // inputs.shape[mixer.dims.index("t")]))
         if self._on_cpu or name != _FUSED_CONVOLUTION:
             return function(*args, **kwargs)
@@ -105,9 +105,7 @@ class MixerCounter:
         return _StandIn.apply(inputs.shape, inputs.dtype, [inputs], False, *tensors_in((args, kwargs)))
 
     def _scan(self, name: str | None, scan: Scan, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        given = dict(zip(scan.arguments, args, strict=False), **kwargs)
-        dims = {name: letters for name, letters in scan.arguments.items() if given.get(name) is not None}
-        sizes = {letter: given[name].shape[at] for name, letters in dims.items() for at, letter in enumerate(letters)}
+        given, dims, sizes = scan.bind(args, kwargs)
         tokens, heads = sizes["t"], Heads(sizes["h"], sizes.get("g", sizes["h"]), 1)
         inputs = {name: given[name] for name, letters in dims.items() if "t" in letters}
 
@@ -133,7 +131,9 @@ class MixerCounter:
             sent[next((letter for letter in "hg" if letter in dims[name]), "")] += tensor.nbytes
         each = (sent[letter] // tokens // count for letter, count in (("h", heads.queries), ("g", heads.keys), ("", 1)))
         held = cost.counts["kept"] + sum(x.nbytes for x in (*kept, *[output] * cost.keeps_output)) // tokens
-        self.found.append(Scanning._make([heads, *each, cost.counts["forward"], cost.counts["to_inputs"], held]))
+        of_head, of_group, of_all = each
+        flops = cost.counts["forward"], cost.counts["to_inputs"]
+        self.found.append(Scanning(heads, of_head, of_group, of_all, *flops, held))
         return map_output(lambda _: output, sample)
 
     def _sampled(

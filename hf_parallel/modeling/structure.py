@@ -87,7 +87,7 @@ def _mixers_in(
 
 def _branches_of(model: nn.Module) -> set[nn.ModuleList]:
     """A user's lists of heads or experts: those that are unlike blocks, beside one that surely holds blocks."""
-    unsure = {layers for layers in _own_lists(model) if not any(map(_is_like_a_transformer_block, layers.children()))}
+    unsure = {layers for layers in _own_lists(model) if not any(map(is_like_a_transformer_block, layers.children()))}
     has_blocks = not unsure.issuperset(_stacks_of(model))
     return {layers for layers in unsure if has_blocks or not any(map(_is_block, layers.children()))}
 
@@ -102,7 +102,7 @@ def _own_lists(module: nn.Module, is_own: bool = True) -> Iterator[nn.ModuleList
         yield from _own_lists(child, is_own)
 
 
-def _is_like_a_transformer_block(module: nn.Module) -> bool:
+def is_like_a_transformer_block(module: nn.Module) -> bool:
     words = " ".join(f"{name} {type(layer).__name__}" for name, layer in module.named_modules())
     return all(part.search(words) for part in _PARTS_OF_A_BLOCK)
 

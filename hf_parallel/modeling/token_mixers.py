@@ -41,6 +41,13 @@ class Scan(TokenMixer):
         if not any("h" in dims and "t" in dims for dims in self.arguments.values()):
             raise ValueError(f"A scan needs an argument with tokens and heads, such as 'bth.', not {self.arguments}.")
 
+    def bind(self, args: Any, kwargs: Any) -> tuple[dict[str, Any], dict[str, str], dict[str, int]]:
+        """The arguments of a call by name; the dimensions of those that are declared; and the size of each letter."""
+        given = dict(zip(self.arguments, args, strict=False), **kwargs)
+        dims = {name: letters for name, letters in self.arguments.items() if given.get(name) is not None}
+        sizes = {letter: given[name].shape[at] for name, letters in dims.items() for at, letter in enumerate(letters)}
+        return given, dims, sizes
+
 
 @dataclass(frozen=True)
 class CausalConvolution(TokenMixer):
@@ -54,6 +61,10 @@ class CausalConvolution(TokenMixer):
 
     def __post_init__(self) -> None:
         _check_letters(self.dims, "bt")
+
+    def reach(self, args: Any, kwargs: Any) -> int:
+        """How far back a token reads in a call."""
+        return ((self.width or args[1].shape[-1]) - 1) * kwargs.get("dilation", 1)
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from hf_parallel.config.step_shape import StepShape
 from hf_parallel.context_parallel.apply import ContextParallel
 from hf_parallel.context_parallel.collator import SequenceCollator
 from hf_parallel.context_parallel.rope import RopeReach
-from hf_parallel.data_parallel.fsdp import FullySharded
+from hf_parallel.data_parallel.fsdp import FullySharded, ranks_that_meet
 from hf_parallel.data_parallel.unreached_blocks import UnreachedBlocks
 from hf_parallel.distributed import launch
-from hf_parallel.distributed.mesh import Axis, Mesh
+from hf_parallel.distributed.mesh import Mesh
 from hf_parallel.distributed.one_process import OneProcess
 from hf_parallel.distributed.shard_spec import ShardSpec
 from hf_parallel.expert_parallel.apply import ExpertParallel
@@ -132,7 +132,7 @@ class ParallelModel:
         self.unreached = None
         if self.data_ranks_meet and not self.stages:  # A pipeline runs every block's backward pass.
             blocks = self.fsdp.blocks if self.fsdp else structure.blocks
-            self.unreached = UnreachedBlocks(blocks, self._ranks_that_meet(), mesh.device)
+            self.unreached = UnreachedBlocks(blocks, ranks_that_meet(mesh), mesh.device)
         if optimizer is not None:
             materialize.repoint(optimizer, optimizer_names, self.weights)
         del optimizer_names  # the last reference to the whole parameters but `originals`
@@ -198,11 +198,7 @@ class ParallelModel:
         units = (layer.outermost for layer in decisions.moe_layers)
         experts = {unit: dealt_out.intersection(unit.parameters()) for unit in units if unit in held}
         options: dict[str, Any] = {"is_plain_decoder": decisions.reads_only_backwards, "experts": experts}
-        options["ranks_that_meet"] = self._ranks_that_meet()
         return FullySharded(self.module, self.structure, self.mesh, autocast, **options)
-
-    def _ranks_that_meet(self) -> Axis:
-        return self.mesh.apart("dp_cp") if self.experts else self.mesh.fsdp
 
     def _with_whole_outputs_only(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.sequence and self.stages and self.stages.is_in_lockstep:

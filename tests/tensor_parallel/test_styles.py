@@ -190,7 +190,7 @@ def test_bad_plans(plan, message):
 
 
 def test_a_family_without_a_plan_is_refused(pool):
-    assert "register_plan" in refusal(pool, Case("electra", "MaskedLM"), "tp=2")
+    assert "register_plan" in refusal(pool, Case("fnet", "MaskedLM"), "tp=2")
 
 
 def test_the_log_gives_the_plan_and_the_reason_for_each_fallback(pool, tmp_path):
