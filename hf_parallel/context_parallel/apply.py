@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache
 
 from hf_parallel.context_parallel import attention
 from hf_parallel.context_parallel.attention import SplitMask
@@ -23,17 +22,9 @@ from hf_parallel.distributed.mesh import Axis
 from hf_parallel.modeling.kernels import has_flash_rules
 from hf_parallel.modeling.router_logits import recorded_router_logits
 from hf_parallel.modeling.structure import ModelStructure
-from hf_parallel.modeling.token_mixers import (
-    BOUNDARIES,
-    AttentionCall,
-    CausalConvolution,
-    MixerLayer,
-    Scan,
-    TokenMixer,
-    TopKMask,
-)
+from hf_parallel.modeling.token_mixers import BOUNDARIES, AttentionCall, MixerLayer, TopKMask
 from hf_parallel.utils.patching import around_forward, temporarily
-from hf_parallel.utils.pytree import Arguments, instances_in, map_instances, map_output, map_tensors, tensors_in
+from hf_parallel.utils.pytree import Arguments, instances_in, map_output, map_tensors, tensors_in
 from hf_parallel.utils.rng import draw, mix, seeded
 
 
@@ -164,9 +155,8 @@ class ContextParallel:
         if self._whole:
             output = forward(*args, **kwargs)
         else:
-            output = self._run_on_my_tokens(
-                block, forward, (args, kwargs), masks[0].my_split() if masks else self.split
-            )
+            split = masks[0].my_split() if masks else self.split
+            output = self._run_on_my_tokens(block, forward, (args, kwargs), split)
         if getattr(block, "gradient_checkpointing", False) and (hidden := tensors_in(output)[0]).requires_grad:
             # Mixers and a user's hooks run again, perhaps after other batches have.
             hidden.register_hook(lambda _: vars(self).update(split=state[0], _shard=state[1]))
@@ -189,25 +179,9 @@ class ContextParallel:
         return output
 
     def _run_mixer(self, name: str, kind: MixerLayer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if (shard := self._shard) is None:
+        if self._shard is None:
             return forward(*args, **kwargs)
-        waiting = {type(mixer) for mixer in kind.mixers} & {Scan, CausalConvolution}
-
-        def on_my_tokens(mixer: TokenMixer, *given: Any, **options: Any) -> Any:
-            waiting.discard(type(mixer))
-            return shard.mix(mixer, *given, **options)
-
-        if len(shard.split.places[0]) not in (1, len(tensors_in((args, kwargs))[0])):
-            self._refuse(f"Under cp_size, {name} must be given all rows of a packed batch. Make it 'non_parallel'.")
-        # A text model inside another makes a cache unasked, which would hold a state of this rank's tokens.
-        args, kwargs = map_instances(Cache, lambda _: None, (args, kwargs))
-        output = kind.run(on_my_tokens, forward, *args, **kwargs)
-        if waiting:
-            self._refuse(
-                f"{name} has mixed tokens without the call that cp_size splits: a kernel or a patch has replaced its "
-                "whole `forward`. Load the model without that one, or use dp_shard_size."
-            )
-        return output
+        return self._shard.run_layer(name, kind, self._refuse, forward, (args, kwargs))
 
 
 def takes_a_mask(block: nn.Module, structure: ModelStructure) -> bool:
@@ -256,6 +230,5 @@ def take_tokens(arguments: Arguments, split: Split, rank: int, rows: int, *, hid
             return argument  # not a copy: blocks may leave each other notes in it
         return map_tensors(my_tokens, argument)
 
-    return tuple(map(take, args)), {
-        name: value if name in BOUNDARIES else take(value) for name, value in kwargs.items()
-    }
+    kwargs = {name: value if name in BOUNDARIES else take(value) for name, value in kwargs.items()}
+    return tuple(map(take, args)), kwargs

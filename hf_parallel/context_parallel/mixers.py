@@ -4,17 +4,26 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
+from transformers import Cache
 
 from hf_parallel.context_parallel import scans
 from hf_parallel.context_parallel.halo import Halo
 from hf_parallel.context_parallel.load_balance import Split
 from hf_parallel.distributed.collectives import all_gather_scatter_grad
 from hf_parallel.distributed.mesh import Axis
-from hf_parallel.modeling.token_mixers import BOUNDARIES, CausalConvolution, Scan, TokenMixer, TopKMask, WholeSequence
-from hf_parallel.utils.pytree import map_input, map_output, map_tensors
+from hf_parallel.modeling.token_mixers import (
+    BOUNDARIES,
+    CausalConvolution,
+    MixerLayer,
+    Scan,
+    TokenMixer,
+    TopKMask,
+    WholeSequence,
+)
+from hf_parallel.utils.pytree import Arguments, map_input, map_instances, map_output, map_tensors, tensors_in
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,29 @@ class SequenceShard:
     def all_gather(self, shard: Tensor) -> Tensor:
         return self.split.in_order(all_gather_scatter_grad(shard, self.axis, 1))
 
-    def mix(self, mixer: TokenMixer, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run_layer(
+        self, name: str, kind: MixerLayer, refuse: Callable[[str], NoReturn], forward: Any, arguments: Arguments
+    ) -> Any:
+        """Run a layer with its mixers split, and make sure that it has called them."""
+        waiting = {type(mixer) for mixer in kind.mixers} & {Scan, CausalConvolution}
+
+        def on_my_tokens(mixer: TokenMixer, /, *args: Any, **kwargs: Any) -> Any:
+            waiting.discard(type(mixer))
+            return self._mix(mixer, *args, **kwargs)
+
+        if len(self.split.places[0]) not in (1, len(tensors_in(arguments)[0])):
+            refuse(f"Under cp_size, {name} must be given all rows of a packed batch. Make it 'non_parallel'.")
+        # A text model inside another makes a cache unasked, which would hold a state of this rank's tokens.
+        args, kwargs = map_instances(Cache, lambda _: None, arguments)
+        output = kind.run(on_my_tokens, forward, *args, **kwargs)
+        if waiting:
+            refuse(
+                f"{name} has mixed tokens without the call that cp_size splits: a kernel or a patch has replaced its "
+                "whole `forward`. Load the model without that one, or use dp_shard_size."
+            )
+        return output
+
+    def _mix(self, mixer: TokenMixer, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """This rank's part of what `function` gives for whole sequences."""
         match mixer:
             case Scan():

@@ -52,9 +52,8 @@ class BatchesInTurn:
     ) -> Tensor:
         """Like `Engine.train`. The losses that it returns add up to that of the step."""
         self._edits_gradients |= self._gradients not in (None, _marks_of_gradients(engine))
-        loss = self._train(
-            engine, place, batch, partial(engine.train, loss_of=loss_of, seed=seed, loss_scale=loss_scale)
-        )
+        train = partial(engine.train, loss_of=loss_of, seed=seed, loss_scale=loss_scale)
+        loss = self._train(engine, place, batch, train)
         self._gradients = _marks_of_gradients(engine)
         return loss
 
@@ -86,9 +85,8 @@ class BatchesInTurn:
 
         self._apart.append((given, loss))
         self._lacks_global_batch |= engine.is_exact
-        if not (
-            engine.is_exact and [self._calls[each] for each in range(len(self._loaded))] == [1] * len(self._loaded)
-        ):
+        each_ran_once = all(self._calls[each] == 1 for each in range(len(self._loaded)))
+        if not (engine.is_exact and each_ran_once):
             return loss
         batches, losses = zip(*self._apart, strict=True)
         self._lacks_global_batch = False
