@@ -160,11 +160,12 @@ class _Hook:
 
     @torch.compiler.disable
     def _uncompiled(self, module: nn.Module, given: tuple[Any, ...]) -> Any:
-        messages = self.hooks.messages if self.hooks.in_step else None
+        messages, stages = self.hooks.messages if self.hooks.in_step else None, self.hooks.states.stages
         try:
-            if messages and messages.shares(self.name):
-                return self._sharing_state(messages, module, given)
-            return self._run(module, given)
+            with stages.without_proxies() if stages else nullcontext():
+                if messages and messages.shares(self.name):
+                    return self._sharing_state(messages, module, given)
+                return self._run(module, given)
         except (LookupError, AttributeError, TypeError, NameError) as error:  # as a value that is missing causes
             if not (messages and (writer := messages.first_out_of_reach(self.name))):
                 raise

@@ -124,6 +124,10 @@ class Stages:
         with self._placeholders.as_parameters(), holding(self._proxies.original):
             yield
 
+    def without_proxies(self) -> AbstractContextManager[None]:
+        """Around a user's hook, which may look for its block in the model's list."""
+        return holding(self._proxies.original)
+
     def run(
         self, stage: int, function: Callable[[], Any], shapes: Shapes, received: Tensor | None, *, custom_loss: bool
     ) -> Any:

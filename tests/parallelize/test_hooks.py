@@ -208,6 +208,16 @@ def test_a_hook_that_treats_all_values_alike_may_still_need_all_tokens(pool, lay
     assert_parity(pool, Case(prepare=_with_hooks_that_work_together), layout)
 
 
+def test_a_hook_finds_its_block_in_the_list_of_a_running_pipeline(pool):
+    def prepare(model):
+        blocks = model.model.layers
+        for block in blocks:
+            block.register_forward_hook(lambda module, args, output: output + VECTOR * (module is blocks[1]))
+        return model
+
+    assert_parity(pool, Case(prepare=prepare), "pp=2")
+
+
 def _with_a_hook_that_waits(model):
     kept = {}
 
