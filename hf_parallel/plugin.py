@@ -33,6 +33,8 @@ class ParallelPlugin(ParallelConfig):
         pp_schedule: One of "auto", "gpipe", "1f1b", "interleaved", "zbv" or "dualpipev".
         pp_partition: The number of blocks in each stage. By default, stages are balanced by estimated work and memory.
         num_microbatches: How many micro-batches to split each batch into, at most. By default, enough for a pipeline.
+        mlp_tiles: On how many slices of the sequence each MLP runs in training. The backward pass recomputes each.
+        selective_checkpointing: Whether activation checkpointing keeps attention's output, and recomputes the rest.
         plan: Changes to the model's tensor-parallel plan, as `{pattern: style}`.
         verify: Whether to compare a tiny version of an untested model with one process before training.
         log_throughput: Whether to add `tokens_per_second`, `mfu`, `peak_memory_gib` and `slowest_rank` to the Trainer's

@@ -34,17 +34,19 @@ class ParallelConfig:
     num_microbatches: int | None = None
     plan: Mapping[str, str | ParallelStyle] | None = None
     verify: bool = True
+    mlp_tiles: int = 1
+    selective_checkpointing: bool = False
     cp_shard_weights: bool = False
     ep_size: int = 1
     log_throughput: bool = False
 
     def __post_init__(self) -> None:
-        for name in (*_SIZES, "ep_size", "num_microbatches"):
+        for name in (*_SIZES, "ep_size", "num_microbatches", "mlp_tiles"):
             value = getattr(self, name)
             automatic = value is None and name in ("dp_replicate_size", "num_microbatches")
             if not automatic and (type(value) is not int or value < 1):
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
-        for name in ("sequence_parallel", "verify", "cp_shard_weights", "log_throughput"):
+        for name in (field.name for field in fields(self) if field.type is bool):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be true or false, not {getattr(self, name)!r}.")
         for name, choices in _CHOICES.items():

@@ -12,13 +12,14 @@ from hf_parallel.modeling.router_logits import has_router_loss
 class StepShape:
     batches: int = 1  # the accumulation steps
     chunks: int = 1  # micro-batches in each
-    recomputes: bool = False  # activation checkpointing
+    recomputes: bool = False  # activation checkpointing, or `mlp_tiles`
 
     @classmethod
     def of(
         cls, config: ParallelConfig, model: Any, batches: int, rows: float = math.inf, recomputes: bool = False
     ) -> Self:
-        return cls(batches, int(min(config.chunks(batches, router_loss=has_router_loss(model)), rows)), recomputes)
+        chunks = min(config.chunks(batches, router_loss=has_router_loss(model)), rows)
+        return cls(batches, int(chunks), recomputes or config.mlp_tiles > 1)
 
     @property
     def microbatches(self) -> int:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from hf_parallel.context_parallel.kernels import CudaVarlen, Kernel, Unfused, fu
 from hf_parallel.context_parallel.varlen import VarlenBatch, varlen_batches_of
 from hf_parallel.distributed.collectives import Handle, refuse_second_order, start_passing_on
 from hf_parallel.distributed.mesh import Axis
+from hf_parallel.ops.kept_attention import kept_or_computed
 from hf_parallel.utils.precision import autocast_dtype, cast
 from hf_parallel.utils.rng import mix
 
@@ -67,7 +69,11 @@ class Ring:
             yield kernel, (tile.rows, slice(None), tile.queries), (tile.rows, slice(None), tile.keys)
 
     def forward(self, inputs: Sequence[Tensor], sinks: Tensor | None, options: Kernel) -> tuple[Tensor, Tensor]:
-        """The output and its log-sum-exp. Running sums stay in fp32, so that rounding does not grow with the ring."""
+        """The output and its log-sum-exp. Under selective checkpointing, a recomputation does not go round again."""
+        return kept_or_computed("ring", partial(self._go_round, inputs, sinks, options), inputs[0].device)
+
+    def _go_round(self, inputs: Sequence[Tensor], sinks: Tensor | None, options: Kernel) -> tuple[Tensor, Tensor]:
+        """Running sums stay in fp32, so that rounding does not grow with the ring."""
         query, key, value = inputs
         out = lse = None
         for source, (keys, values) in self.circulate(key, value):

@@ -153,14 +153,6 @@ def _extended(first: Counter[str], second: Counter[str], third: Counter[str], st
     return Part(**counts, attention=attention, attention_back=back, scores=scores)
 
 
-class _WithoutOverlap(MoeLayer):
-    """Its shared experts run where the model calls them, and so are not counted with the routed ones."""
-
-    @property
-    def shared_experts(self) -> None:
-        return None
-
-
 class _Walk:
     """One tensor-parallel rank's hollow model. Of blocks that are alike, only the first is run."""
 
@@ -200,8 +192,8 @@ class _Walk:
         sharding = apply_rules(structure, rules, Sharding(axis), sequence)
         self._regions = sharding.regions
         self._ep = FakeGroup(0, 1)
-        layers = [_WithoutOverlap(**vars(layer)) for layer in moe_layers(structure)] if dispatches else []
-        experts = ExpertParallel(structure, layers, Axis(self._ep))
+        layers = moe_layers(structure) if dispatches else []
+        experts = ExpertParallel(structure, layers, Axis(self._ep), overlaps=False)  # or shared ones would count too
         for layer in layers:
             around_forward(layer.outermost, partial(self._run_experts, layer))
         stacked = {parameter: layer.count for layer in layers for parameter in layer.outermost.parameters()}

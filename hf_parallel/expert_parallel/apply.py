@@ -22,7 +22,8 @@ from hf_parallel.utils.precision import cast, narrowed
 class ExpertParallel:
     """Comes after tensor parallelism, and goes inside what that has attached: its all-reduce is of combined tokens."""
 
-    def __init__(self, structure: ModelStructure, layers: Sequence[MoeLayer], axis: Axis) -> None:
+    def __init__(self, structure: ModelStructure, layers: Sequence[MoeLayer], axis: Axis, *, overlaps: bool) -> None:
+        """If it `overlaps`, shared experts run while the tokens travel. They cannot, inside one of `mlp_tiles`."""
         # They wait for the host, which a graph cannot.
         self.uncompiled = {layer.outermost if layer.owner in structure.blocks else layer.owner for layer in layers}
         self._shards: dict[Tensor, Shards] = {}
@@ -33,7 +34,7 @@ class ExpertParallel:
                 part.num_experts = len(shares[axis.rank])
             for adapter in layer.adapters:  # PEFT takes one expert for a linear layer, and must be told how it lies.
                 adapter.fan_in_fan_out = not adapter._did_swap_in_out_features
-            _Routed(layer, axis, shares, overlaps=layer.owner not in structure.blocks)
+            _Routed(layer, axis, shares, overlaps=overlaps and layer.owner not in structure.blocks)
 
     def spec_of(self, tensor: Tensor, spec: ShardSpec) -> ShardSpec:
         """`spec` is what the tensor would have without this axis."""

@@ -72,12 +72,11 @@ class _Router:
         self.choices: Tensor | None = None
         if takes_every_token(layer.experts):
             around_forward(layer.owner.router, partial(self._from_scores, layer.owner.top_k))
-        else:
-            around_forward(layer.experts, self._from_arguments)
+        else:  # A hook lies outside all wrappers, and so sees all of `mlp_tiles` at once.
+            layer.outermost.register_forward_pre_hook(self._from_arguments, with_kwargs=True)
 
-    def _from_arguments(self, forward: Callable[..., Tensor], /, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    def _from_arguments(self, _: object, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
         self.choices = next(given for given in (*args, *kwargs.values()) if not given.is_floating_point())
-        return forward(*args, **kwargs)
 
     def _from_scores(self, top_k: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         _, logits = output = forward(*args, **kwargs)

@@ -31,6 +31,12 @@ def compile_blocks(model: ParallelModel, **options: Any) -> None:
     if not model.structure.blocks:
         raise ValueError("torch_compile compiles each block, and this model has no list of blocks. Remove it.")
     sharding, compiled = model.sharding, torch.compile(_call, **options)
+    tiled = model.tiles.modules if model.tiles else set()
+    if model.tiles:
+        if options.get("fullgraph"):
+            raise ValueError("Under mlp_tiles, each tile is a graph of its own. Remove fullgraph.")
+        # Tiles differ in length, and each must be recomputed by the graph that first ran it.
+        model.tiles.call = torch.compile(_call, **options | {"dynamic": True})
     # Kinds of block, training and evaluation, and static and dynamic shapes all count against one limit.
     torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, _MOST_GRAPHS)
     for block in (block for block in model.structure.blocks if not hasattr(block, _COMPILED)):
@@ -46,7 +52,7 @@ def compile_blocks(model: ParallelModel, **options: Any) -> None:
         if mixers and options.get("fullgraph"):
             raise ValueError("Scans and convolutions that are split run between graphs. Remove fullgraph.")
         for layer in layers:
-            if layer in left_out | mixers or (model.experts and layer in model.experts.uncompiled):
+            if layer in left_out | mixers | tiled or (model.experts and layer in model.experts.uncompiled):
                 layer.forward = torch.compiler.disable(layer.forward)
             elif isinstance(vars(layer).get("forward"), partial):
                 layer.forward = _as_function(layer.forward)

@@ -15,6 +15,7 @@ from hf_parallel.modeling.introspection import is_stock, without_adapters
 from hf_parallel.modeling.router_logits import has_router_loss, start_recording
 from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.parallelize import validate
+from hf_parallel.parallelize.mlp_tiles import Mlps
 from hf_parallel.pipeline_parallel.assignment import StageAssigner, StageAssignment
 from hf_parallel.plans.registry import plan_for
 from hf_parallel.plans.resolve import Rule, resolve
@@ -31,6 +32,7 @@ class Decisions:
     flash_calls: FlashCalls | None  # under cp_size, if the model has flash attention
     moe_layers: list[MoeLayer]  # whose experts are dealt out
     blocks_with_other_inputs: set[nn.Module]  # which sequence parallelism splits with the hidden states
+    mlps: Mlps | None  # under mlp_tiles
 
 
 def _reads_only_backwards(model: nn.Module) -> bool:
@@ -63,6 +65,7 @@ def decide(model: nn.Module, config: ParallelConfig, world_size: int, step: Step
     assignment = StageAssigner(structure).assign(config, step) if config.pp_size > 1 else None
     flash_calls = validate.flash_calls_of(structure) if config.cp_size > 1 else None
     reads_only_backwards = _reads_only_backwards(model)
+    mlps = Mlps.of(model, structure) if config.mlp_tiles > 1 else None
     return Decisions(
-        dims, structure, rules, assignment, splits_in_collator, reads_only_backwards, flash_calls, layers, others
+        dims, structure, rules, assignment, splits_in_collator, reads_only_backwards, flash_calls, layers, others, mlps
     )

@@ -28,11 +28,13 @@ from hf_parallel.modeling.kernels import LIGER
 from hf_parallel.modeling.router_logits import has_router_loss
 from hf_parallel.ops.linear import LEAST_BYTES, GradAccumulator
 from hf_parallel.parallelize import validate
+from hf_parallel.parallelize.activation_checkpointing import count_blocks_of_all_stages, keep_attention
 from hf_parallel.parallelize.backbones import Backbones
 from hf_parallel.parallelize.decide import Decisions, decide
 from hf_parallel.parallelize.hidden_states import HiddenStates
 from hf_parallel.parallelize.hooks import UserHooks
 from hf_parallel.parallelize.meters import Meters
+from hf_parallel.parallelize.mlp_tiles import MlpTiles
 from hf_parallel.pipeline_parallel.schedules import SCHEDULES, Pipeline
 from hf_parallel.pipeline_parallel.stage import Stages
 from hf_parallel.pipeline_parallel.stage_io import extents_of
@@ -95,7 +97,11 @@ class ParallelModel:
         self.sharding = sharding = apply_rules(
             structure, decisions.rules, Sharding(mesh.tp, self.accumulator), self.sequence
         )
-        self.experts = ExpertParallel(structure, decisions.moe_layers, mesh.ep) if decisions.moe_layers else None
+        layers, mlps = decisions.moe_layers, decisions.mlps
+        self.experts = ExpertParallel(structure, layers, mesh.ep, overlaps=not mlps) if layers else None
+        self.tiles = MlpTiles(structure, mlps, config.mlp_tiles, self.defer, has_ep=bool(layers)) if mlps else None
+        if config.selective_checkpointing:
+            keep_attention(structure.blocks, is_in_ring=config.cp_size > 1)
         self.router_loss = RouterLoss(inner, mesh, self.defer)
         self.accumulator.recomputation.watch(structure.blocks)
         self.context = None
@@ -124,6 +130,7 @@ class ParallelModel:
             self.pipeline = Pipeline(schedule, mesh.pp, device, dtype, self.accumulator)
             self.stages.keep_only_mine(self.weights.shard_shapes())
             self.weights.all_modules = self.stages.all_modules
+            count_blocks_of_all_stages(inner, self.stages)
         sharding.forget_parameters()
         if self.experts:
             self.experts.forget_parameters()

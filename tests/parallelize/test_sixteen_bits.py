@@ -24,6 +24,9 @@ CASES = {
     for family, config in {"llama": {}, "gpt2": {}, "mixtral": {"num_experts_per_tok": 4}}.items()
 }
 CASES["lora"] = dataclasses.replace(CASES["llama"], prepare=models.with_lora)
+CASES["checkpointed"] = dataclasses.replace(
+    CASES["llama"], args=CASES["llama"].args | {"activation_checkpointing": True}
+)
 CASES["four blocks"] = dataclasses.replace(CASES["llama"], config={**CASES["llama"].config, "num_hidden_layers": 4})
 CASES |= {
     family: dataclasses.replace(CASES["llama"], family=family, config={"initializer_range": 0.1})
@@ -90,6 +93,11 @@ AXES = ["tp=3", "tp=3,sequence_parallel=true", "cp=2", "pp=2", "dp_shard=2", "dp
         *(("llama", layout) for layout in AXES),
         *_in_sweep("llama", "tp=6", "cp=4", "cp=2,cp_method=ulysses", "cp=2,cp_shard_weights=true", "dp_shard=4"),
         *_in_sweep("llama", "pp=2,dp_shard=2", "tp=2,sequence_parallel=true,dp_shard=2", "dp_shard=2,dp_replicate=2"),
+        *_in_sweep("llama", *(f"{axis},mlp_tiles=8" for axis in AXES)),
+        *_in_sweep("lora", "dp_shard=2,mlp_tiles=8"),
+        *_in_sweep(
+            "checkpointed", "cp=2,mlp_tiles=4,selective_checkpointing=true", "tp=3,selective_checkpointing=true"
+        ),
         *_in_sweep("four blocks", "pp=2,dp_shard=2,pp_schedule=zbv,num_microbatches=1"),
         *_in_sweep("mixtral", "ep=2", "dp_shard=2,ep=2", "dp_shard=4,ep=2", "tp=2,ep=2"),
         *_in_sweep("qwen3_5_text", "cp=2", "tp=2"),

@@ -53,6 +53,11 @@ def _refused(args: transformers.TrainingArguments, config: ParallelConfig) -> It
         yield option, "It looks at whole matrices. Use AdamW or SGD; or pp_size, cp_size and dp_replicate_size."
 
 
+def warn_of_nothing_to_select(args: transformers.TrainingArguments, config: ParallelConfig, recomputes: bool) -> None:
+    if config.selective_checkpointing and not recomputes and args.should_log:
+        logger.warning("selective_checkpointing has no effect until activation_checkpointing is turned on.")
+
+
 def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() == "true"
 

@@ -99,6 +99,7 @@ def _prepare(trainer: Any, model: nn.Module) -> None:
     with adapter_of(trainer).showing_router_loss(model):
         batching = args.gradient_accumulation_steps, args.per_device_train_batch_size
         recomputes = args.activation_checkpointing or getattr(model, "is_activation_checkpointing", False)
+        argument_checks.warn_of_nothing_to_select(args, plugin, recomputes)
         step = StepShape.of(plugin, model, *batching, recomputes)
         timeout = timedelta(seconds=args.ddp_timeout)
         trainer._parallel = prepare_model(
