@@ -30,6 +30,7 @@ benchmark: $(VENV)/.installed
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/steady.py
 	$(BIN)/python benchmarks/planner.py
+	$(BIN)/python benchmarks/published.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/context.py
 	$(BIN)/python benchmarks/hybrid.py

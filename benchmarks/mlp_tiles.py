@@ -19,9 +19,9 @@ from results import table
 
 import hf_parallel
 
-# The proportions of Llama 3 8B, at an eighth of its width.
-SHAPE = {"hidden_size": 512, "intermediate_size": 1792, "num_attention_heads": 4, "num_key_value_heads": 1}
-BLOCKS, VOCABULARY, ROWS, STEPS = 4, 512, 8, 3
+# The proportions of Llama 3 8B, at a sixteenth of its width.
+SHAPE = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 4, "num_key_value_heads": 1}
+BLOCKS, VOCABULARY, ROWS, STEPS = 4, 256, 16, 3
 LONGER, MOST_SLOWDOWN = 1.5, 1.2
 
 
@@ -32,8 +32,6 @@ class Run(NamedTuple):
 
 
 class Clock(transformers.TrainerCallback):
-    """The first step makes the optimizer's state, and loads code that is not to be counted as memory."""
-
     def __init__(self) -> None:
         self.ends: list[tuple[float, float]] = []
 
@@ -62,7 +60,7 @@ def train(layout: str, length: int, steps: int) -> Run:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("layout", nargs="?", default="dp_shard=2")
-    parser.add_argument("--length", type=int, default=1024, help="without tiles")
+    parser.add_argument("--length", type=int, default=512, help="without tiles")
     parser.add_argument("--tiles", type=int, default=8)
     given = parser.parse_args()
     # Then glibc gives each freed tensor back, and resident memory is what tensors hold.

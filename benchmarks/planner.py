@@ -26,9 +26,9 @@ from ranks import measure, report, reset_peak, resident_bytes
 
 from hf_parallel import ParallelPlugin, Trainer, TrainingArguments
 from hf_parallel.config.parallel_config import ParallelConfig
-from hf_parallel.estimator.block_profile import Job
 from hf_parallel.estimator.empty_model import empty_model
 from hf_parallel.estimator.hardware import KINDS, Cluster
+from hf_parallel.estimator.job import Job
 from hf_parallel.estimator.planner import Estimate, Planner
 from hf_parallel.estimator.setting import Batching
 

@@ -1,7 +1,7 @@
 """Rank the layouts that fit a model on some devices. It needs no weights and no GPU.
 
-For each layout it estimates the memory of each rank under AdamW, the pipeline bubble, the traffic and the
-step time, and it says why the others fail. It exits with 0 if a layout fits, 1 if none does, and 2 for bad input.
+For each layout it estimates the memory of each rank, the pipeline bubble, the traffic, the step time and the
+MFU, and it says why the others fail. It exits with 0 if a layout fits, 1 if none does, and 2 for bad input.
 
 example:
   hf-parallel plan Qwen/Qwen3-32B --devices 64 --memory 80GB --seq-len 4096 --global-batch 256 --output layout.yaml
@@ -22,6 +22,7 @@ from hf_parallel.check.report import measured_device
 from hf_parallel.cli.flags import count, new_file
 from hf_parallel.cli.models import add_model_arguments, read_config
 from hf_parallel.estimator.hardware import KINDS, Cluster
+from hf_parallel.estimator.optimizers import OPTIMIZERS
 
 # The dtype of the weights, and of autocast.
 _PRECISIONS = {
@@ -30,7 +31,7 @@ _PRECISIONS = {
     "fp32": ("float32", None),
     "pure-bf16": ("bfloat16", None),
 }
-_NODE = 8
+_NODE, _LORA_RANK = 8, 16
 _NOTHING_FITS = 1
 
 
@@ -57,8 +58,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="bf16 and fp16 are the Trainer's mixed precision, with fp32 weights; pure-bf16 is a model loaded in bf16 "
         "(default: bf16, but fp32 on cpu)",
     )
-    add("--lora", type=count, nargs="?", const=16, metavar="RANK", help="train only LoRA on all linear layers (16)")
-    add("--checkpointing", action="store_true", help="activation checkpointing: recompute each block")
+    add(
+        "--lora",
+        type=count,
+        nargs="?",
+        const=_LORA_RANK,
+        metavar="RANK",
+        help=f"train only LoRA on all linear layers ({_LORA_RANK})",
+    )
+    add(
+        "--frozen-bits",
+        type=int,
+        choices=(4, 8, 16, 32),
+        help="the width of the frozen weights; 4 is QLoRA. It implies --lora (default: 16, but 32 in fp32)",
+    )
+    add("--optimizer", choices=OPTIMIZERS, default="adamw", help="whose state is counted (default: adamw)")
+    add(
+        "--checkpointing",
+        action=argparse.BooleanOptionalAction,
+        help="activation checkpointing in every layout, or in none (default: in those where it helps)",
+    )
+    add("--checkpoint-every", type=count, metavar="N", help="checkpoint only every N-th block")
+    add("--offload-checkpoints", action="store_true", help="keep the checkpoints in the host's memory")
+    add("--compile", action="store_true", help="with torch_compile, which fuses the operations between products")
     add("--parallel_config", "--parallel-config", metavar="SPEC", help="estimate only this layout, like tp=2,ep=8")
 
     add = parser.add_argument_group("the output").add_argument
@@ -73,6 +95,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("--timeline needs matplotlib: pip install 'hf-parallel[plot]'")
     if arguments.timeline and arguments.timeline.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--timeline takes a .png, .svg or .pdf file, not {str(arguments.timeline)!r}.")
+    if arguments.checkpointing is False and (arguments.checkpoint_every or arguments.offload_checkpoints):
+        raise ValueError("--no-checkpointing cannot go with --checkpoint-every or --offload-checkpoints.")
     gc.disable()  # It would walk all of torch and the model again and again.
     try:
         planner = _planner(arguments, read_config(arguments))
@@ -85,10 +109,12 @@ def run(arguments: argparse.Namespace) -> int:
     from hf_parallel.estimator.formatting import shortage
     from hf_parallel.estimator.search import rank_layouts, rank_one
 
+    is_open = arguments.checkpointing is None and not planner.job.recomputes
     if arguments.parallel_config in (None, "auto"):
-        ranking = rank_layouts(planner, arguments.global_batch)
+        ranking = rank_layouts(planner, arguments.global_batch, tries_checkpointing=is_open)
     else:
-        ranking = rank_one(planner, ParallelConfig.from_spec(arguments.parallel_config), arguments.global_batch)
+        layout = ParallelConfig.from_spec(arguments.parallel_config)
+        ranking = rank_one(planner, layout, arguments.global_batch, tries_checkpointing=is_open)
     if arguments.json:
         print(json.dumps(report.as_data(planner, ranking), indent=2))
     else:
@@ -108,16 +134,29 @@ def run(arguments: argparse.Namespace) -> int:
 def _planner(arguments: argparse.Namespace, config: Any) -> Any:
     import torch
 
-    from hf_parallel.estimator.block_profile import Job
     from hf_parallel.estimator.empty_model import empty_model
+    from hf_parallel.estimator.job import Job
     from hf_parallel.estimator.planner import Planner
+    from hf_parallel.estimator.quantized import bits_with_scales
 
     cluster = _cluster(arguments)
     weights, autocast = _PRECISIONS[arguments.precision or ("fp32" if cluster.device.is_cpu else "bf16")]
-    model = empty_model(config, getattr(torch, weights), lora_rank=arguments.lora, trusted=arguments.trust_remote_code)
+    bits = arguments.frozen_bits
+    if lora_rank := arguments.lora or (bits and _LORA_RANK):  # Only the adapters need fp32.
+        weights = {32: "float32", 16: autocast or "bfloat16"}.get(bits, autocast or weights)
+    model = empty_model(config, getattr(torch, weights), lora_rank=lora_rank, trusted=arguments.trust_remote_code)
     if arguments.seq_len > (getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf):
         print("hf-parallel plan: --seq-len is beyond the model's max_position_embeddings.", file=sys.stderr)
-    job = Job(arguments.seq_len, getattr(torch, autocast) if autocast else None, arguments.checkpointing)
+    job = Job(
+        arguments.seq_len,
+        getattr(torch, autocast) if autocast else None,
+        recomputes=bool(arguments.checkpointing or arguments.checkpoint_every or arguments.offload_checkpoints),
+        every_n_layers=arguments.checkpoint_every or 1,
+        offloads=arguments.offload_checkpoints,
+        optimizer=arguments.optimizer,
+        quantized_bits=bits_with_scales(bits) if bits in (4, 8) else None,
+        is_compiled=arguments.compile,
+    )
     return Planner(model, cluster, job)
 
 
@@ -130,6 +169,8 @@ def _cluster(arguments: argparse.Namespace) -> Cluster:
     }
     kind = measured_device(arguments.measured) if arguments.measured else KINDS[arguments.device_kind or "h100"]
     device = replace(kind, **{name: value for name, value in given.items() if value})
+    if arguments.tflops and not (arguments.device_kind or arguments.measured):
+        device = replace(device, peaks=None)  # It is some other card, so its MFU is not known.
     return Cluster(device, arguments.devices, min(arguments.devices_per_node or _NODE, arguments.devices))
 
 

@@ -39,6 +39,7 @@ class ParallelConfig:
     cp_shard_weights: bool = False
     ep_size: int = 1
     log_throughput: bool = False
+    shard_optimizer: bool = False
 
     def __post_init__(self) -> None:
         for name in (*_SIZES, "ep_size", "num_microbatches", "mlp_tiles"):

@@ -15,6 +15,7 @@ from torch import nn
 
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.distributed.shard_spec import ShardSpec
+from hf_parallel.estimator.job import Job
 from hf_parallel.estimator.mixers import MixerCounter, Mixing
 from hf_parallel.estimator.op_counter import FakeGroup, OpCounter, hollow, hollow_copy, storage_of
 from hf_parallel.expert_parallel.apply import ExpertParallel
@@ -36,20 +37,11 @@ from hf_parallel.utils.pytree import tensors_in
 from hf_parallel.utils.rng import seeded
 
 BEFORE, AFTER = "before the blocks", "after the blocks"
-_ROUTED = "experts of "  # before the name of a part
+_ROUTED, _MLPS = "experts of ", "MLPs of "  # before the name of a part
 _STEPS = (2, 3, 4)  # the lengths of the short rows
 _QUADRATIC = ("forward", "to_inputs", "touched", "kept")  # the counts that attention adds to
 _STEP = 8  # tokens
 _CHUNK = 64  # tokens, in the recurrent layers whose config does not say
-
-
-@dataclass(frozen=True)
-class Job:
-    """How the model is trained, whatever the layout."""
-
-    seq_len: int
-    autocast: torch.dtype | None = None
-    recomputes: bool = False
 
 
 class Part(NamedTuple):
@@ -88,6 +80,7 @@ class BlockProfile:
     parts: dict[str, Part]  # by the name of a block, in the order in which they run; and BEFORE and AFTER
     head: str | None  # the name of its weight, if the loss is computed from it in chunks and so is not in AFTER
     routed: dict[str, Part]  # what `parts` leave out if tokens are dispatched: the experts, as if one rank had all
+    mlps: dict[str, Part]  # of each block, what `mlp_tiles` would recompute
     experts: dict[str, int]  # how many each of their parameters stacks
     mixings: dict[str, tuple[Mixing, ...]]  # the token mixers that each block calls
 
@@ -102,12 +95,14 @@ def profile(
     *,
     dispatches: bool = False,
     with_other_inputs: Collection[str] = (),
+    mlps: Collection[str] = (),
 ) -> BlockProfile:
     """If it `dispatches`, experts run as they do under any `ep_size` but 1.
 
-    `with_other_inputs` names the blocks whose other inputs are split with their hidden states.
+    `with_other_inputs` names the blocks whose other inputs are split with their hidden states. `mlps` names the
+    modules that are also counted apart.
     """
-    walk_of = partial(_Walk, model, rules, job, on_cpu, splits_tokens, with_other_inputs, dispatches)
+    walk_of = partial(_Walk, model, rules, job, on_cpu, splits_tokens, with_other_inputs, dispatches, mlps)
     try:
         walk = walk_of(FakeGroup(0, tp_size))
         step = _step(walk.structure, job.seq_len, tp_size)
@@ -125,7 +120,8 @@ def profile(
         raise ValueError(f"{type(model).__name__} cannot be run without its weights ({cause}).") from error
     parts = {name: _extended(first[name], second[name], third[name], job.seq_len / step) for name in third}
     routed = {name.removeprefix(_ROUTED): parts.pop(name) for name in third if name.startswith(_ROUTED)}
-    return BlockProfile(walk.specs, fullest, parts, walk.head, routed, walk.experts, walk.mixings)
+    of_mlps = {name.removeprefix(_MLPS): parts.pop(name) for name in third if name.startswith(_MLPS)}
+    return BlockProfile(walk.specs, fullest, parts, walk.head, routed, of_mlps, walk.experts, walk.mixings)
 
 
 def _step(structure: ModelStructure, seq_len: int, tp_size: int) -> int:
@@ -153,6 +149,16 @@ def _extended(first: Counter[str], second: Counter[str], third: Counter[str], st
     return Part(**counts, attention=attention, attention_back=back, scores=scores)
 
 
+class _Block(NamedTuple):
+    """What running one has shown."""
+
+    counts: Counter[str]
+    routed: Counter[str]
+    mlps: Counter[str]
+    mixings: tuple[Mixing, ...]
+    output: Any
+
+
 class _Walk:
     """One tensor-parallel rank's hollow model. Of blocks that are alike, only the first is run."""
 
@@ -165,6 +171,7 @@ class _Walk:
         splits_tokens: bool,
         with_other_inputs: Collection[str],
         dispatches: bool,
+        mlps: Collection[str],
         group: FakeGroup,
     ) -> None:
         self._model = copy = hollow_copy(without_adapters(model)).train()
@@ -196,6 +203,8 @@ class _Walk:
         experts = ExpertParallel(structure, layers, Axis(self._ep), overlaps=False)  # or shared ones would count too
         for layer in layers:
             around_forward(layer.outermost, partial(self._run_experts, layer))
+        for name in mlps:
+            around_forward(copy.get_submodule(name), self._run_mlp)
         stacked = {parameter: layer.count for layer in layers for parameter in layer.outermost.parameters()}
         self.experts: dict[str, int] = {}
         self.specs, self.head, self._recomputation = {}, None, Recomputation()
@@ -216,8 +225,9 @@ class _Walk:
                 _set_present(config, sliding_window=min(window, 2))
         self._counter = self._group.counter = self._ep.counter = self._mixers.counter = counter = OpCounter(self._model)
         self._counts: dict[str, Counter[str]] = defaultdict(Counter, {BEFORE: counter.counts, AFTER: Counter()})
-        self._seen: dict[object, tuple[Counter[str], Counter[str], tuple[Mixing, ...], Any]] = {}
+        self._seen: dict[object, _Block] = {}
         self._routed: Counter[str] = Counter()
+        self._mlps: Counter[str] = Counter()
         inputs = example_inputs(self._model, 1, length, length)
         cpu = torch.device("cpu")
         with (
@@ -249,6 +259,11 @@ class _Walk:
         self._last_inputs = inputs
         return output
 
+    def _run_mlp(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        before, output = self._counter.counts.copy(), forward(*args, **kwargs)
+        self._mlps += self._counter.counts - before
+        return output
+
     def _run_experts(self, layer: MoeLayer, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with temporarily(self._counter, "counts", self._routed):
             output = forward(*args, **kwargs)
@@ -262,12 +277,14 @@ class _Walk:
         key = kind, *((tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in (hidden, *others))
         if key not in self._seen:
             counter.counts, counter.not_owned = Counter(), set(map(storage_of, others)) - {storage_of(hidden)}
+            self._mlps = Counter()
             with temporarily(self, "_routed", Counter()), temporarily(self._mixers, "found", []):
                 output = forward(*args, **kwargs)
-                self._seen[key] = counter.counts, self._routed, tuple(self._mixers.found), output
+                self._seen[key] = _Block(counter.counts, self._routed, self._mlps, tuple(self._mixers.found), output)
             counter.counts["output"] = tensors_in(output)[0].nbytes
-        counts, routed, self.mixings[name], output = self._seen[key]
+        counts, routed, mlps, self.mixings[name], output = self._seen[key]
         self._counts[name].update(counts)
+        self._counts[_MLPS + name].update(mlps)
         if routed:
             self._counts[_ROUTED + name].update(routed)
         counter.counts, counter.not_owned = self._counts[AFTER], set()

@@ -22,8 +22,10 @@ _TASKS = {
 }
 
 
-def empty_model(config: Any, dtype: torch.dtype, *, lora_rank: int | None = None, trusted: bool = False) -> Any:
-    """`trusted` lets the code that comes with a model run."""
+def empty_model(
+    config: Any, dtype: torch.dtype, *, lora_rank: int | None = None, adapter: Any = None, trusted: bool = False
+) -> Any:
+    """`adapter` is a config of PEFT's, in place of LoRA on all linear layers. `trusted` lets a model's own code run."""
     if lora_rank and not find_spec("peft"):
         raise ValueError("LoRA needs PEFT: pip install peft")
     kind = _class_of(config, trusted)
@@ -35,7 +37,7 @@ def empty_model(config: Any, dtype: torch.dtype, *, lora_rank: int | None = None
     except Exception as error:  # The model's own code may raise anything.
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"Cannot build a {config.model_type!r} model from its config: {cause}") from error
-    model = _with_lora(model, lora_rank) if lora_rank else model
+    model = _with_adapter(model, lora_rank, adapter) if lora_rank or adapter else model
     empties = {parameter: _empty(parameter) for parameter in model.parameters()}
     for owner, slot, parameter in parameter_slots(model):
         setattr(owner, slot, empties[parameter])
@@ -56,10 +58,11 @@ def _class_of(config: Any, trusted: bool) -> Any:
     return getattr(transformers, next(iter(tasks), "AutoModel"))
 
 
-def _with_lora(model: Any, rank: int) -> Any:
+def _with_adapter(model: Any, rank: Any, adapter: Any) -> Any:
     import peft
 
-    return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"), low_cpu_mem_usage=True)
+    adapter = adapter or peft.LoraConfig(r=rank, target_modules="all-linear")
+    return peft.get_peft_model(model, adapter, low_cpu_mem_usage=True)
 
 
 def _make_buffers(model: Any) -> None:

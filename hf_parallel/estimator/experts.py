@@ -13,7 +13,8 @@ def dealt_out(profile: BlockProfile, ep_size: int) -> BlockProfile:
     specs = {name: _first_share(profile.specs[name], count, ep_size) for name, count in profile.experts.items()}
     held = max(-(-count // ep_size) / count for count in profile.experts.values())
     parts = {name: _joined(profile.parts[name], routed, held, ep_size) for name, routed in profile.routed.items()}
-    return replace(profile, specs=profile.specs | specs, parts=profile.parts | parts, routed={})
+    mlps = {name: _joined(mlp, profile.routed.get(name, Part()), held, ep_size) for name, mlp in profile.mlps.items()}
+    return replace(profile, specs=profile.specs | specs, parts=profile.parts | parts, mlps=mlps, routed={})
 
 
 def _first_share(spec: ShardSpec, count: int, ep_size: int) -> ShardSpec:

@@ -32,11 +32,15 @@ def shortage(ranking: Ranking) -> str:
     memory, setting = nearest.fullest, nearest.setting
     usable = setting.cluster.usable
     parts = ", ".join(f"{name} {size_of(size)}" for name, size in memory._asdict().items() if name != "peak")
+    can_offload = setting.job.recomputes and not (setting.job.offloads or setting.cluster.device.is_cpu)
     remedies = {
         "more devices": True,
         "LoRA": memory.optimizer > memory.weights,
-        "weights in bf16": setting.job.autocast is not None,
+        "an 8-bit optimizer": setting.job.optimizer == "adamw" and memory.optimizer * 2 / 3 > memory.peak - usable,
+        "frozen weights in 4 bits": memory.gradients < memory.weights / 2 and (setting.job.quantized_bits or 16) >= 8,
+        "weights in bf16": setting.narrowing < 1,
         "activation checkpointing": not setting.job.recomputes and sum(memory[:3]) < usable,
+        "offloading the checkpoints": can_offload and memory.peak - memory.activations < usable,
         "a smaller per-device batch": setting.batching.per_device > setting.chunks and sum(memory[:3]) < usable,
         "shorter sequences": memory.peak - memory.activations < usable,
     }

@@ -7,24 +7,19 @@ from pathlib import Path
 
 import torch
 
-from hf_parallel.estimator.hardware import GIB, KINDS, Device
+from hf_parallel.estimator.hardware import GIB, KINDS, Device, kind_named
 
 _CPU_PROCESS_BYTES = GIB // 2  # Python, with torch and Transformers imported
 
 
 def device_like(device: torch.device, per_node: int) -> Device:
-    """The kind of a device of this machine, with its own memory. An unknown accelerator gets an A100's rates."""
+    """The kind of a device of this machine, with its own memory."""
     if device.type == "cpu":
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         memory = min(installed, cgroup_limit()) / per_node - _CPU_PROCESS_BYTES
         return replace(KINDS["cpu"], memory=max(memory, 0))
     properties = torch.get_device_module(device).get_device_properties(device)
     return replace(kind_named(properties.name), memory=properties.total_memory)
-
-
-def kind_named(product: str) -> Device:
-    words = product.lower().replace("-", " ").split()
-    return next((KINDS[word] for word in words if word in KINDS), KINDS["a100"])
 
 
 def cgroup_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:

@@ -1,4 +1,4 @@
-"""The peak memory of each pipeline rank in a step of AdamW: weights, gradients, optimizer state and activations."""
+"""The peak memory of each pipeline rank in a step: weights, gradients, optimizer state and activations."""
 
 from functools import cache, reduce
 from typing import NamedTuple
@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 
 from hf_parallel.distributed.mesh import Axis
+from hf_parallel.estimator.optimizers import OPTIMIZERS
 from hf_parallel.estimator.setting import HeadSize, Holding, Setting
 from hf_parallel.estimator.stages import Bytes
 from hf_parallel.ops.cross_entropy import Logits
 from hf_parallel.pipeline_parallel.schedules import SCHEDULES
 
-_MOMENTS = 2  # of AdamW, in the parameter's dtype
+_WHOLE_COPIES = 3  # of a matrix on the rank that updates it whole: itself, its gradient and its update
 _WIDEST_GRADIENTS = 2  # of a block's widest activation that are alive at once in its backward pass
 _BYTES_PER_LOGIT = 12  # of a chunk: the logits, their log-softmax, and the last chunk's gradient
 _GATHERED_BLOCKS = 3  # under FSDP: one in use, the next, and the buffer in which that arrives
@@ -79,6 +80,9 @@ def memory_of(setting: Setting, rank: int) -> Memory:
             copies += batches * loads[stage].copies
             made += has_gradients * state.gradients / len(moment)
         candidates.append((made, activations, copies))
+    if OPTIMIZERS[setting.job.optimizer].takes_whole_matrices:  # Its step may be the fullest moment.
+        largest = max(holding.share.largest_whole for holding in setting.holdings[rank])
+        candidates.append((state.gradients, 0, _WHOLE_COPIES * largest))
     made, activations, copies = max(candidates, key=sum)
     peak = state.weights + made + state.optimizer + activations + copies
     return Memory(state.weights, state.gradients, state.optimizer, round(activations), round(copies), round(peak))
@@ -87,33 +91,39 @@ def memory_of(setting: Setting, rank: int) -> Memory:
 def _state(setting: Setting, holding: Holding) -> _State:
     share, shards = holding.share, holding.fsdp.size
     stored = share.sharded(shards) if shards > 1 else share.whole
-    state = _State(stored.all, stored.trained, _MOMENTS * stored.trained, 0, 0, 0, share.largest, share.whole)
+    optimizer = share.optimizer * stored.trained * shards // (max(share.whole.trained, 1) * setting.updaters(holding))
+    dequantized = share.largest_quantized * setting.itemsize
+    state = _State(stored.all, stored.trained, optimizer, 0, 0, 0, max(share.largest, dequantized), share.whole)
     if shards == 1:
         return state
-    if setting.config.pp_size > 1:  # FSDP keeps weights and gradients unsharded, and reduce-scatters once.
-        return state._replace(gradients=setting.widening * share.whole.trained, gathered=setting.gathered(share))
-    blocks = _GATHERED_BLOCKS * setting.narrowing * share.block.all
-    blocks += _UNREDUCED_BLOCKS * setting.widening * share.block.trained
-    return state._replace(gathered=share.ends.all, in_transit=blocks, ends_in_transit=share.ends.all, temporary=0)
+    unreduced = _UNREDUCED_BLOCKS * setting.widening * share.block.trained
+    if setting.config.pp_size > 1:  # FSDP keeps the weights unsharded throughout a step.
+        state = state._replace(gathered=setting.gathered(share))
+        if setting.config.shard_optimizer:  # It reduce-scatters the blocks' gradients in each pass, and else once.
+            return state._replace(
+                gradients=stored.trained + setting.widening * share.ends.trained, in_transit=unreduced
+            )
+        return state._replace(gradients=setting.widening * share.whole.trained)
+    blocks = _GATHERED_BLOCKS * setting.narrowing * share.block.all + unreduced
+    return state._replace(
+        gathered=share.ends.all, in_transit=blocks, ends_in_transit=share.ends.all, temporary=dequantized
+    )
 
 
 def _load(setting: Setting, number: int, state: _State) -> _Load:
-    stage, config = setting.stages[number], setting.config
+    stage, recomputation, config = setting.stages[number], setting.recomputations[number], setting.config
     blocks, largest, ends = stage.blocks, stage.largest, stage.ends
     whole_rows = -(-setting.batching.per_device // setting.chunks)
     rows, end_rows = whole_rows * setting.in_blocks, whole_rows * setting.in_ends
-    widest = max(largest.widest, largest.scores / 2)  # In a short row the scores are never the widest tensor.
 
-    activations, copies = end_rows * ends.kept, ends.casts
-    working = _WIDEST_GRADIENTS * rows * widest + max(state.in_transit, state.ends_in_transit) + state.temporary
-    if setting.job.recomputes:
-        activations += rows * blocks.output
-        one_block = rows * (largest.kept + largest.remade) + largest.casts
+    activations = end_rows * ends.kept + rows * recomputation.kept
+    copies = ends.casts + (1 - recomputation.checkpointed) * blocks.casts
+    working = rows * (_WIDEST_GRADIENTS * recomputation.widest + recomputation.working)
+    working += max(state.in_transit, state.ends_in_transit) + state.temporary
+    if recomputation.checkpointed:
         # Autocast caches its copies of trained weights until the forward pass ends.
-        working = max(working + one_block, blocks.casts * state.whole.trained / max(state.whole.all, 1))
-    else:
-        activations += rows * blocks.kept
-        copies += blocks.casts
+        cached = recomputation.checkpointed * blocks.casts * state.whole.trained / max(state.whole.all, 1)
+        working = max(working + largest.casts, cached)
     if head := setting.head_of(number):
         tokens = round(rows * setting.job.seq_len)
         # The loss finds its gradients at once, in fp32.

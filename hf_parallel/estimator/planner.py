@@ -1,32 +1,40 @@
 """Estimating one layout of a model, with a cache. What the Trainer would refuse, the same code refuses here."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
+
+import torch
 
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.config.step_shape import StepShape
 from hf_parallel.distributed.head_sharding import Heads
 from hf_parallel.distributed.head_sharding import Share as HeadShare
 from hf_parallel.distributed.parallel_dims import ParallelDims
-from hf_parallel.estimator.block_profile import BlockProfile, Job, profile, total
+from hf_parallel.estimator.block_profile import BlockProfile, profile, total
 from hf_parallel.estimator.bubble import bubble
 from hf_parallel.estimator.context import on_context_rank
 from hf_parallel.estimator.experts import dealt_out
-from hf_parallel.estimator.hardware import Cluster
+from hf_parallel.estimator.hardware import UNKNOWN, Cluster
+from hf_parallel.estimator.job import Job
 from hf_parallel.estimator.memory import Memory, memory_of
+from hf_parallel.estimator.recomputation import Recomputation
 from hf_parallel.estimator.setting import Batching, Groups, HeadSize, Setting
 from hf_parallel.estimator.short_chunks import short_chunks
 from hf_parallel.estimator.speed import Speed, speed_of
 from hf_parallel.estimator.stages import Owners, Share, Stage, stages_of
 from hf_parallel.expert_parallel.validate import check_experts
 from hf_parallel.modeling.experts import moe_layers
+from hf_parallel.modeling.flops import ModelFlops
 from hf_parallel.modeling.kernels import uses_flash
+from hf_parallel.modeling.mlps import dense_mlps, routed_experts
 from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.modeling.token_mixers import Scan
 from hf_parallel.parallelize import validate
 from hf_parallel.parallelize.decide import decide
+from hf_parallel.parallelize.mlp_tiles import Mlps
 from hf_parallel.pipeline_parallel.assignment import StageAssigner, StageAssignment
 from hf_parallel.pipeline_parallel.partition import Cost
 from hf_parallel.plans.apply import sequence_regions
@@ -40,6 +48,7 @@ _HEAD_SETTINGS = ("num_attention_heads", "num_key_value_heads", "head_dim", "hid
 class Estimate:
     setting: Setting
     memory: list[Memory]  # of each pipeline rank, from the first stage's on
+    row_flops: float | None  # as MFU counts them, if they are known
 
     @cached_property
     def speed(self) -> Speed:
@@ -65,6 +74,14 @@ class Estimate:
     def tokens_per_second(self) -> float:
         return self.global_batch * self.setting.job.seq_len / self.speed.seconds
 
+    @property
+    def mfu(self) -> float | None:
+        """As `log_throughput` defines it."""
+        cluster = self.setting.cluster
+        if not (self.row_flops and (peak := cluster.device.peak(is_half=self.setting.itemsize == 2))):
+            return None
+        return self.global_batch * self.row_flops / (self.speed.seconds * cluster.size * peak)
+
 
 class Planner:
     """Reads no weight, and leaves the model as it is. What is slow to find out is found once, for all layouts."""
@@ -72,10 +89,11 @@ class Planner:
     def __init__(self, model: Any, cluster: Cluster, job: Job) -> None:
         if job.seq_len < 1:
             raise ValueError(f"The sequence length must be at least 1, not {job.seq_len}.")
+        job = replace(job, offloads=False) if cluster.device.is_cpu else job  # The host's memory is its own.
         self.model, self.cluster, self.job = model, cluster, job
         self._structure = ModelStructure(model)
         self._inner = self._structure.model
-        self._owners = Owners(self._structure)
+        self._owners = Owners(self._structure, job)
         self._moe_layers = moe_layers(self._structure)
         self._uses_flash = uses_flash(model)
         self._known: dict[tuple[object, ...], Any] = {}
@@ -86,34 +104,49 @@ class Planner:
         self._itemsize = (job.autocast or self._stored).itemsize
         self._widening = 2 if any(weight.requires_grad and weight.dtype.itemsize == 2 for weight in weights) else 1
 
+    def checkpointing(self, every_n_layers: int) -> Self | None:
+        """The same planner with activation checkpointing, if the model has that. They share what they find out."""
+        if not getattr(self._inner, "supports_gradient_checkpointing", False):
+            return None
+        twin = copy(self)
+        twin.job = replace(self.job, recomputes=True, every_n_layers=every_n_layers)
+        return twin
+
     def estimate(self, config: ParallelConfig, batching: Batching) -> Estimate:
         """Raises the ValueError with which the Trainer would refuse `config`."""
         groups = self._groups(config)
         splits_in_collator = self._check(config)
+        if config.mlp_tiles > 1:
+            self._once(("tiles",), lambda: Mlps.of(self.model, self._structure))
         step = StepShape.of(config, self._inner, batching.accumulation, batching.per_device, self.job.recomputes)
         if config.pp_size > 1 and config.pp_schedule == "auto":
             assignment = self._assigner().assign(config, step)
             config = replace(config, pp_schedule=assignment.schedule)
         schedule = config.pp_schedule if config.pp_size > 1 else "1f1b"
         count = step.microbatches
-        simulate = partial(bubble, schedule, count=count, recomputes=self.job.recomputes)
+        simulate = partial(bubble, schedule, count=count, recomputes=step.recomputes)
+        bubble_key = "bubble", *_pipeline_of(config), count, step.recomputes
         setting = Setting(
             *(config, groups, self.cluster, self.job, batching, step.chunks),
             stages=self._stages(config),
+            recomputations=self._recomputations(config),
             shares=self.shares(config),
             expert_shares=self.shares(config, of_experts=True) if config.ep_size > 1 else [],
-            bubble=self._once(("bubble", *_pipeline_of(config), count), lambda: simulate(self.costs(config))),
+            bubble=self._once(bubble_key, lambda: simulate(self.costs(config))),
             head=self._head(config),
             splits_in_collator=splits_in_collator,
             itemsize=self._itemsize,
             widening=self._widening,
-            narrowing=self._itemsize / self._stored.itemsize,
+            narrowing=1 if self.job.quantized_bits else self._itemsize / self._stored.itemsize,
         )
-        return Estimate(setting, [memory_of(setting, rank) for rank in range(config.pp_size)])
+        memory = [memory_of(setting, rank) for rank in range(config.pp_size)]
+        return Estimate(setting, memory, self._once(("row flops",), self._row_flops))
 
     def assumptions(self) -> list[str]:
-        """Those that this model adds to what every estimate assumes."""
+        """Those that this model and these devices add to what every estimate assumes."""
         notes = []
+        if self.cluster.device.name == UNKNOWN.name:
+            notes.append("This kind of device is not known, so rates that were not given or measured are an A100's.")
         if any(kind.has(Scan) for kind in self._structure.mixers.values()) and not self.cluster.device.is_cpu:
             notes.append(
                 "Scans are counted as the kernels of flash-linear-attention or mamba-ssm. Without them they need far "
@@ -213,12 +246,28 @@ class Planner:
 
         def find() -> BlockProfile:
             options: dict[str, Any] = {"dispatches": dispatches, "with_other_inputs": self._with_other_inputs(config)}
+            options["mlps"] = self._once(("mlps",), self._names_of_mlps)
             return profile(self.model, self._rules(config), tp_size, splits, self.job, on_cpu, **options)
 
         found = self._once(("profile", *key, dispatches), find)
         if not dispatches:
             return found
         return self._once(("dealt out", *key, config.ep_size), lambda: dealt_out(found, config.ep_size))
+
+    def _names_of_mlps(self) -> list[str]:
+        structure = self._structure
+        return [structure.names[mlp] for mlp in (*dense_mlps(structure), *routed_experts(structure))]
+
+    def _recomputations(self, config: ParallelConfig) -> list[Recomputation]:
+        has_sdpa = getattr(getattr(self._inner, "config", None), "_attn_implementation", None) == "sdpa"
+        keeps_attention = config.selective_checkpointing and (config.cp_size > 1 or has_sdpa)
+        options = self.job, config.mlp_tiles, keeps_attention, self._itemsize
+        key = "recomputations", *_tensor_of(config), config.ep_size, config.cp_size, *_pipeline_of(config), *options
+        return self._once(key, lambda: [Recomputation(stage, *options) for stage in self._stages(config)])
+
+    def _row_flops(self) -> float | None:
+        flops = ModelFlops.of(self._structure)
+        return float(flops.of_tokens(torch.arange(self.job.seq_len, device="cpu") + 1)) if flops else None
 
     def _assigner(self) -> StageAssigner:
         return self._dry_run(("assigner",), lambda: StageAssigner(self._structure))

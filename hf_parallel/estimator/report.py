@@ -1,6 +1,7 @@
 """A ranking of layouts, as tables for people and as JSON for programs."""
 
 import json
+import math
 import re
 import textwrap
 from collections import defaultdict
@@ -8,14 +9,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 
 from hf_parallel.estimator.formatting import options_of, shortage, size_of, spec_of
+from hf_parallel.estimator.job import Job
 from hf_parallel.estimator.memory import Memory
 from hf_parallel.estimator.planner import Estimate, Planner
 from hf_parallel.estimator.search import Ranking
 
 _UNITS = {"MiB": 2**20, "GiB": 2**30}
+_SAME_SPEED, _SAME_PEAK = 0.01, 0.05  # Rows that differ by less are folded into the first.
 
 
 def as_data(planner: Planner, ranking: Ranking) -> dict[str, Any]:
@@ -60,11 +64,26 @@ def write_layout(estimate: Estimate, path: Path) -> None:
 def _flags_of(estimate: Estimate) -> str:
     """The training arguments that go with a layout."""
     batching, job = estimate.setting.batching, estimate.setting.job
-    precision = {"torch.bfloat16": " --bf16", "torch.float16": " --fp16"}.get(str(job.autocast), "")
-    return (
-        f"--per_device_train_batch_size {batching.per_device} --gradient_accumulation_steps {batching.accumulation}"
-        f"{precision}{' --activation_checkpointing' * job.recomputes}"
-    )
+    flags = {
+        f"--per_device_train_batch_size {batching.per_device}": True,
+        f"--gradient_accumulation_steps {batching.accumulation}": True,
+        "--bf16": job.autocast == torch.bfloat16,
+        "--fp16": job.autocast == torch.float16,
+        "--activation_checkpointing": job.recomputes,
+        f"--activation_checkpointing_kwargs '{json.dumps(_checkpointing_kwargs(job))}'": _checkpointing_kwargs(job),
+        f"--optim {job.optimizer}": job.optimizer in ("adamw_8bit", "adafactor"),  # The Trainer has no Muon.
+        "--torch_compile": job.is_compiled,
+    }
+    return " ".join(flag for flag, applies in flags.items() if applies)
+
+
+def _checkpointing_kwargs(job: Job) -> dict[str, object]:
+    given = {"every_n_layers": job.every_n_layers > 1 and job.every_n_layers, "offload": job.offloads}
+    return {name: value for name, value in given.items() if value and job.recomputes}
+
+
+def _checkpointed(job: Job) -> str:
+    return "none" if not job.recomputes else "all" if job.every_n_layers == 1 else f"1 in {job.every_n_layers}"
 
 
 def _caveat(planner: Planner) -> str:
@@ -82,6 +101,8 @@ def _entry(estimate: Estimate) -> dict[str, Any]:
         "sizes": estimate.config.sizes(setting.cluster.size),
         "per_device_train_batch_size": setting.batching.per_device,
         "gradient_accumulation_steps": setting.batching.accumulation,
+        "activation_checkpointing": setting.job.recomputes,
+        "activation_checkpointing_kwargs": _checkpointing_kwargs(setting.job),
         "global_batch": estimate.global_batch,
         "blocks_by_stage": [stage.count for stage in setting.stages],
         "memory": estimate.fullest._asdict(),
@@ -90,24 +111,54 @@ def _entry(estimate: Estimate) -> dict[str, Any]:
         "traffic": {axis: round(sent) for axis, sent in speed.traffic._asdict().items()},
         "step_seconds": speed.seconds,
         "tokens_per_second": estimate.tokens_per_second,
+        "mfu": estimate.mfu,
     }
 
 
+def _folded(fitting: Sequence[Estimate]) -> list[list[Estimate]]:
+    """Groups of those that a reader could not tell apart by speed or memory."""
+    groups: list[list[Estimate]] = []
+    for estimate in fitting:
+        if group := next((group for group in groups if _are_alike(group[0], estimate)), None):
+            group.append(estimate)
+        else:
+            groups.append([estimate])
+    return groups
+
+
+def _are_alike(first: Estimate, second: Estimate) -> bool:
+    is_as_fast = math.isclose(first.tokens_per_second, second.tokens_per_second, rel_tol=_SAME_SPEED)
+    return is_as_fast and math.isclose(first.fullest.peak, second.fullest.peak, rel_tol=_SAME_PEAK)
+
+
 def _ranked(fitting: Sequence[Estimate], top: int) -> str:
-    unit = _unit_for(fitting[0])
-    header = ["step, s", "tokens/s", "bubble", "traffic", *Memory._fields, "batch x acc", "layout"]
+    unit, groups = _unit_for(fitting[0]), _folded(fitting)[:top]
+    header = [
+        "step, s",
+        "tokens/s",
+        "MFU",
+        "bubble",
+        "traffic",
+        *Memory._fields,
+        "batch x acc",
+        "checkpoints",
+        "layout",
+    ]
     rows = [
         [
             f"{estimate.speed.seconds:,.3f}",
             f"{estimate.tokens_per_second:,.0f}",
+            "-" if estimate.mfu is None else f"{estimate.mfu:.0%}",
             f"{estimate.speed.bubble:.0%}",
             *_in(unit, [sum(estimate.speed.traffic), *estimate.fullest]),
             f"{estimate.setting.batching.per_device} x {estimate.setting.batching.accumulation}",
-            spec_of(estimate.config),
+            _checkpointed(estimate.setting.job),
+            spec_of(estimate.config) + f" (and {len(alike)} alike)" * bool(alike),
         ]
-        for estimate in fitting[:top]
+        for estimate, *alike in groups
     ]
-    title = f"The fastest {len(rows)} of {len(fitting)} that fit. Traffic and memory are the fullest rank's, in {unit}."
+    shown = sum(map(len, groups))
+    title = f"The fastest {shown} of {len(fitting)} that fit. Traffic and memory are the fullest rank's, in {unit}."
     return f"{title}\n{_table([header, *rows])}"
 
 

@@ -9,9 +9,10 @@ import torch
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.context_parallel.load_balance import shard_length
 from hf_parallel.distributed.parallel_dims import ParallelDims
-from hf_parallel.estimator.block_profile import Job
 from hf_parallel.estimator.bubble import Bubble
 from hf_parallel.estimator.hardware import Cluster
+from hf_parallel.estimator.job import Job
+from hf_parallel.estimator.recomputation import Recomputation
 from hf_parallel.estimator.stages import Share, Stage
 
 
@@ -81,6 +82,7 @@ class Setting:
     batching: Batching
     chunks: int  # micro-batches that each batch is split into
     stages: list[Stage]
+    recomputations: list[Recomputation]  # of each stage
     shares: list[Share]  # of each pipeline rank, but for experts that are dealt out
     expert_shares: list[Share]  # none without `ep_size`
     bubble: Bubble
@@ -114,6 +116,10 @@ class Setting:
     @cached_property
     def in_ends(self) -> float:
         return self.in_blocks if self.splits_in_collator else 1
+
+    def updaters(self, holding: Holding) -> int:
+        """The ranks among which its optimizer state is sharded."""
+        return holding.fsdp.size * (holding.replicate.size if self.config.shard_optimizer else 1)
 
     def gathered(self, share: Share) -> float:
         """The bytes of a pipeline rank's weights when FSDP has all-gathered them."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -11,8 +11,11 @@ import torch
 from torch import nn
 
 from hf_parallel.estimator.block_profile import AFTER, BEFORE, BlockProfile, Part, total
+from hf_parallel.estimator.job import Job
 from hf_parallel.estimator.mixers import Mixing
+from hf_parallel.estimator.optimizers import OPTIMIZERS, Trained
 from hf_parallel.modeling.structure import ModelStructure
+from hf_parallel.ops.linear import is_product
 from hf_parallel.pipeline_parallel.assignment import StageAssignment
 
 
@@ -20,11 +23,17 @@ from hf_parallel.pipeline_parallel.assignment import StageAssignment
 class Stage:
     rank: int
     blocks: Part
-    count: int  # of blocks
+    places: Sequence[int]  # of its blocks among all
     largest: Part  # for each count, the most that one block has
     ends: Part  # what lies before the first block or after the last
     boundary: float  # bytes of a row between two blocks
     mixings: Counter[Mixing]  # how often its blocks call each token mixer
+    mlps: Part  # the part of `blocks` that `mlp_tiles` would recompute
+    largest_mlp: Part
+
+    @property
+    def count(self) -> int:
+        return len(self.places)
 
 
 def stages_of(profile: BlockProfile, assignment: StageAssignment | None) -> list[Stage]:
@@ -33,14 +42,20 @@ def stages_of(profile: BlockProfile, assignment: StageAssignment | None) -> list
         names = [[assignment.flow.blocks[place].name for place in places] for places in assignment.stages]
     else:
         names = [[name for name in parts if name not in (BEFORE, AFTER)]]
-    stages = []
+    stages: list[Stage] = []
     for number, members in enumerate(names):
         blocks = [parts.get(name, Part()) for name in members] or [Part()]
         ends = total([Part(), *[parts[BEFORE]] * (number == 0), *[parts[AFTER]] * (number == len(names) - 1)])
-        rank, largest = assignment.ranks[number] if assignment else 0, Part(*map(max, zip(*blocks, strict=True)))
+        mlps = [profile.mlps.get(name, Part()) for name in members] or [Part()]
+        rank, first = assignment.ranks[number] if assignment else 0, sum(stage.count for stage in stages)
         mixings = Counter(mixing for name in members for mixing in profile.mixings.get(name, ()))
-        stages.append(Stage(rank, total(blocks), len(members), largest, ends, blocks[-1].output, mixings))
+        held = total(blocks), range(first, first + len(members)), _largest(blocks)
+        stages.append(Stage(rank, *held, ends, blocks[-1].output, mixings, total(mlps), _largest(mlps)))
     return stages
+
+
+def _largest(parts: Sequence[Part]) -> Part:
+    return Part(*map(max, zip(*parts, strict=True)))
 
 
 class Bytes(NamedTuple):
@@ -57,6 +72,10 @@ class Share:
     ends: Bytes  # outside the blocks
     block: Bytes  # of the largest block
     largest: int  # bytes of the largest trained parameter
+    optimizer: int  # bytes of its state, before FSDP or `shard_optimizer`
+    largest_whole: int  # bytes of the largest trained parameter before any axis has sharded it
+    quantized: int  # values
+    largest_quantized: int  # values of the largest such matrix
     tied: int  # trained bytes that another pipeline rank holds too
     by_sides: dict[tuple[int, ...], Bytes]  # by the lengths of the dimensions along which FSDP may shard
 
@@ -73,13 +92,17 @@ def _padded_part(sides: tuple[int, ...], shards: int) -> float:
 
 
 class Owners:
-    """Which block each parameter lies in, and whether it is trained."""
+    """Which block each parameter lies in, and whether it is trained or quantized."""
 
-    def __init__(self, structure: ModelStructure) -> None:
+    def __init__(self, structure: ModelStructure, job: Job) -> None:
         model, blocks = structure.model, {p: block for block in structure.blocks for p in block.parameters()}
         self.blocks = {name: blocks.get(parameter) for name, parameter in model.named_parameters()}
         self._in_towers = {block for stack in structure.towers for block in stack}
         self.trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self._job, layers = job, {f"{name}.weight": layer for layer, name in structure.names.items()}
+        self._embeddings = {name for name, layer in layers.items() if isinstance(layer, nn.Embedding)}
+        linears = {name for name, layer in layers.items() if is_product(layer) and self.blocks.get(name) is not None}
+        self._quantized = linears - self.trained if job.quantized_bits else set()
 
     def shares(
         self, profile: BlockProfile, tp_rank: int, pp_size: int, holders: Mapping[str, tuple[int, ...]]
@@ -94,7 +117,10 @@ class Owners:
     def _share(
         self, profile: BlockProfile, shapes: dict[str, torch.Size], holders: Mapping[str, Sized], pp_size: int
     ) -> Share:
-        sizes = {name: math.prod(shape) * profile.specs[name].dtype.itemsize for name, shape in shapes.items()}
+        specs, values = profile.specs, {name: math.prod(shape) for name, shape in shapes.items()}
+        quantized = {name: values[name] for name in self._quantized & values.keys()}
+        sizes = {name: count * specs[name].dtype.itemsize for name, count in values.items()}
+        sizes |= {name: math.ceil(count * (self._job.quantized_bits or 0) / 8) for name, count in quantized.items()}
         trained = {name: size for name, size in sizes.items() if name in self.trained}
         by_block: dict[nn.Module | None, Bytes] = {}
         by_sides: dict[tuple[int, ...], Bytes] = {}
@@ -110,9 +136,17 @@ class Owners:
             ends=by_block.pop(None, Bytes()),
             block=max(by_block.values(), default=Bytes()),
             largest=max(trained.values(), default=0),
+            optimizer=sum(self._state_of(name, shapes[name], specs[name].dtype.itemsize) for name in trained),
+            largest_whole=max((specs[name].shape.numel() * specs[name].dtype.itemsize for name in trained), default=0),
+            quantized=sum(quantized.values()),
+            largest_quantized=max(quantized.values(), default=0),
             tied=sum(size for name, size in trained.items() if len(holders[name]) > 1),
             by_sides=by_sides,
         )
+
+    def _state_of(self, name: str, shape: torch.Size, itemsize: int) -> int:
+        weight = Trained(shape, itemsize, self.blocks[name] is not None, name in self._embeddings)
+        return OPTIMIZERS[self._job.optimizer].state(weight)
 
 
 def _add(sums: dict, key: object, size: int, trained: int) -> None:

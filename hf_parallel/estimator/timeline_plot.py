@@ -23,7 +23,8 @@ _NUMBERED = 1 / 100  # the part of the width that a pass needs to show its micro
 
 def draw_timeline(planner: Planner, estimate: Estimate, path: Path) -> None:
     """Without a pipeline, it is one rank's passes."""
-    config, count, recomputes = estimate.config, estimate.setting.count, planner.job.recomputes
+    config, count = estimate.config, estimate.setting.count
+    recomputes = estimate.setting.job.recomputes or config.mlp_tiles > 1
     orders = SCHEDULES[config.pp_schedule if config.pp_size > 1 else "1f1b"].orders(config.pp_size, count)
     timed = [entry for entry in passes(orders, planner.costs(config), recomputes=recomputes) if entry[3] > entry[2]]
     end = max((stop for *_, stop in timed), default=1)

@@ -32,7 +32,13 @@ class Mlps:
                 f"mlp_tiles finds no MLP in {type(structure.model).__name__}: no module inside a block holds linear "
                 "layers and treats each token alone. Remove it, and use activation checkpointing or cp_size."
             )
+        if fault := next(filter(None, (_hook_inside(mlp, structure.names[mlp]) for mlp in mlps.all)), None):
+            raise fault
         return mlps
+
+    @property
+    def all(self) -> list[nn.Module]:
+        return [*self.dense, *self.experts]
 
 
 class MlpTiles:
@@ -43,7 +49,7 @@ class MlpTiles:
     ) -> None:
         self._names, self._count, self._defer = structure.names, count, defer
         self._dispatching = set(mlps.experts if has_ep else ())
-        self.modules = {*mlps.dense, *mlps.experts}
+        self.modules = set(mlps.all)
         self.call: Callable[..., Tensor] = _call  # of a tile; `torch.compile` takes its place
         for mlp in mlps.dense:  # Sequence parallelism may gather an MLP's whole input, without the padding.
             around_own_forward(mlp, partial(self._run, mlp))
@@ -54,7 +60,8 @@ class MlpTiles:
         inputs = tensors_in((args, kwargs))
         if not mlp.training or inputs[0].ndim < 2 or any(x.shape[:-1] != inputs[0].shape[:-1] for x in inputs):
             return forward(*args, **kwargs)
-        self._check_hooks(mlp)
+        if fault := _hook_inside(mlp, self._names[mlp]):  # Running it whole would hang if only some ranks have one.
+            self._defer(fault)
         # Ranks that meet in an all-to-all need equally many tiles, however few tokens they have.
         count = self._count if mlp in self._dispatching else max(min(self._count, inputs[0].shape[-2]), 1)
         call, switches = _call if mlp in self._dispatching else self.call, _switches_of(mlp)
@@ -74,15 +81,6 @@ class MlpTiles:
         arguments = map_tensors(lambda _: next(places), (args, kwargs))
         return in_tiles(run_tile, inputs, count)
 
-    def _check_hooks(self, mlp: nn.Module) -> None:
-        """Running it whole instead would hang if only some ranks have the hook."""
-        for layer in mlp.modules():
-            hooks = (hook for table in HOOK_TABLES for hook in getattr(layer, table).values())
-            if layer is not mlp and any(map(is_users_hook, hooks)):
-                name = self._names[mlp]
-                cause = "A hook on a layer inside an MLP would see one tile at a time"
-                self._defer(ValueError(f"{cause}. Put it on {name} itself, or remove mlp_tiles."))
-
 
 class _Place(int):
     """Stands for an input among the arguments. A checkpoint keeps those, and must not keep the input."""
@@ -95,3 +93,12 @@ def _call(forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tenso
 def _switches_of(mlp: nn.Module) -> list[object]:
     adapters: list[Any] = [layer for layer in mlp.modules() if hasattr(layer, "disable_adapters")]
     return [mlp.training, *((layer.disable_adapters, *layer.active_adapters) for layer in adapters)]
+
+
+def _hook_inside(mlp: nn.Module, name: str) -> ValueError | None:
+    tables = (getattr(layer, table) for layer in mlp.modules() if layer is not mlp for table in HOOK_TABLES)
+    if not any(is_users_hook(hook) for table in tables for hook in table.values()):
+        return None
+    return ValueError(
+        f"A hook inside an MLP would see one tile at a time. Put it on {name} itself, or remove mlp_tiles."
+    )

@@ -136,3 +136,26 @@ def test_what_a_command_leaves_out_of_a_model_is_said(tmp_path, capsys):
     assert _plan(tmp_path, models.tiny_config(**extras)) == 0
     notes = capsys.readouterr().err
     assert "dequantized" in notes and "--trust-remote-code" in notes
+
+
+def test_frozen_weights_are_16_bits_wide_unless_told(plan):
+    def frozen(*flags):
+        (layout,) = json.loads(plan("--json", "--parallel_config=dp_replicate=4", *flags)[1])["layouts"]
+        return layout["memory"]["weights"] - layout["memory"]["gradients"]
+
+    assert frozen("--frozen-bits=32") == 2 * frozen("--lora") > 2 * frozen("--frozen-bits=8") > 0
+
+
+@pytest.mark.sweep
+def test_the_flags_of_a_run_name_its_checkpointing_and_optimizer(plan):
+    out = plan("--checkpoint-every=2", "--offload-checkpoints", "--optimizer=adafactor", "--compile")[1]
+    assert """_kwargs '{"every_n_layers": 2, "offload": true}' --optim adafactor --torch_compile""" in out
+    assert plan("--no-checkpointing", "--checkpoint-every=2")[0] == 2
+
+
+@pytest.mark.sweep
+def test_checkpointing_is_advised_where_it_helps(capsys):
+    model = str(ROOT / "benchmarks/models/llama-70b.json")
+    assert main(["plan", model, "--devices=32", "--seq-len=4096", "--global-batch=128", "--json"]) == 0
+    advised = json.loads(capsys.readouterr().out)["layouts"][0]
+    assert advised["activation_checkpointing"] and advised["mfu"] > 0.25

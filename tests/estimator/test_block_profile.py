@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from hf_parallel.estimator.block_profile import Job, profile, total
+from hf_parallel.estimator.block_profile import profile, total
+from hf_parallel.estimator.job import Job
 from tests.support import models
 
 

@@ -12,8 +12,9 @@ from hf_parallel.config.step_shape import StepShape
 from hf_parallel.context_parallel import halo, ring, scans, ulysses
 from hf_parallel.distributed.collectives import all_gather_scatter_grad
 from hf_parallel.estimator import report
-from hf_parallel.estimator.block_profile import Job, profile, total
+from hf_parallel.estimator.block_profile import profile, total
 from hf_parallel.estimator.empty_model import empty_model
+from hf_parallel.estimator.job import Job
 from hf_parallel.estimator.search import rank_layouts, rank_one
 from hf_parallel.parallelize.decide import decide
 from hf_parallel.parallelize.model import ParallelModel

@@ -2,7 +2,8 @@
 
 import pytest
 
-from hf_parallel.estimator.machine import cgroup_limit, kind_named
+from hf_parallel.estimator.hardware import kind_named
+from hf_parallel.estimator.machine import cgroup_limit
 
 
 @pytest.mark.parametrize(
@@ -24,5 +25,12 @@ def test_a_control_group_limits_memory(tmp_path, membership, files):
 
 
 def test_a_gpu_is_known_by_its_product_name():
-    names = ["NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB", "NVIDIA L4", "NVIDIA L40S", "Unheard-of"]
-    assert [kind_named(name).name for name in names] == ["h100", "a100", "l4", "l40s", "a100"]
+    kinds = {
+        "H100 80GB HBM3": "h100",
+        "H100 PCIe": "h100-pcie",
+        "A100-SXM4-40GB": "a100",
+        "A100 80GB PCIe": "a100-pcie",
+    }
+    kinds |= {"L4": "l4", "L40": "l40", "L40S": "l40s", "A10G": "a10g", "GeForce RTX 4090": "rtx-4090", "B200": "b200"}
+    kinds |= dict.fromkeys(["H200 NVL", "GeForce RTX 4090 Laptop GPU", "A100-SXM4-40GB MIG 1g.5gb", "T4"], "unknown")
+    assert {product: kind_named(f"NVIDIA {product}").name for product in kinds} == kinds

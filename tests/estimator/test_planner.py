@@ -14,9 +14,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.config.step_shape import StepShape
 from hf_parallel.distributed.shard_spec import local
-from hf_parallel.estimator.block_profile import Job
 from hf_parallel.estimator.empty_model import empty_model
 from hf_parallel.estimator.hardware import KINDS, Cluster
+from hf_parallel.estimator.job import Job
 from hf_parallel.estimator.planner import Planner
 from hf_parallel.estimator.search import rank_layouts
 from hf_parallel.estimator.setting import Batching

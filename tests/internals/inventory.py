@@ -100,7 +100,9 @@ PRIVATE_NAMES = {
         "transformers.models.qwen3_vl.modeling_qwen3_vl.Qwen3VLTextModel._deepstack_process(hidden_states, "
         "visual_pos_masks, visual_embeds)"
     ],
-    "A compiled graph goes inside a block's checkpoint.": ["transformers.PreTrainedModel._gradient_checkpointing_func"],
+    "A compiled graph, and what keeps attention's output, go inside a block's checkpoint.": [
+        "transformers.PreTrainedModel._gradient_checkpointing_func"
+    ],
     "A dry run sets GPU kernels aside for a while, and the public setters would load or check them.": [
         "transformers.PreTrainedConfig._attn_implementation_internal",
         "transformers.PreTrainedConfig._experts_implementation_internal",
@@ -323,6 +325,7 @@ PATCHED = {
 TENSOR_SUBCLASSES_AND_MODES = {
     "LazyTensor": "Transformers loads and initialises a model as usual, and each rank then reads only its shards.",
     "LazyLogits": "A model's own `forward` calls its head, and the loss is still computed in chunks.",
+    "_SdpaKernels": "Selective checkpointing must hand a kept result to autograd, also from inside a compiled block.",
     "ItemCount": "It shows whether a loss divides by `num_items_in_batch`.",
     "SealedParameter": "A loss may count or freeze the parameters of a sharded model, but not read them.",
     "_Loss": "It tells the loss from the predictions, in the one function that gathers both.",

@@ -30,12 +30,23 @@ def checkpointing(**options):
     return {"activation_checkpointing": True, "activation_checkpointing_kwargs": options or None}
 
 
+def _unpinned(kind):
+    """Only a machine with an accelerator has pinned memory. Told that it has none, torch copies to plain memory."""
+
+    class Unpinned(kind):
+        def train(self):
+            with mock.patch("torch.cpu.is_available", return_value=False):
+                return super().train()
+
+    return Unpinned
+
+
 CASES = {
     "plain": Case(),
     "checkpointed": Case(args=checkpointing()),
     "reentrant": Case(args=checkpointing(use_reentrant=True)),
     "every third": Case(args=checkpointing(every_n_layers=3)),
-    "offloaded": Case(args=checkpointing(offload=True)),
+    "offloaded": Case(args=checkpointing(offload=True), subclass=_unpinned),
     "lora": Case(prepare=models.with_lora),
     "checkpointed lora": Case(prepare=models.with_lora, args=checkpointing()),
     "own loss": Case(trainer_options=lambda model: {"compute_loss_func": lambda outputs, *_, **__: _root(outputs)}),
@@ -48,7 +59,7 @@ CASES = {
 
 
 def _root(outputs):
-    return outputs.logits[:, :2].square().mean().sqrt()
+    return outputs.logits[:, :2].square().mean().log()
 
 
 def _in_sweep(name, options, *layouts):
@@ -86,7 +97,7 @@ def test_parity(pool, name, layout):
 @pytest.mark.parametrize("options", [{"every_n_layers": 2}, {"offload": True}])
 @pytest.mark.sweep
 def test_the_stock_options_with_experts_that_are_dealt_out(pool, options):
-    assert_parity(pool, Case("qwen2_moe", args=checkpointing(**options)), "dp_shard=2,ep=2")
+    assert_parity(pool, Case("qwen2_moe", args=checkpointing(**options), subclass=_unpinned), "dp_shard=2,ep=2")
 
 
 @pytest.mark.parametrize(
@@ -174,6 +185,7 @@ def _attention_calls(case, layout):
     """Of the forward kernel, and of rounds of the ring in either pass."""
     with tempfile.TemporaryDirectory() as folder:
         trainer = case.trainer(folder, plugin_for(layout), max_steps=1)
+        trainer.model_accepts_loss_kwargs = False  # Under a mode, the count's type would reach the gradients.
         with mock.patch.object(Ring, "circulate", autospec=True, side_effect=Ring.circulate) as rounds:
             with _Kernels() as kernels:
                 trainer.train()

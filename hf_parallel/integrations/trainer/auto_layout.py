@@ -6,11 +6,13 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
+from transformers import GradientCheckpointingLayer
 from transformers.trainer_utils import has_length
 
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.distributed import launch
 from hf_parallel.estimator.auto import choose_layout
+from hf_parallel.estimator.optimizers import optimizer_like
 from hf_parallel.integrations.trainer import argument_checks
 from hf_parallel.integrations.trl.trainers import adapter_of
 from hf_parallel.parallelize import validate
@@ -41,7 +43,11 @@ def choose(trainer: Any, model: Any) -> ParallelPlugin:
             per_device_batch=args.per_device_train_batch_size,
             accumulation=args.gradient_accumulation_steps,
             autocast=torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None,
-            checkpointing=bool(args.activation_checkpointing or getattr(model, "is_activation_checkpointing", False)),
+            optimizer=optimizer_like(
+                str(optimizer_class[0] or (optimizer[0] and type(optimizer[0])) or args.optim.value)
+            ),
+            is_compiled=args.torch_compile,
+            **_checkpointing(args, model),
             check=check,
         )
     except ValueError as refusal:
@@ -50,6 +56,17 @@ def choose(trainer: Any, model: Any) -> ParallelPlugin:
             "`hf-parallel plan`. Data parallelism, as dp_replicate=N or dp_shard=N, needs no plan."
         ) from None
     return ParallelPlugin(**asdict(config) | {"log_throughput": trainer.parallel_plugin.log_throughput})
+
+
+def _checkpointing(args: Any, model: Any) -> dict[str, Any]:
+    """As the Trainer will turn it on, or else as the script has."""
+    if args.activation_checkpointing:
+        options = args.activation_checkpointing_kwargs or {}
+        every, offloads = options.get("every_n_layers", 1), bool(options.get("offload"))
+        return {"recomputes": True, "every_n_layers": every, "offloads": offloads}
+    flags = [part.gradient_checkpointing for part in model.modules() if isinstance(part, GradientCheckpointingLayer)]
+    every = -(-len(flags) // sum(flags)) if any(flags) else 1
+    return {"recomputes": getattr(model, "is_activation_checkpointing", False), "every_n_layers": every}
 
 
 def _longest_sequence(dataset: Any, args: Any, model: Any) -> int:

@@ -246,7 +246,7 @@ def test_only_the_active_weights_of_qwen3_30b_a3b_count():
 
 @pytest.mark.parametrize(
     ("product", "tflops"),
-    [("NVIDIA H100 80GB HBM3", 989), ("NVIDIA A100-PCIE-40GB", 312), ("NVIDIA H100 PCIe", None), ("NVIDIA A10G", None)],
+    [("NVIDIA H100 80GB HBM3", 989), ("NVIDIA A100-PCIE-40GB", 312), ("NVIDIA H100 PCIe", 756), ("Tesla T4", None)],
 )
 def test_a_peak_is_known_or_left_out(product, tflops):
     assert peak_flops(product, is_half=True) == (tflops and pytest.approx(tflops * 1e12))
