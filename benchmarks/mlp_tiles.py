@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -18,10 +18,13 @@ from ranks import on_ranks, reset_peak, resident_bytes
 from results import table
 
 import hf_parallel
+from hf_parallel.utils.cpu_malloc import keep_freed_memory
 
 # The proportions of Llama 3 8B, at a sixteenth of its width.
 SHAPE = {"hidden_size": 256, "intermediate_size": 896, "num_attention_heads": 4, "num_key_value_heads": 1}
-BLOCKS, VOCABULARY, ROWS, STEPS = 4, 256, 16, 3
+BLOCKS, VOCABULARY, ROWS = 4, 256, 16
+WEIGHED_STEPS, TIMED_STEPS = 2, 3  # The first makes the optimizer's state.
+EXACT_MEMORY = "MALLOC_MMAP_THRESHOLD_"
 LONGER, MOST_SLOWDOWN = 1.5, 1.2
 
 
@@ -31,30 +34,39 @@ class Run(NamedTuple):
     cpu_seconds: float
 
 
-class Clock(transformers.TrainerCallback):
+class Meter(transformers.TrainerCallback):
+    """It weighs steps in which glibc gives each freed tensor back. That is slow, so it times later ones."""
+
     def __init__(self) -> None:
+        reset_peak()
+        self.bare, self.peak = resident_bytes(), 0
         self.ends: list[tuple[float, float]] = []
 
-    def on_step_end(self, *args: object, **kwargs: object) -> None:
-        self.ends.append((time.perf_counter(), time.process_time()))
+    def on_step_end(self, args: Any, state: Any, *others: Any, **kwargs: Any) -> None:
+        if state.global_step == WEIGHED_STEPS:
+            on_gpu = torch.cuda.is_available()
+            self.peak = torch.cuda.max_memory_allocated() if on_gpu else resident_bytes("VmHWM") - self.bare
+            del os.environ[EXACT_MEMORY]
+            keep_freed_memory.cache_clear()
+            keep_freed_memory()
+        if state.global_step >= WEIGHED_STEPS:
+            self.ends.append((time.perf_counter(), time.process_time()))
 
 
-def train(layout: str, length: int, steps: int) -> Run:
-    plugin, clock = hf_parallel.ParallelPlugin.from_spec(layout), Clock()
+def train(layout: str, length: int) -> Run:
+    plugin, meter = hf_parallel.ParallelPlugin.from_spec(layout), Meter()
     config = transformers.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=BLOCKS, **SHAPE)
-    data = [{"input_ids": row, "labels": row} for row in torch.randint(VOCABULARY, (ROWS * steps, length))]
+    tokens = torch.randint(VOCABULARY, (ROWS * (WEIGHED_STEPS + TIMED_STEPS), length))
+    data = [{"input_ids": row, "labels": row} for row in tokens]
     rows = ROWS // (2 if layout.startswith("dp") else 1)
-    reset_peak()
-    bare = resident_bytes()
     with tempfile.TemporaryDirectory() as folder:
         args = arguments(folder, per_device_train_batch_size=rows, activation_checkpointing=True)
         model = plugin.from_config(transformers.AutoModelForCausalLM, config)
-        trainer = hf_parallel.Trainer(model, args, train_dataset=data, callbacks=[clock], parallel_plugin=plugin)
+        trainer = hf_parallel.Trainer(model, args, train_dataset=data, callbacks=[meter], parallel_plugin=plugin)
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
-    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident_bytes("VmHWM") - bare
-    times = (min(end - start for start, end in pairwise(ends)) for ends in zip(*clock.ends, strict=True))
-    return Run(peak, *(seconds / (ROWS * length) for seconds in times))
+    times = (min(end - start for start, end in pairwise(ends)) for ends in zip(*meter.ends, strict=True))
+    return Run(meter.peak, *(seconds / (ROWS * length) for seconds in times))
 
 
 def main() -> None:
@@ -63,15 +75,14 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=512, help="without tiles")
     parser.add_argument("--tiles", type=int, default=8)
     given = parser.parse_args()
-    # Then glibc gives each freed tensor back, and resident memory is what tensors hold.
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**14)
+    os.environ[EXACT_MEMORY] = str(2**14)
     print(table(["layout", "tokens in a row", "peak, MiB", "µs for a token", "µs of CPU time"], []))
     runs = []
     for layout, length in (
         (given.layout, given.length),
         (f"{given.layout},mlp_tiles={given.tiles}", int(LONGER * given.length)),
     ):
-        ranks = on_ranks(2, "mlp_tiles.train", layout, length, STEPS)
+        ranks = on_ranks(2, "mlp_tiles.train", layout, length)
         runs.append(run := Run(*map(max, zip(*ranks, strict=True))))
         cells = f"{run.peak / 2**20:.0f} | {run.seconds * 1e6:.0f} | {run.cpu_seconds * 1e6:.0f}"
         print(f"| `{layout}` | {length:,} | {cells} |", flush=True)

@@ -38,7 +38,8 @@ def _flops_of_a_step(spec, args):
         trainer = case.trainer(folder, plugin_for(spec))
         trainer.model_accepts_loss_kwargs = False
         trainer._parallel.accumulator.least_bytes = 0  # as for layers of a real size
-        with FlopCounterMode(display=False) as counter, torch.backends.mkldnn.flags(enabled=False):
+        in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}
+        with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
             trainer.train()
     return counter.get_total_flops()
 
@@ -107,7 +108,7 @@ def test_optimizer_state_is_that_of_the_real_one(build):
 )
 @pytest.mark.sweep
 def test_a_quantized_model_is_planned_with_the_bytes_that_it_has(tmp_path, options):
-    models.tiny_model(hidden_size=512, intermediate_size=1024, num_hidden_layers=1).save_pretrained(tmp_path)
+    models.tiny_model(hidden_size=480, intermediate_size=1024, num_hidden_layers=1).save_pretrained(tmp_path)
     quantization = transformers.BitsAndBytesConfig(**options)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=quantization)
     model = models.with_lora(model)

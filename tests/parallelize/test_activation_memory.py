@@ -208,7 +208,8 @@ def test_attention_runs_as_often_as_without_checkpointing(pool, layout, is_compi
 
     plain = calls(layout, {})
     assert calls(f"{layout},{SELECTIVE}", checkpointing()) == plain
-    assert calls(layout, checkpointing())[0][0] == 2 * plain[0][0] > 0
+    kernels, rounds = plain[0]  # Compiled, the ring is one operator, which hides its kernels.
+    assert (kernels or rounds) and calls(layout, checkpointing())[0] == (2 * kernels, 3 * rounds / 2)
 
 
 def _checkpointed_blocks(layout):
