@@ -36,7 +36,8 @@ def compile_blocks(model: ParallelModel, **options: Any) -> None:
         if options.get("fullgraph"):
             raise ValueError("Under mlp_tiles, each tile is a graph of its own. Remove fullgraph.")
         # Tiles differ in length, and each must be recomputed by the graph that first ran it.
-        model.tiles.call = torch.compile(_call, **options | {"dynamic": True})
+        options["dynamic"] = True
+        model.tiles.call = torch.compile(_call, **options)
     # Kinds of block, training and evaluation, and static and dynamic shapes all count against one limit.
     torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, _MOST_GRAPHS)
     for block in (block for block in model.structure.blocks if not hasattr(block, _COMPILED)):

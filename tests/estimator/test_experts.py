@@ -95,7 +95,7 @@ def test_all_to_alls_are_slower_across_nodes():
         planner = planner_for(models.tiny_model("mixtral"), per_node=per_node)
         planner.cluster = replace(planner.cluster, device=replace(planner.cluster.device, **rates))
         estimate = _estimate(planner, "ep=4")
-        return _expert(estimate.setting, estimate.setting.stages[0]), estimate.speed.traffic.expert
+        return _expert(estimate.setting, estimate.setting.recomputations[0]), estimate.speed.traffic.expert
 
     rates = {"link_rate": 10, "network_rate": 1, "latency": 0}
     (within, sent), (across, _) = seconds(4, **rates), seconds(2, **rates)

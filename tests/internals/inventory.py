@@ -326,6 +326,7 @@ TENSOR_SUBCLASSES_AND_MODES = {
     "LazyTensor": "Transformers loads and initialises a model as usual, and each rank then reads only its shards.",
     "LazyLogits": "A model's own `forward` calls its head, and the loss is still computed in chunks.",
     "_SdpaKernels": "Selective checkpointing must hand a kept result to autograd, also from inside a compiled block.",
+    "_WithoutDropout": "A dry run in training mode shows whether an MLP treats each token alone, if nothing is drawn.",
     "ItemCount": "It shows whether a loss divides by `num_items_in_batch`.",
     "SealedParameter": "A loss may count or freeze the parameters of a sharded model, but not read them.",
     "_Loss": "It tells the loss from the predictions, in the one function that gathers both.",

@@ -43,9 +43,7 @@ def choose(trainer: Any, model: Any) -> ParallelPlugin:
             per_device_batch=args.per_device_train_batch_size,
             accumulation=args.gradient_accumulation_steps,
             autocast=torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None,
-            optimizer=optimizer_like(
-                str(optimizer_class[0] or (optimizer[0] and type(optimizer[0])) or args.optim.value)
-            ),
+            optimizer=optimizer_like(_optimizer_name(args, given)),
             is_compiled=args.torch_compile,
             **_checkpointing(args, model),
             check=check,
@@ -56,6 +54,11 @@ def choose(trainer: Any, model: Any) -> ParallelPlugin:
             "`hf-parallel plan`. Data parallelism, as dp_replicate=N or dp_shard=N, needs no plan."
         ) from None
     return ParallelPlugin(**asdict(config) | {"log_throughput": trainer.parallel_plugin.log_throughput})
+
+
+def _optimizer_name(args: Any, given: Mapping[str, Any]) -> str:
+    built, kind = ((given.get(name) or [None])[0] for name in ("optimizers", "optimizer_cls_and_kwargs"))
+    return getattr(kind or (built and type(built)), "__name__", args.optim.value)
 
 
 def _checkpointing(args: Any, model: Any) -> dict[str, Any]:
