@@ -12,7 +12,8 @@ from typing import Any
 
 from torch import nn
 
-from hf_parallel.utils.closures import Place, code_of, may_return_a_value, places_of, watching
+from hf_parallel.utils.closures import Place, Reach, code_of, may_return_a_value, reach_of, watching
+from hf_parallel.utils.log_statements import may_act_on
 from hf_parallel.utils.pytree import tensors_in
 
 APART = (
@@ -42,6 +43,7 @@ class Seen:
     # For each hook, one that has written where it can read: anything but figures, or figures with other code.
     left_for: dict[str, str] = field(default_factory=dict)
     awaited: dict[str, str] = field(default_factory=dict)  # those that it may be waiting for
+    used: dict[str, str] = field(default_factory=dict)  # those whose figures its code may act on
     called: set[str] = field(default_factory=set)
     wrote: set[str] = field(default_factory=set)
     changed_a_tensor: set[str] = field(default_factory=set)
@@ -54,6 +56,7 @@ class HookMessages:
         self._surveyed: Sequence[Site] = ()
         self._sites: dict[str, Site] = {}
         self._places: dict[str, dict[object, Place]] = {}
+        self._reaches: list[tuple[Site, Reach]] = []
 
     def survey(self, sites: Sequence[Site]) -> None:
         self.cleared = set(self.seen.changed_a_tensor)
@@ -61,8 +64,9 @@ class HookMessages:
             return
         self._surveyed, self._sites = sites, {site.name: site for site in sites}
         places: dict[str, dict[object, Place]] = {}
-        for site in sites:  # Two lambdas on one module count as one.
-            places.setdefault(site.name, {}).update(places_of(site.func, site.module))
+        self._reaches = [(site, reach_of(site.func, site.module)) for site in sites]
+        for site, reach in self._reaches:  # Two lambdas on one module count as one.
+            places.setdefault(site.name, {}).update(reach.places)
         times = defaultdict(set)
         for site in sites:
             for key in places[site.name]:
@@ -87,8 +91,8 @@ class HookMessages:
         seen.called.add(name)
         if written:
             seen.wrote.add(name)
-        for other in self._sites.values() if written else ():
-            keys = written.keys() & self._places[other.name].keys()
+        for other, reach in self._reaches if written else ():
+            keys = written.keys() & reach.places.keys()
             if not (keys and site.cannot_reach(other, self._last_stage)):
                 continue
             has_tensors = any(tensor.ndim for key in keys for tensor in tensors_in(list(written[key])))
@@ -97,6 +101,10 @@ class HookMessages:
                 seen.left_for.setdefault(other.name, name)
             if (has_tensors and may_act if is_alike else has_tensors or may_act) and other.name not in seen.awaited:
                 seen.awaited[other.name] = name
+                on_doubt()
+            names = frozenset(name for key in keys for name in reach.names[key])
+            if other.name not in seen.used and may_act_on(names, code_of(other.func), tuple(reach.codes)):
+                seen.used[other.name] = name
                 on_doubt()
 
 
@@ -107,4 +115,5 @@ def lost_message(seen: Sequence[Seen]) -> ValueError | None:
     )
     lost = [(reader, writer) for each in seen for reader, writer in each.left_for.items() if reader in changed]
     lost += [entry for each in seen for entry in each.awaited.items() if entry[0] in called - wrote]
+    lost += [entry for each in seen for entry in each.used.items()]
     return ValueError(f"The hook {lost[0][0]} may use what the hook {lost[0][1]} keeps. {APART}") if lost else None

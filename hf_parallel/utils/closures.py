@@ -5,9 +5,10 @@ Of an object, only those attributes count whose names are in the function's code
 
 import dis
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import islice, pairwise
 from types import CellType, CodeType, FunctionType, MethodType
@@ -20,19 +21,32 @@ _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "transformers", "accel
 Place = Callable[[], Sequence[Any]]  # gives what is there now
 
 
-def places_of(function: Callable[..., Any], given: Any) -> dict[object, Place]:
-    """Those that `function` can reach when it is `given` an object, by a key that is the same for all who reach one."""
-    names = {"__call__"}
+@dataclass
+class Reach:
+    """Of one function. A place has the same key for all who reach it."""
+
+    places: dict[object, Place] = field(default_factory=dict)
+    # The variables and attributes that are each place, or hold the container that it is.
+    names: defaultdict[object, set[str]] = field(default_factory=lambda: defaultdict(set))
+    codes: list[CodeType] = field(default_factory=list)  # of the function, and of those that it may call
+
+
+def reach_of(function: Callable[..., Any], given: Any) -> Reach:
+    """When it is `given` an object."""
+    words = {"__call__"}
     while True:
-        found: dict[object, Place] = {}
-        level, known = [function, given], len(names)
+        reach, level, known = Reach(), [("", function), ("", given)], len(words)
         for _ in range(_DEPTH):
-            names.update(name for each in level if _is_users(each) for name in _names_in(each.__code__))
-            new = {key: place for each in level for key, place in _places_in(each, names) if key not in found}
-            found |= new
-            level = [value for place in new.values() for value in place()]
-        if len(names) == known:
-            return found
+            reach.codes += [each.__code__ for _, each in level if _is_users(each)]
+            words.update(word for code in reach.codes for word in _names_in(code))
+            found = [(key, own or name, at) for name, each in level for key, own, at in _places_in(each, words)]
+            level = []
+            for key, name, place in found:
+                level += [] if name in reach.names[key] else [(name, value) for value in place()]
+                reach.places[key] = place
+                reach.names[key].add(name)
+        if len(words) == known:
+            return reach
 
 
 def watching(places: dict[object, Place]) -> Callable[[], dict[object, Sequence[Any]]]:
@@ -61,27 +75,37 @@ def may_return_a_value(code: CodeType | None) -> bool:
     return any(before.opname != "LOAD_CONST" or step.is_jump_target for before, step in returns)
 
 
-def _places_in(value: Any, names: set[str]) -> Iterator[tuple[object, Place]]:
+def _places_in(value: Any, names: set[str]) -> Iterator[tuple[object, str, Place]]:
+    """Each with its key, and its name if it has one."""
     if _is_users(value):
-        yield id(value), partial(tuple, [*(value.__closure__ or ()), *(value.__defaults__ or ())])
-        for name in _names_in(value.__code__):
-            yield (id(value.__globals__), name), partial(_entries, [value.__globals__], name)
+        code = value.__code__
+        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+            yield id(cell), name, partial(_in_cell, cell)
+        defaults = zip(code.co_varnames[: code.co_argcount][::-1], (value.__defaults__ or ())[::-1], strict=False)
+        yield from _arguments(value, dict(defaults) | (value.__kwdefaults__ or {}))
+        for name in _names_in(code):
+            yield (id(value.__globals__), name), name, partial(_entries, [value.__globals__], name)
     elif isinstance(value, MethodType):
-        yield id(value), partial(tuple, [value.__func__, value.__self__])
+        yield id(value), "", partial(tuple, [value.__func__, value.__self__])
     elif isinstance(value, partial):
-        yield id(value), partial(tuple, [value.func, *value.args, *value.keywords.values()])
-    elif isinstance(value, CellType):
-        yield id(value), partial(_in_cell, value)
+        yield id(value), "", partial(tuple, [value.func])
+        parameters = getattr(code_of(value), "co_varnames", ())[not isinstance(value.func, FunctionType) :]
+        yield from _arguments(value, dict(zip(parameters, value.args, strict=False)) | value.keywords)
     elif isinstance(value, Tensor):
-        yield id(value), lambda: [0 if value.is_inference() else value._version, value]
+        yield id(value), "", lambda: [0 if value.is_inference() else value._version, value]
     elif isinstance(value, dict | list | tuple | deque | nn.ModuleList):
-        yield id(value), partial(_last_entries, value)
+        yield id(value), "", partial(_last_entries, value)
     elif hasattr(value, "__dict__") and not isinstance(value, FunctionType):
         own = vars(value)
         tables = [own, *(own.get(table, {}) for table in ("_modules", "_buffers", "_parameters"))]
         tables += [vars(kind) for kind in type(value).__mro__ if kind.__module__.partition(".")[0] not in _LIBRARIES]
         for name in names:
-            yield (id(value), name), partial(_entries, tables, name)
+            yield (id(value), name), name, partial(_entries, tables, name)
+
+
+def _arguments(function: Any, bound: dict[str, Any]) -> Iterator[tuple[object, str, Place]]:
+    for name, value in bound.items():
+        yield (id(function), name), name, partial(tuple, [value])
 
 
 def _is_users(value: Any) -> bool:
