@@ -45,7 +45,7 @@ class ContextParallel:
     ) -> None:
         self._refuse, (blocks,) = refuse, structure.main_stacks
         self._axis, self._method, self._ends = axis, method, (blocks[0], blocks[-1])
-        self._in_step = self._in_body = False
+        self.is_active = self._in_body = False
         self._whole: Mapping[str, Any] | None = None
         self.split: Split | None = None  # of the running pass, if its first block has split a whole batch
         self._shard: SequenceShard | None = None  # of the running pass
@@ -84,12 +84,12 @@ class ContextParallel:
     @contextmanager
     def active(self, whole: Mapping[str, Any] | None) -> Iterator[None]:
         """`whole` is the batch before the collator split it, or None if it did not."""
-        self._in_step, self._whole = True, whole
+        self.is_active, self._whole = True, whole
         try:
             with self.attending(), self.towers.sharing() if self.towers else nullcontext():
                 yield
         finally:
-            self._in_step, self._whole = False, None
+            self.is_active, self._whole = False, None
 
     def all_gather(self, shard: Tensor) -> Tensor:
         assert self.split is not None
@@ -101,7 +101,7 @@ class ContextParallel:
 
     def _run_body(self, names: list[str], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.split = self._shard = None
-        if not self._in_step:
+        if not self.is_active:
             return forward(*args, **kwargs)
         if kwargs.get("use_cache") and not self._in_body:
             self._refuse("Under cp_size a cache would hold only one rank's keys. Remove use_cache, or use tp_size.")

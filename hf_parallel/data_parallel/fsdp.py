@@ -85,6 +85,8 @@ class FullySharded:
             )
 
         self._device, self._running, self._frees_ends = mesh.device, False, False
+        self._in_pipeline, self._gathered_itemsize = mesh.pp.size > 1, (autocast or torch.float64).itemsize
+        self.may_gather_once = True  # for a whole call of `generate`, if there is room
         self._root: Any = _Root(model)
         optional = structure.optional_modules()  # A rank that skipped a unit would leave the others waiting for it.
         self.towers = None
@@ -170,6 +172,23 @@ class FullySharded:
         """After forward passes with no backward pass, which would have done it."""
         for unit in self._units():
             unit.reshard()
+
+    @contextmanager
+    def gathering_once(self) -> Iterator[None]:
+        """In the body, weights stay gathered from their first forward pass on. `reshard` frees them."""
+        resharding = [] if self._in_pipeline else [unit for block in self.blocks for unit in _units_in(block)]
+        for unit in resharding:
+            unit.set_reshard_after_forward(False, recurse=False)
+        try:
+            yield
+        finally:
+            for unit in resharding:
+                unit.set_reshard_after_forward(True, recurse=False)
+
+    def gathered_bytes(self) -> int:
+        """Of all blocks together."""
+        weights = (weight for block in self.blocks for weight in block.parameters() if isinstance(weight, DTensor))
+        return sum(weight.numel() * min(weight.itemsize, self._gathered_itemsize) for weight in weights)
 
     def expect_forward(self) -> None:
         """Inside a backward pass. FSDP would take a block's next forward for the recomputation of its last."""

@@ -8,7 +8,6 @@ import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,14 +15,13 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from hf_parallel.distributed.collectives import all_gather_scatter_grad, refuse_second_order
-from hf_parallel.modeling.packing import must_stay_whole
+from hf_parallel.modeling.rows import rows_if_separable, take_rows
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.precision import autocast_dtype
-from hf_parallel.utils.pytree import instances_in, map_instances, map_tensors, tensors_in
+from hf_parallel.utils.pytree import map_instances, map_tensors, tensors_in
 from hf_parallel.utils.rng import draw, mix, seeded
 
-_BY_ROW = ("input_ids", "inputs_embeds", "pixel_values", "input_features")
 _CHANGED = (
     "The model gave other outputs when a micro-batch ran again for its gradient, so the loss has changed a weight or "
     "a setting in between. Leave the model as it is, or use no accumulation and no pp_size."
@@ -42,7 +40,7 @@ class ByRows:
     def __call__(self, backbone: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         names = list(inspect.signature(type(backbone).forward).parameters)[1:]
         inputs, data = dict(zip(names, args, strict=False), **kwargs), self.model.mesh.dp
-        rows = _rows_if_separable(backbone, inputs) if len(inputs) == len(args) + len(kwargs) else 0
+        rows = rows_if_separable(backbone, inputs) if len(inputs) == len(args) + len(kwargs) else 0
         # A user's hook or layer may keep what it sees for the loss, compare rows, or read the batch on the side.
         is_altered = self.model.backbones.have_own_layers or self.model.hooks.are_inside_backbones()
         # A loss that takes a gradient itself needs that of all rows, and unusual router logits may not go by token.
@@ -57,7 +55,7 @@ class ByRows:
         settings = [(module, _settings_of(module)) for module in backbone.modules()]
         seed, outputs = draw(), []
         for number, chosen in enumerate(mine.split(size)):
-            taken = {name: map_tensors(partial(_take, name, rows, chosen), value) for name, value in inputs.items()}
+            taken = take_rows(inputs, rows, chosen)
             call = _Call(forward, taken, settings, mix(seed, data.rank, number), device, autocast_dtype(mine))
             outputs.append(self._recomputed(call) if count > 1 and torch.is_grad_enabled() else call.run())
         columns = zip(*map(tensors_in, outputs), strict=True)
@@ -130,24 +128,6 @@ class _Recomputed(torch.autograd.Function):
         if used := [(output, gradient) for output, gradient in pairs if output.requires_grad and gradient is not None]:
             torch.autograd.backward(*zip(*used, strict=True))
         return None, None, None, *(tensor.grad for tensor in inputs)
-
-
-def _rows_if_separable(backbone: nn.Module, inputs: dict[str, Any]) -> int:
-    """Or else 0."""
-    rows = next((len(inputs[name]) for name in _BY_ROW if isinstance(inputs.get(name), Tensor)), 0)
-    sizes = {x.shape[_row_dim(name, x)] for name, value in inputs.items() for x in tensors_in(value) if x.ndim}
-    has_cache = inputs.get("use_cache") or instances_in(Cache, inputs)
-    return rows if sizes <= {1, rows} and not (has_cache or must_stay_whole(backbone, inputs)) else 0
-
-
-def _row_dim(name: str, tensor: Tensor) -> int:
-    """Multimodal positions have their axes first."""
-    return int(name == "position_ids" and tensor.ndim == 3)
-
-
-def _take(name: str, rows: int, chosen: Tensor, tensor: Tensor) -> Tensor:
-    dim = _row_dim(name, tensor)
-    return tensor.index_select(dim, chosen) if tensor.ndim and tensor.shape[dim] == rows else tensor
 
 
 def _settings_of(module: nn.Module) -> dict[str, Any]:

@@ -76,6 +76,8 @@ def with_samples(batch: Any, loader: Any) -> Any:
 
 def counted(batch: Mapping[str, Any]) -> Mapping[str, Any]:
     """The batch as it counts towards tokens and labels: with whole sequences, and without rows if it is a dummy."""
+    if not isinstance(batch, Mapping):  # a list of prompts, which has no tokens yet
+        return {}
     whole = batch.get(WHOLE, batch)
     return (
         map_tensors(lambda tensor: tensor[:0] if tensor.ndim else tensor, dict(whole))
@@ -102,9 +104,12 @@ def shard_loader(loader: DataLoader[Any], mesh: Mesh, rounds_per_step: int, **ch
     return DataLoader(dataset, batch_sampler=batches, **options)
 
 
-def samples_if_short(batch: Mapping[str, Any], loader: Any) -> int | None:
+def samples_if_short(batch: Mapping[str, Any] | list[Any], loader: Any) -> int | None:
     """The samples in a batch that `loader` has just given, if it is not full. A collator may join them into one row."""
     batches = getattr(loader, "batch_sampler", None)
+    if isinstance(batch, list):  # Accelerate goes by the dataset, though TRL's sampler repeats each prompt.
+        is_last = isinstance(batches, _BatchSamplerShard) and loader.end_of_dataloader
+        return batches.my_share_of_remainder(len(loader.dataset)) if batches and is_last else None
     if isinstance(batch, DummyBatch) or not isinstance(batches, _BatchSamplerShard):
         return rows_of(counted(batch))
     return batches.last_size if loader.end_of_dataloader and batches.last_size != batches.batch_size else None
@@ -116,7 +121,7 @@ def is_sharded_loader(loader: object) -> bool:
 
 def agree_on_batches(batches: list[Any], mesh: Mesh) -> list[Any]:
     """Ranks that share a batch each load it. If randomness that no seed controls made them differ, the first wins."""
-    if mesh.model_parallel.size == 1:
+    if mesh.model_parallel.size == 1 or not all(isinstance(batch, Mapping) for batch in batches):
         return batches
     wholes = [{**batch.get(WHOLE, batch)} for batch in batches]
     if len(set(mesh.model_parallel.all_gather_object(checksum(to_host(wholes))))) == 1:
@@ -157,7 +162,9 @@ class _MarkingCollator:
         batch = self.collator(samples)
         if self.keeps_samples and isinstance(batch, Mapping):
             batch = {**batch, _SAMPLES: pickled}
-        return DummyBatch(batch) if is_spare else batch
+        if is_spare:
+            return [] if isinstance(batch, list) else DummyBatch(batch)
+        return batch
 
 
 class _WithSpare:
@@ -200,6 +207,12 @@ class _BatchSamplerShard:
         for source in (self._batches, self.sampler):
             if hasattr(source, "set_epoch"):
                 source.set_epoch(epoch)
+
+    def my_share_of_remainder(self, samples: int) -> int | None:
+        """None if so many `samples` fill their last round."""
+        size, data = self.batch_size or 1, self._mesh.dp
+        remainder = 0 if getattr(self._batches, "drop_last", False) else samples % (size * data.size)
+        return min(max(remainder - size * data.rank, 0), size) if remainder else None
 
     def __len__(self) -> int:
         ranks = self._mesh.dp.size

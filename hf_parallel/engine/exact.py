@@ -13,6 +13,7 @@ from hf_parallel.engine.global_batch import joined, parts_of_all_ranks
 from hf_parallel.engine.loss_checks import disagreement
 from hf_parallel.engine.loss_weights import Inputs, ItemCount
 from hf_parallel.engine.passes import Passes
+from hf_parallel.engine.rounds import Join
 from hf_parallel.engine.weight_reads import WeightWatcher
 from hf_parallel.parallelize import running
 from hf_parallel.utils.patching import temporarily
@@ -29,6 +30,7 @@ def exact_loss(
     seed: int = 0,
     loss_scale: float | None = None,
     share_of_step: float = 1.0,
+    join: Join | None = None,
 ) -> tuple[Tensor | None, Any]:
     """With a `loss_scale`, it runs the backward pass too. Also returns what else `predict` gave.
 
@@ -59,7 +61,7 @@ def exact_loss(
             return None, output
         return loss.as_subclass(Tensor).reshape(()) * (1 if isinstance(loss, ItemCount) else share), output
 
-    for number, (batch, size) in enumerate(joined(parts, batches, model)):
+    for number, (batch, size) in enumerate(joined(parts, batches, model, join)):
         with (
             torch.set_grad_enabled(loss_scale is not None),
             model.one_process.shown(),

@@ -12,6 +12,7 @@ from torch import Tensor
 from hf_parallel.context_parallel.collator import IGNORED_LABEL, WHOLE
 from hf_parallel.engine.dataloader import DummyBatch, LoadedBatch
 from hf_parallel.engine.loss_weights import Inputs, rows_of
+from hf_parallel.engine.rounds import Join
 from hf_parallel.modeling.packing import joined_boundaries
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.pipeline_parallel.microbatch import is_media
@@ -53,10 +54,12 @@ def collator_mixes_rows(batch: Inputs) -> bool:
     return any(not torch.allclose(2 * once[name].double().nansum(), twice[name].double().nansum()) for name in steady)
 
 
-def joined(parts: Sequence[Part], mine: Sequence[Inputs], model: ParallelModel) -> list[tuple[dict[str, Any], int]]:
+def joined(
+    parts: Sequence[Part], mine: Sequence[Inputs], model: ParallelModel, join: Join | None = None
+) -> list[tuple[dict[str, Any], int]]:
     """One batch, the same on all ranks, with the number of its parts. Batches of different datasets stay apart.
 
-    This rank's own batches, `mine`, know the collator.
+    This rank's own batches, `mine`, know the collator. If that cannot make the batch, `join` may.
     """
     by_dataset, collator = defaultdict(list), getattr(mine[0], "collator", None)
     for part in parts:
@@ -64,11 +67,13 @@ def joined(parts: Sequence[Part], mine: Sequence[Inputs], model: ParallelModel) 
         by_dataset[frozenset((name, v if isinstance(v, str) else None) for name, v in columns.items())].append(part)
     world = model.mesh.world
     with world.failing_together(), seeded(0, torch.device("cpu")):
-        batches = [(_joined(group, collator, model), len(group)) for group in by_dataset.values()]
+        batches = [(_joined(group, collator, join, model), len(group)) for group in by_dataset.values()]
     return batches if len(set(world.all_gather_object(checksum(batches)))) == 1 else world.broadcast_object(batches)
 
 
-def _joined(parts: Sequence[Part], collator: Callable[[Any], Any] | None, model: ParallelModel) -> dict[str, Any]:
+def _joined(
+    parts: Sequence[Part], collator: Callable[[Any], Any] | None, join: Join | None, model: ParallelModel
+) -> dict[str, Any]:
     """By the collator. If that is random, or a batch has been changed or split since, it shows only how to pad."""
     batches, template = [part.batch for part in parts], {}
     if len(parts) == 1:
@@ -82,6 +87,8 @@ def _joined(parts: Sequence[Part], collator: Callable[[Any], Any] | None, model:
         template = collated(*parts)
         if all(is_same(collated(part), part.batch) for part in parts):
             return template
+    if join:
+        return join(batches)
     padding = getattr(getattr(model.structure.model, "config", None), "pad_token_id", None) or 0
     types = [name for name in _TYPES if any(name in batch for batch in batches)]
     batches = [each | {name: 0 * each["input_ids"] for name in types if name not in each} for each in batches]
@@ -93,6 +100,8 @@ def is_same(one: Any, other: Any) -> bool:
     """Of two batches. Tensors are compared by their bytes, as a NaN equals nothing."""
     if isinstance(one, Mapping) and isinstance(other, Mapping):
         return one.keys() == other.keys() and all(is_same(one[name], other[name]) for name in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(is_same, one, other))
     if tensors_in(one) or tensors_in(other):
         return checksum(one) == checksum(other)
     return one is other or pickle.dumps(one) == pickle.dumps(other)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from hf_parallel.context_parallel.collator import WHOLE, obstacle, tokens_of
 from hf_parallel.context_parallel.flash_rules import flash_obstacle
 from hf_parallel.engine.dataloader import DummyBatch, counted, marked_like, with_collator_of
 from hf_parallel.engine.loss_weights import Inputs, Reduction, Size, has_half_an_answer, rows_of
+from hf_parallel.engine.rounds import Turn
 from hf_parallel.modeling.kernels import uses_flash
 from hf_parallel.modeling.packing import boundaries_in, is_packed, most_microbatches
 from hf_parallel.parallelize.model import ParallelModel
@@ -25,6 +27,7 @@ class MicroBatch:
     on_host: dict[str, Any]  # the same, to be read without waiting for a GPU
     size: Size
     weight: float = 1.0  # of its loss, in that of the global batch
+    turn: Turn = Turn()  # noqa: RUF009 - it is frozen
 
     @property
     def is_split(self) -> bool:
@@ -65,37 +68,45 @@ def make_microbatches(
     *,
     keep_whole: bool,
     as_many_on_all: bool,
+    by_round: bool = False,
 ) -> MicroBatches:
-    """All data ranks call this."""
+    """All data ranks call this. `by_round` weights a micro-batch within its round, and not within the step."""
     data, shifts_labels, whole_step = model.mesh.dp, model.shifts_labels, part.whole_step if part else ()
     chunks = 1 if keep_whole else model.config.chunks(len(batches), router_loss=model.has_router_loss)
-    microbatches: list[MicroBatch] = []
+    rounds: list[list[MicroBatch]] = [[] for _ in batches]
     model.wrappers.restore()
     if any(WHOLE in batch for batch in batches) and not model.takes_split_batches:  # It was patched since.
         batches = [marked_like(batch, batch.get(WHOLE, batch)) for batch in batches]
     with data.failing_together():
-        for batch, copy in zip(batches, to_host([dict(batch) for batch in batches], only=_is_read), strict=True):
+        copies = to_host([dict(batch) for batch in batches], only=_is_read)
+        for batch, copy, microbatches in zip(batches, copies, rounds, strict=True):
             _check(model, copy, is_split=len(whole_step or batches) * chunks * data.size > 1)
             for inputs, on_host in _scatter(model, batch, copy, chunks):
                 size = reduction.size(on_host.get(WHOLE, on_host), shifts_labels=shifts_labels)
                 inputs = with_collator_of(batch, inputs, is_all=size.rows == rows_of(batch))
                 microbatches.append(MicroBatch(inputs, on_host, Size() if isinstance(batch, DummyBatch) else size))
 
-    real = [microbatch for microbatch in microbatches if microbatch.size.rows]
+    real = [microbatch for microbatch in chain(*rounds) if microbatch.size.rows]
     reach = max((_last_position(microbatch.whole) for microbatch in real), default=0) if model.rope.needed else 0
     loaded = [reduction.size(counted(batch), shifts_labels=shifts_labels) for batch in whole_step]
-    mine = len(microbatches), len(real), sum((microbatch.size for microbatch in microbatches), Size()), reach, loaded
-    counts, reals, sizes, reaches, loads = zip(*data.all_gather_object(mine), strict=True)
-    model.rope.last_position, total = max(reaches), sum(sizes, Size())
+    mine = [[microbatch.size for microbatch in each] for each in rounds], len(real), reach, loaded
+    sizes, reals, reaches, loads = zip(*data.all_gather_object(mine), strict=True)
+    sizes_by_round = list(zip_longest(*sizes, fillvalue=[]))
+    totals = [sum(chain(*by_rank), Size()) for by_rank in sizes_by_round]
+    model.rope.last_position, total = max(reaches), sum(totals, Size())
     share = _share_of_step(total, loads, part.place) if part and reduction.over != "nothing" else 1
     if as_many_on_all:
-        microbatches += [replace(microbatches[-1], size=Size())] * (max(counts) - len(microbatches))
-    return MicroBatches(
-        [replace(microbatch, weight=share * reduction.weight(microbatch.size, total)) for microbatch in microbatches],
-        total,
-        sum(reals),
-        max(reals),
-    )
+        spare, counts = replace(rounds[-1][-1], size=Size()), [max(map(len, each)) for each in sizes_by_round]
+        rounds = [[*each, *[spare] * (count - len(each))] for each, count in zip_longest(rounds, counts, fillvalue=[])]
+
+    def placed(round_: int, number: int, microbatch: MicroBatch) -> MicroBatch:
+        weight = share * reduction.weight(microbatch.size, totals[round_] if by_round else total)
+        closes = number == len(rounds[round_]) - 1
+        turn = Turn(round_, number, closes, closes and round_ == len(rounds) - 1, weight)
+        return replace(microbatch, weight=weight, turn=turn)
+
+    weighted = [placed(round_, *each) for round_, in_round in enumerate(rounds) for each in enumerate(in_round)]
+    return MicroBatches(weighted, total, sum(reals), max(reals))
 
 
 def _share_of_step(given: Size, loaded_by_rank: Sequence[Sequence[Size]], place: int) -> float:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hf_parallel.distributed.one_process import FirstGather
@@ -22,6 +23,7 @@ from hf_parallel.engine.loss_weights import Inputs, ItemCount, Reduction, Size, 
 from hf_parallel.engine.microbatches import MicroBatch, PartOfStep, make_microbatches
 from hf_parallel.engine.passes import Passes
 from hf_parallel.engine.rebalance import rebalance
+from hf_parallel.engine.rounds import RoundLoss, Turn
 from hf_parallel.expert_parallel.router_loss import UnknownRouterLoss
 from hf_parallel.parallelize import running
 from hf_parallel.parallelize.hooks import HookChangesTensors
@@ -29,6 +31,7 @@ from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.pipeline_parallel.lockstep import NeedsLockstep
 from hf_parallel.utils.bookmark import Bookmark
 from hf_parallel.utils.cpu_malloc import keep_freed_memory
+from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.pytree import instances_in, map_tensors, tensors_in
 from hf_parallel.utils.rng import mix
 
@@ -42,7 +45,7 @@ LossFunction = Callable[[dict[str, Any], float], Tensor]
 
 
 class Engine:
-    """`custom_loss` says that the loss is the user's own, and may reduce its terms in any way, or as `reduction`."""
+    """`custom_loss` says that the loss is the user's own, and may reduce its terms in any way, or as `known` says."""
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class Engine:
         *,
         custom_loss: bool,
         full_precision: bool,
-        reduction: Reduction | None = None,
+        known: Reduction | RoundLoss | None = None,
         bookmark: Bookmark = lambda: lambda: None,
         is_silent: bool = False,
     ) -> None:
@@ -58,8 +61,11 @@ class Engine:
         self._bookmark = with_models_records(model, bookmark)
         self._microbatches = 0  # of the running step, over all data ranks
         self.rounds = 0  # the micro-batches that one process would take for it, if it joined those of all data ranks
-        self._reduction = reduction or Reduction()
-        self._passes = Passes(model, custom_loss, custom_loss and reduction is None, 1e-4 if full_precision else 1e-2)
+        self.turn: Turn | None = None  # of the micro-batch whose loss is running, unless its weight is on trial
+        self.round_loss = known if isinstance(known, RoundLoss) else None
+        self._reduction = known if isinstance(known, Reduction) else Reduction()
+        is_foreign = custom_loss and not (self.round_loss.is_known if self.round_loss else known)
+        self._passes = Passes(model, custom_loss, is_foreign, 1e-4 if full_precision else 1e-2)
         self._in_training, self._in_evaluation = (
             CheckedLoss(self._passes, self._bookmark, is_training=mode) for mode in (True, False)
         )
@@ -69,6 +75,10 @@ class Engine:
     def knows_loss(self) -> bool:
         """Whether it is a stock one, or one of TRL's."""
         return not self._passes.is_foreign
+
+    @property
+    def sums_rounds(self) -> bool:
+        return self.round_loss is not None and not self.round_loss.spans_step
 
     @property
     def is_exact(self) -> bool:
@@ -109,7 +119,8 @@ class Engine:
             # 1. Trim padding and even out the data ranks' work. Split into micro-batches, each with its loss weight.
             is_stock = model.shifts_labels and not (self.custom_loss or checked)
             rebalanced, losses = rebalance(model, batches) if is_stock else None, list[Tensor]()
-            microbatches, _ = self._split(rebalanced or batches, checked, part, keep_whole=rebalanced is not None)
+            given = rebalanced or self._scored(batches)
+            microbatches, _ = self._split(given, checked, part, keep_whole=rebalanced is not None)
             is_split = self._microbatches > 1 or part is not None
 
             # 2. Each runs the model's own forward, and its loss is scaled. From here on, everything is a plain sum.
@@ -153,8 +164,10 @@ class Engine:
         passes = self._passes
 
         def attempt(in_lockstep: bool, checked: CheckedLoss | None) -> tuple[Tensor | None, list[Any]] | None:
-            microbatches, total = self._split([batch], checked, keep_whole=in_lockstep)
-            if checked and checked.finder.is_exact:
+            is_exact = checked and checked.finder.is_exact
+            given = [batch] if is_exact else self._scored([batch])
+            microbatches, total = self._split(given, checked, is_training=False, keep_whole=in_lockstep)
+            if is_exact:
                 return self._evaluate_exactly(batch, predict, len(microbatches))
             term = partial(self._term, predict=predict, checked=checked, is_training=False)
             with _step_of(checked, is_split := self._microbatches > 1):
@@ -186,11 +199,13 @@ class Engine:
             hooks.refresh(loss_may_use_them=self._passes.is_foreign or self.model.router_loss.is_unknown)
             checked = if_unknown if hooks.see_whole else None  # A hook may compare rows, as a loss may.
             rewind = self._bookmark() if checked or hooks.are_here else lambda: None
+            if self.round_loss and checked:
+                checked = self._exact_unless_whole(checked)
             try:
                 if (result := attempt(checked)) is not None:
                     return result
             except ValueError as fault:
-                if not self._learns_from(fault, checked):
+                if not self._learns_from(fault, if_unknown if hooks.see_whole else None):
                     undo()
                     raise
                 if self.model.fsdp:
@@ -198,9 +213,22 @@ class Engine:
             undo()
             uncount()
             rewind()
-            if if_unknown.finder.is_exact and self._announces:
-                logger.warning("%s %s", if_unknown.finder.exact_because, _EXACT_WAY)
-                self._announces = False
+            self._announce(if_unknown)
+
+    def _announce(self, checked: CheckedLoss) -> None:
+        if checked.finder.is_exact and self._announces:
+            logger.warning("%s %s", checked.finder.exact_because, _EXACT_WAY)
+            self._announces = False
+
+    def _exact_unless_whole(self, checked: CheckedLoss) -> CheckedLoss | None:
+        """A round that is one micro-batch is what one process has, whatever the loss and the hooks do with it."""
+        if not checked.finder.is_exact and self._mesh.dp.size * (self.model.config.num_microbatches or 1) > 1:
+            checked.finder.exact_because = "The loss, or a hook, is not known to treat each row alone."
+            self._announce(checked)
+        return checked if checked.finder.is_exact else None
+
+    def _scored(self, batches: Sequence[Inputs]) -> Sequence[Inputs]:
+        return list(map(self.round_loss.scored, batches)) if self.round_loss else batches
 
     def _learns_from(self, fault: ValueError, checked: CheckedLoss | None) -> bool:
         """Whether another attempt can do better."""
@@ -229,17 +257,23 @@ class Engine:
         self._passes.all_reduce_loss([])
         return checked.is_confirmed(microbatches, predict)
 
-    def _train_exactly(self, batches: Sequence[Inputs], predict: Predictor, **options: Any) -> Tensor:
+    def _train_exactly(self, batches: Sequence[Inputs], predict: Predictor, seed: int, **options: Any) -> Tensor:
         microbatches, _ = self._split(batches, self._in_training, keep_whole=False)
         self.rounds = 1
-        with self.model.accumulator.training():
-            loss, _ = exact_loss(self._passes, batches, predict, len(microbatches), **options)
-        assert loss is not None
-        return loss
+        rounds, losses = [[batch] for batch in batches] if self.sums_rounds else [batches], []
+        for number, each in enumerate(rounds):
+            turn = Turn(number, closes_step=number == len(rounds) - 1) if self.round_loss else None
+            options |= {"seed": mix(seed, number) if number else seed, "join": self.round_loss and self.round_loss.join}
+            with self.model.accumulator.training(), temporarily(self, "turn", turn):
+                loss, _ = exact_loss(self._passes, each, predict, len(microbatches) // len(rounds), **options)
+            assert loss is not None
+            losses.append(loss)
+        return torch.stack(losses).sum()
 
     def _evaluate_exactly(self, batch: Inputs, predict: Predictor, microbatches: int) -> tuple[Any, list[Any]]:
         self.rounds, model = 1, self.model
-        loss, output = exact_loss(self._passes, [batch], predict, microbatches)
+        join = self.round_loss.join if self.round_loss else None
+        loss, output = exact_loss(self._passes, [batch], predict, microbatches, join=join)
         if tensors_in(output) and self._mesh.dp.size > 1:  # Each data rank owes the predictions for its own rows.
             rows, rank = self._mesh.dp.all_gather_object(rows_of(counted(batch))), self._mesh.dp.rank
             if all(tensor.shape[:1] == (sum(rows),) for tensor in tensors_in(output)):
@@ -251,17 +285,26 @@ class Engine:
         return loss, [output]
 
     def _split(
-        self, batches: Sequence[Inputs], checked: CheckedLoss | None, part: PartOfStep | None = None, **options: bool
+        self,
+        batches: Sequence[Inputs],
+        checked: CheckedLoss | None,
+        part: PartOfStep | None = None,
+        *,
+        keep_whole: bool,
+        is_training: bool = True,
     ) -> tuple[list[MicroBatch], Size]:
         reduction = checked.finder.reduction if checked else self._reduction
-        ranks_meet = self.model.data_ranks_meet or (self.model.router_loss.ranks_meet and not options["keep_whole"])
+        if known := self.round_loss:
+            reduction = known.reduction if is_training else known.in_evaluation or known.reduction
+        ranks_meet = self.model.data_ranks_meet or (self.model.router_loss.ranks_meet and not keep_whole)
         microbatches, total, self._microbatches, rounds = make_microbatches(
             self.model,
             batches,
             part,
             reduction,
             as_many_on_all=bool(ranks_meet or self.custom_loss or checked),
-            **options,
+            keep_whole=keep_whole,
+            by_round=self.sums_rounds,
         )
         self.rounds = rounds * (len(part.whole_step) if part else 1)
         if checked and self._microbatches == 1 and part is None:
@@ -283,7 +326,8 @@ class Engine:
                 term, output = checked.term(microbatch, predict)
             else:
                 inputs = microbatch.for_the_loss(with_one_label(microbatch.inputs) if is_void else None)
-                term, output = predict(inputs, 1)
+                with temporarily(self, "turn", microbatch.turn):
+                    term, output = predict(inputs, 1)
                 if term is not None:
                     term = known_term(term, *(Size(), 0) if is_void else (microbatch.size, microbatch.weight))
         if term is None:

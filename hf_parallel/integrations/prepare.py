@@ -1,6 +1,8 @@
 """The entry to parallelizing a user's model, once, for whichever Trainer or loop comes to train it."""
 
+import logging
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -14,15 +16,20 @@ from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.config.step_shape import StepShape
 from hf_parallel.distributed import launch, roll_call
 from hf_parallel.distributed.shard_spec import local
+from hf_parallel.modeling.experts import moe_layers
+from hf_parallel.modeling.structure import ModelStructure
+from hf_parallel.parallelize.decide import decide
 from hf_parallel.parallelize.generate import allow_direct_calls
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.parallelize.unprepared import Unprepared
+from hf_parallel.utils.rng import seeded_everywhere
 from hf_parallel.verify.preflight import check_if_untested
 from hf_parallel.weights.as_whole import as_shards
 from hf_parallel.weights.marks import mark_parameters
 from hf_parallel.weights.originals import Originals
 from hf_parallel.weights.whole_state import accept_whole_state_dicts
 
+logger = logging.getLogger("hf_parallel")
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _PREPARED = "_hf_parallel"  # the attribute under which a model remembers what it was turned into
 
@@ -63,6 +70,38 @@ def prepare_model(
         )
     parallel.weights.refresh()
     return parallel
+
+
+def prepare_like(model: Any, policy: ParallelModel) -> ParallelModel | None:
+    """A model that is only run, on the ranks of the trained one. If that layout does not fit it, it stays whole."""
+    mesh, timeout, step = policy.mesh, policy.timeout, StepShape()
+    config = _layout_beside(policy, model)
+    if not (config.shards_weights or config.cp_size > 1) or not {*model.modules()}.isdisjoint(policy.module.modules()):
+        return None
+    with seeded_everywhere(0, mesh.device):  # The script's generators stay as they are in one process.
+        try:
+            check_if_untested(model, config, mesh.device, timeout, step)
+            decide(model, config, mesh.world.size, step)
+        except ValueError as refusal:
+            if mesh.world.rank == 0:
+                logger.warning("Every rank holds %s whole, as it cannot be sharded: %s", type(model).__name__, refusal)
+            return None
+        build = partial(ParallelModel, config=config, device=mesh.device, timeout=timeout, step=step, mesh=mesh)
+        return _transform(model, partial(build, autocast=policy.autocast))
+
+
+def _layout_beside(policy: ParallelModel, model: Any) -> ParallelConfig:
+    """A model of the same kind gets the same shards, so that one can be averaged into the other."""
+    config = replace(policy.config, sequence_parallel=False, log_throughput=False)
+    structure, assignment = ModelStructure(model), policy.decisions.assignment
+    if type(structure.model) is not type(policy.structure.model) or len(structure.blocks) != len(
+        policy.structure.blocks
+    ):
+        ep_size = config.ep_size if moe_layers(structure) else 1
+        return replace(config, plan=None, pp_schedule="1f1b", pp_partition=None, ep_size=ep_size)
+    if assignment is None:
+        return config
+    return replace(config, pp_schedule=assignment.schedule, pp_partition=[*map(len, assignment.stages)])
 
 
 def _transform(model: Any, build: Callable[..., ParallelModel], **options: Any) -> ParallelModel:

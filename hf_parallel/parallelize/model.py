@@ -73,6 +73,7 @@ class ParallelModel:
         inner, assignment = structure.model, decisions.assignment
         schedule = SCHEDULES[assignment.schedule if assignment else "gpipe"]
         self.module, self.config, self.decisions, self.is_running = model, config, decisions, False
+        self.timeout, self.autocast = timeout, autocast
         self._fault: ValueError | None = None
         self.has_router_loss = has_router_loss(inner)
         self.shifts_labels = shifts_labels(inner, is_known_decoder=plan_for(inner).decoder)

@@ -39,8 +39,7 @@ def run(
         function = _with_whole_head(model, function, custom_loss=custom_loss)
         if stages:
             shapes = shapes_of(model, inputs, is_split=is_split)
-            if model.sequence:
-                model.sequence.expect(_context_length(model, extents_of(inputs)["source"]))
+            expect_tokens(model, inputs)
             function = partial(stages.run, stage, function, shapes, received, custom_loss=custom_loss)
         return _with_data_ranks(model, function, stock_loss=not custom_loss)
 
@@ -63,14 +62,13 @@ def on_every_rank(
 
         return _with_data_ranks(model, in_lockstep, stock_loss=False)
 
-    with ExitStack() as stack:
-        stack.enter_context(seeded_everywhere(seed, model.mesh.device))
-        stack.enter_context(_in_a_pass(model, None, None, custom_loss=custom_loss))
-        yield run
-    if model.fsdp:
-        model.fsdp.reshard()
-    if model.stages and torch.is_grad_enabled():
-        model.stages.share_out_gradients()
+    with model.stages.sharing_out_gradients() if model.stages and torch.is_grad_enabled() else nullcontext():
+        with ExitStack() as stack:
+            stack.enter_context(seeded_everywhere(seed, model.mesh.device))
+            stack.enter_context(_in_a_pass(model, None, None, custom_loss=custom_loss))
+            yield run
+        if model.fsdp:
+            model.fsdp.reshard()
 
 
 def measuring(model: ParallelModel, batch: Mapping[str, Any], *, counts: bool) -> AbstractContextManager[None]:
@@ -114,6 +112,12 @@ def run_in_lockstep(model: ParallelModel, function: Callable[[], Any]) -> Any:
             return model.fsdp.run(in_lockstep)
         finally:
             model.fsdp.reshard()
+
+
+def expect_tokens(model: ParallelModel, inputs: Mapping[str, Any]) -> None:
+    """Before a stage's pass, as only the first stage sees a whole sequence enter the blocks."""
+    if model.sequence:
+        model.sequence.expect(_context_length(model, extents_of(inputs)["source"]))
 
 
 def shapes_of(model: ParallelModel, inputs: Mapping[str, Any], *, is_split: bool) -> Shapes:
@@ -168,4 +172,6 @@ def _with_whole_head(model: ParallelModel, function: Callable[[], Any], *, custo
 
 
 def _context_length(model: ParallelModel, length: int) -> int:
-    return shard_length(length, model.mesh.cp.size) if model.context else length
+    """In lockstep, sequences may be whole."""
+    is_split = model.context and (model.context.is_active or not (model.stages and model.stages.is_in_lockstep))
+    return shard_length(length, model.mesh.cp.size) if is_split else length

@@ -94,11 +94,24 @@ class Lockstep:
 
     def align_caches(self, arguments: Any) -> None:
         """After the last. Masks and positions are read off a cache, so other ranks' layers must seem to grow too."""
-        for layers, before in zip(_cache_layers(arguments), self._before, strict=True):
-            changed = {n: now for n, now in enumerate(map(_outline, layers)) if [now] != before[n : n + 1]}
-            others = {n: now for theirs in self._axis.all_gather_object(changed) for n, now in theirs.items()}
-            for number in sorted(others.keys() - changed.keys()):
+        if not (caches := _cache_layers(arguments)):
+            return
+        changed = [
+            {number: now for number, now in enumerate(map(_outline, layers)) if [now] != before[number : number + 1]}
+            for layers, before in zip(caches, self._before, strict=True)
+        ]
+        for layers, mine, *everyone in zip(caches, changed, *self._axis.all_gather_object(changed), strict=True):
+            others = {number: now for theirs in everyone for number, now in theirs.items()}
+            for number in sorted(others.keys() - mine.keys()):
                 layers[number : number + 1] = [self._hollow_layer(others[number])]
+
+    def layers_as_noted(self, cache: int, layers: Sequence[Any]) -> list[Any]:
+        """Those of a noted cache that have grown since are hollow, with the length that they had."""
+        pairs = zip(layers, self._before[cache], strict=True)
+        return [layer if _outline(layer) == before else self._hollow_layer(before) for layer, before in pairs]
+
+    def hollow_layers(self, layers: Sequence[Any]) -> list[Any]:
+        return [self._hollow_layer(_outline(layer)) for layer in layers]
 
     def _sharing_gradients(self, holder: int, args: Any, kwargs: Any) -> tuple[Tensor, Any, Any]:
         """A dict is left as it is, since blocks of one rank may keep notes in it."""

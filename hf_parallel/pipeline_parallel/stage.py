@@ -186,11 +186,17 @@ class Stages:
             stack.enter_context(temporarily(self, "_lockstep", lockstep))
             yield
 
-    def share_out_gradients(self) -> None:
-        """After a backward pass in lockstep. Each copy of a weight outside the blocks has got the whole gradient."""
+    @contextmanager
+    def sharing_out_gradients(self) -> Iterator[None]:
+        """Around a backward pass in lockstep. Each copy of a weight outside the blocks gets the whole gradient."""
+        self._scale_gradients_of_copies(1)  # Those of earlier passes were shared out already.
+        yield
+        self._scale_gradients_of_copies(-1)
+
+    def _scale_gradients_of_copies(self, power: int) -> None:
         for owner, name, copies in self._copies:
             if (gradient := getattr(owner, name).grad) is not None:
-                gradient.div_(copies)
+                gradient.mul_(copies**power)
 
     def check_lockstep(self, result: Any) -> None:
         """Other ranks' blocks have no weights even there."""

@@ -25,9 +25,9 @@ class WholeHead:
     def __init__(self, structure: ModelStructure, axis: Axis) -> None:
         self._layer = cast(Any, structure.head)
         self._model, self._axis, self._layer._whole_head = structure.model, axis, self
-        self._sizes = [len(span) for span in balanced(self._layer.out_features, axis.size)]
+        self.sizes = [len(span) for span in balanced(self._layer.out_features, axis.size)]
         self._gathered: dict[tuple[str, bool], Tensor] | None = None
-        around_forward(self._layer, self._with_shards)
+        around_forward(self._layer, self.with_shards)
         around_forward(self._model, self.run)
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -49,12 +49,12 @@ class WholeHead:
         if shard is None or self._gathered is None:
             return shard
         if (key := (name, torch.is_grad_enabled())) not in self._gathered:
-            self._gathered[key] = all_gather(shard, self._axis, 0, self._sizes)
+            self._gathered[key] = all_gather(shard, self._axis, 0, self.sizes)
             hooks = "register_hook", "register_post_accumulate_grad_hook"  # are meant for the parameter
             vars(self._gathered[key]).update({method: getattr(shard, method) for method in hooks})
         return self._gathered[key]
 
-    def _with_shards(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def with_shards(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._gathered is None:
             return forward(*args, **kwargs)
         with temporarily(self, "_gathered", None):

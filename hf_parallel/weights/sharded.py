@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -113,6 +114,24 @@ class ShardedWeights:
         for block in self.blocks(name, tensor):
             for box in slabs(block.box):
                 block.values[index(box, block.box)] = read(source, box)
+
+    def all_gather(self, name: str, shard: Tensor | None) -> Any:
+        """The whole of a tensor that is sharded like the parameter `name`, on all stages, if its holder has one."""
+        spec, mesh = self.specs[name], self.mesh
+        holder = spec.pp_ranks[0]
+        if (dtype := mesh.pp.broadcast_object(None if shard is None else shard.dtype, holder)) is None:
+            return None
+        if shard is not None and mesh.pp.rank == holder:
+            whole = spec.all_gather(shard, mesh).contiguous()
+        else:
+            whole = torch.empty(spec.shape, dtype=dtype, device=mesh.device)
+        if mesh.pp.size > 1:
+            dist.broadcast(whole, group=mesh.pp.group, group_src=holder)
+        return whole
+
+    def whole(self, name: str) -> Tensor:
+        """A copy of a parameter, on all ranks."""
+        return self.all_gather(name, self.attribute(name) if self.holds(name) else None)
 
     def skeleton(self) -> dict[str, Tensor]:
         """The whole model's state dict on the meta device, ties kept."""

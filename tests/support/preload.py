@@ -16,6 +16,7 @@ for name in (
     "pytest",
     "tests.support.parity",
     "tests.support.pool",
+    "trl.trainer.grpo_trainer",
 ):
     import_module(name)
 for family in models.CONFIGS:

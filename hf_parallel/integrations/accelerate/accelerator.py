@@ -20,6 +20,7 @@ from hf_parallel.distributed.collectives import all_gather
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.engine.dataloader import DummyBatch, is_sharded_loader, shard_loader
 from hf_parallel.engine.grad_norm import allow_torch_clipping, gradient_norm, gradients_of, scale_gradients
+from hf_parallel.integrations.prepare import prepared
 from hf_parallel.parallelize import validate
 from hf_parallel.parallelize.compile import compile_blocks
 from hf_parallel.parallelize.model import ParallelModel
@@ -60,9 +61,9 @@ class DataParallelAccelerator(Accelerator):
 
     def prepare_model(self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False) -> Any:
         """Mixed precision and compiling only: the model is on its device, and the step reduces its gradients."""
-        if model is not self.parallel.module:  # such as a teacher, which every rank holds whole
+        if prepared(model) is None:  # such as a script's teacher, which every rank holds whole
             return super().prepare_model(model, device_placement, evaluation_mode=True)
-        if (dynamo := self.state.dynamo_plugin).backend != DynamoBackend.NO:
+        if (dynamo := self.state.dynamo_plugin).backend != DynamoBackend.NO and model is self.parallel.module:
             compile_blocks(self.parallel, **dynamo.to_kwargs())
         with temporarily(dynamo, "backend", DynamoBackend.NO):
             return super().prepare_model(model, device_placement=False, evaluation_mode=True)
@@ -81,7 +82,7 @@ class DataParallelAccelerator(Accelerator):
         seeding = data_loader.worker_init_fn
         if isinstance(seeding, partial) and seeding.func is seed_worker:
             seeding = partial(seeding, rank=self.process_index)
-        prepared = prepare_data_loader(
+        loader = prepare_data_loader(
             shard_loader(data_loader, self.weights.mesh, self.batches_per_step, worker_init_fn=seeding),
             self.device,
             num_processes=1,
@@ -92,8 +93,8 @@ class DataParallelAccelerator(Accelerator):
             data_seed=self.dataloader_config.data_seed,
             non_blocking=self.non_blocking,
         )
-        self._dataloaders.append(prepared)
-        return prepared
+        self._dataloaders.append(loader)
+        return loader
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         raise ValueError(
@@ -119,14 +120,14 @@ class DataParallelAccelerator(Accelerator):
 
     def gather(self, tensor: Any) -> Any:
         self.parallel.one_process.note_gather()
-        return recursively_apply(partial(_all_gather_rows, self._data_ranks), tensor, error_on_other_type=True)
+        return recursively_apply(partial(all_gather_rows, self._data_ranks), tensor, error_on_other_type=True)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         real, ranks = slice(self.real_rows), self.parallel.one_process.metric_ranks
         if not use_gather_object:
             with suppress(TypeError):  # It holds more than tensors.
                 tensors = recursively_apply(lambda t: torch.atleast_1d(t)[real], input_data, error_on_other_type=True)
-                return recursively_apply(partial(_all_gather_rows, ranks), tensors)
+                return recursively_apply(partial(all_gather_rows, ranks), tensors)
         return [entry for part in ranks.all_gather_object(input_data[real]) for entry in part]
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
@@ -162,7 +163,7 @@ class DataParallelAccelerator(Accelerator):
         return witness.grad
 
 
-def _all_gather_rows(ranks: Axis, tensor: Tensor) -> Tensor:
+def all_gather_rows(ranks: Axis, tensor: Tensor) -> Tensor:
     tensor = torch.atleast_1d(tensor.detach())
     lengths = ranks.all_gather_object(len(tensor))
     return all_gather(tensor, ranks, 0, lengths) if any(lengths) else tensor

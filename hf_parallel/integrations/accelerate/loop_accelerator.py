@@ -49,7 +49,7 @@ class LoopAccelerator(DataParallelAccelerator):
         mesh.check_all_call("save_state")
         mesh.world.on_first_rank(_check_replaceable, folder)
         states = {
-            RANDOM_STATE_NAME: mesh.dp.all_gather_object(random_state()),
+            RANDOM_STATE_NAME: mesh.dp.all_gather_object(random_state(self.device)),
             _OBJECTS_NAME: [each.state_dict() for each in self._stateful_objects()],
         }
         with atomic.saving(folder, mesh.world) as staged:
@@ -73,7 +73,7 @@ class LoopAccelerator(DataParallelAccelerator):
             hf_import.load_frozen_weights(self.weights, folder)
         for each, state in zip(self._stateful_objects(), states, strict=True):
             each.load_state_dict(state)
-        load_random_state(folder, self.process_index)
+        load_random_state(folder, self.process_index, self.device)
 
     def _only_optimizer(self) -> Any:
         if len(self._optimizers) != 1:

@@ -1,7 +1,7 @@
 """The Trainer's data: loaders for a data-parallel rank, and counts that take a shared batch once."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from itertools import islice
 from typing import Any
@@ -62,7 +62,8 @@ def get_batch_samples(trainer: Any, stock: Stock, epoch_iterator: Any, num_batch
         batches = [with_samples(batch, loader) for batch in islice(epoch_iterator, num_batches)]
     notes, batches = trainer._parallel_notes, agree_on_batches(batches, trainer._parallel.mesh)
     notes.loaded, notes.place, notes.collected, notes.step_was_run = batches, 0, [], False
-    notes.in_turn = BatchesInTurn(batches) if len(batches) > 1 and has_own_step(trainer) else None
+    in_turn = len(batches) > 1 and has_own_step(trainer) and isinstance(batches[0], Mapping)
+    notes.in_turn = BatchesInTurn(batches) if in_turn else None
     return stock(iter(batches), num_batches, device)
 
 

@@ -54,6 +54,7 @@ def evaluation_loop(trainer: Any, stock: Stock, dataloader: DataLoader, *args: A
         temporarily(accelerator, "real_rows", None),
         temporarily(trainer, "prediction_step", step),
         keeping_samples(dataloader, wanted=has_custom_loss(trainer)),
+        adapter_of(trainer).running_passes(),
     ):
         output = stock(dataloader, *args, **kwargs)
     adapter_of(trainer).share_records()
@@ -92,7 +93,9 @@ def _predict(
 
     loss, outputs = engine_of(trainer).evaluate(batch, predict, in_lockstep=is_own_step and not prediction_loss_only)
     notes.evaluated_rows += rows_of(counted(batch))
-    trainer.accelerator.real_rows = samples_if_short(batch, trainer.callback_handler.eval_dataloader)
+    trainer.accelerator.real_rows = samples_if_short(
+        inputs if isinstance(inputs, list) else batch, trainer.callback_handler.eval_dataloader
+    )
     return loss, *(None if parts[0] is None else reduce(nested_concat, parts) for parts in zip(*outputs, strict=True))
 
 

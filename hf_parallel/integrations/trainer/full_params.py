@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from hf_parallel.integrations.prepare import prepared
 from hf_parallel.weights.as_whole import AsWhole, as_shards
@@ -75,9 +73,9 @@ class _Gathered(Mapping[str, nn.Parameter]):
             mesh, shard = self._weights.mesh, self._shards.get(name)
             mesh.check_all_call(f"{_NAME} for {name}", ("tp", "ep", "fsdp", "pp"), "Only print or log on one rank.")
             is_trained = mesh.pp.broadcast_object(shard is not None and shard.requires_grad, self._holder(name))
-            whole = self._wholes[name] = nn.Parameter(self._all_gather(name, shard), is_trained)
+            whole = self._wholes[name] = nn.Parameter(self._weights.all_gather(name, shard), is_trained)
             if self._with_grads:
-                whole.grad = self._all_gather(name, None if shard is None else shard.grad)
+                whole.grad = self._weights.all_gather(name, None if shard is None else shard.grad)
         return self._wholes[name]
 
     @as_shards()
@@ -94,15 +92,3 @@ class _Gathered(Mapping[str, nn.Parameter]):
 
     def _holder(self, name: str) -> int:
         return self._weights.specs[name].pp_ranks[0]
-
-    def _all_gather(self, name: str, shard: Tensor | None) -> Any:
-        spec, mesh, holder = self._weights.specs[name], self._weights.mesh, self._holder(name)
-        if (dtype := mesh.pp.broadcast_object(None if shard is None else shard.dtype, holder)) is None:
-            return None
-        if shard is not None and mesh.pp.rank == holder:
-            whole = spec.all_gather(shard, mesh).contiguous()
-        else:
-            whole = torch.empty(spec.shape, dtype=dtype, device=mesh.device)
-        if mesh.pp.size > 1:
-            dist.broadcast(whole, group=mesh.pp.group, group_src=holder)
-        return whole

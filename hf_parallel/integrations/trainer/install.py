@@ -14,10 +14,20 @@ from unittest import mock
 
 import transformers
 
+from hf_parallel.distributed import launch
+from hf_parallel.distributed.parallel_dims import ParallelDims
 from hf_parallel.integrations.overrides import OVERRIDES, method_of_stock_class
 from hf_parallel.integrations.trainer import trainer as _  # noqa: F401 - fills `OVERRIDES`
 from hf_parallel.integrations.trainer.arguments import FLAG_HELP
-from hf_parallel.integrations.trainer.plugin_selection import checked, defaults, from_variable, plugin_from
+from hf_parallel.integrations.trainer.plugin_selection import (
+    checked,
+    default_plugin,
+    defaults,
+    from_variable,
+    plugin_from,
+)
+from hf_parallel.integrations.trainer.setup import taking_a_plugin
+from hf_parallel.integrations.trl.generation_batch import derive_sizes
 from hf_parallel.plugin import ParallelPlugin
 
 _FIELD = "parallel_config"
@@ -42,6 +52,8 @@ def _patch_once() -> None:
     _patch_parser(transformers.HfArgumentParser)
     with suppress(ImportError):  # TRL has its own copy, and its scripts pass over unknown options in silence.
         _patch_parser(import_module("trl.scripts._hf_argparser").HfArgumentParser)
+        for name in ("GRPOConfig", "RLOOConfig"):
+            _patch_generation_sizes(getattr(import_module("trl"), name))
 
 
 def uninstall() -> None:
@@ -75,16 +87,17 @@ def _subclasses(kind: Any) -> Iterator[type]:
 
 def _let_take_plugin(kind: type) -> None:
     own = vars(kind).get("__init__")
-    if own is None or "parallel_plugin" in inspect.signature(own).parameters:
-        return
+    if own is not None and "parallel_plugin" not in inspect.signature(own).parameters:
+        _patch(kind, "__init__", taking_a_plugin(own, is_trls=kind.__module__.startswith("trl.")))
 
-    @wraps(own)
-    def __init__(self: Any, /, *args: Any, parallel_plugin: ParallelPlugin | None = None, **kwargs: Any) -> None:
-        if parallel_plugin is not None:
-            self.parallel_plugin = parallel_plugin
-        own(self, *args, **kwargs)
 
-    _patch(kind, "__init__", __init__)
+def _patch_generation_sizes(config_class: type) -> None:
+    @wraps(stock := vars(config_class)["__post_init__"])
+    def __post_init__(self: Any) -> None:
+        plugin = default_plugin()
+        derive_sizes(self, stock, plugin and ParallelDims.of(plugin, launch.world_size()).size("dp"))
+
+    _patch(config_class, "__post_init__", __post_init__)
 
 
 def _patch_parser(parser_class: type) -> None:

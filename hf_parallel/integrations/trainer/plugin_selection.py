@@ -48,10 +48,8 @@ def from_variable() -> ParallelPlugin | None:
 
 def choose_plugin(given: object, args: object) -> ParallelPlugin | None:
     defaults.were_used, spec = True, getattr(args, "parallel_config", None)
-    return (
-        checked(given, "parallel_plugin")
-        or defaults.flag
-        or (plugin_from(spec) if spec else defaults.parsed)
-        or defaults.installed
-        or from_variable()
-    )
+    return checked(given, "parallel_plugin") or (plugin_from(spec) if spec and not defaults.flag else default_plugin())
+
+
+def default_plugin() -> ParallelPlugin | None:
+    return defaults.flag or defaults.parsed or defaults.installed or from_variable()

@@ -64,7 +64,7 @@ def _load_optimizer_and_scheduler(trainer: Any, stock: Stock, checkpoint: str | 
 def _load_rng_state(trainer: Any, stock: Stock, checkpoint: str | None) -> None:
     if checkpoint is None or not Path(checkpoint, RANDOM_STATE_NAME).exists():
         return stock(checkpoint)
-    load_random_state(Path(checkpoint), trainer.accelerator.process_index)
+    load_random_state(Path(checkpoint), trainer.accelerator.process_index, trainer.args.device)
 
 
 def _load_weights(trainer: Any, folder: Path) -> None:

@@ -77,7 +77,8 @@ def _save_scaler(trainer: Any, stock: Stock, output_dir: str) -> None:
 
 @override
 def _save_rng_state(trainer: Any, stock: Stock, output_dir: str) -> None:
-    _write(trainer, output_dir, RANDOM_STATE_NAME, trainer._parallel.mesh.dp.all_gather_object(random_state()))
+    mesh = trainer._parallel.mesh
+    _write(trainer, output_dir, RANDOM_STATE_NAME, mesh.dp.all_gather_object(random_state(mesh.device)))
 
 
 def _write(trainer: Any, folder: str, name: str, value: object) -> None:

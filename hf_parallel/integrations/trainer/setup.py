@@ -1,7 +1,10 @@
 """Building a Trainer with a plugin: the model is transformed as soon as the Accelerator exists."""
 
 import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import timedelta
+from functools import wraps
 from typing import Any
 
 import transformers.trainer
@@ -22,6 +25,24 @@ from hf_parallel.integrations.trl.trainers import adapter_of
 from hf_parallel.utils.patching import temporarily
 
 
+def taking_a_plugin(own: Callable[..., None], *, is_trls: bool) -> Callable[..., None]:
+    """A subclass's constructor, which then also takes `parallel_plugin`."""
+
+    @wraps(own)
+    def __init__(self: Any, /, *args: Any, parallel_plugin: Any = None, **kwargs: Any) -> None:
+        if parallel_plugin is not None:
+            self.parallel_plugin = parallel_plugin
+        adapter = adapter_of(self)
+        if not is_trls or adapter.was_begun:
+            return own(self, *args, **kwargs)
+        given = (each for each in (*args, *kwargs.values()) if isinstance(each, transformers.TrainingArguments))
+        plugin, adapter.was_begun = choose_plugin(vars(self).get("parallel_plugin"), next(given, None)), True
+        with adapter.constructing(plugin) if plugin else nullcontext():
+            own(self, *args, **kwargs)
+
+    return __init__
+
+
 @always_override
 def __init__(trainer: Any, stock: Stock, *args: Any, parallel_plugin: Any = None, **kwargs: Any) -> None:
     # A subclass that does not pass the plugin on has left it on the trainer.
@@ -39,8 +60,9 @@ def __init__(trainer: Any, stock: Stock, *args: Any, parallel_plugin: Any = None
 @always_override
 def create_accelerator_and_postprocess(trainer: Any, stock: Stock) -> None:
     args = trainer.args
-    trainer.parallel_plugin = plugin = choose_plugin(trainer.parallel_plugin, args)
+    plugin = choose_plugin(trainer.parallel_plugin, args)
     join_ranks(args, has_plugin=plugin is not None)
+    trainer.parallel_plugin = plugin = plugin and adapter_of(trainer).settle(plugin)
     if plugin is None:
         check_unsharded_or_same(trainer.model, None)
         return stock()
@@ -94,7 +116,7 @@ def _transform(trainer: Any, model: nn.Module) -> None:
 
 
 def _prepare(trainer: Any, model: nn.Module) -> None:
-    args, plugin = trainer.args, adapter_of(trainer).adapt(trainer.parallel_plugin, model)
+    args, plugin = trainer.args, adapter_of(trainer).adapt(trainer.parallel_plugin)
     optimizer = trainer._parallel_notes.given.get("optimizers", (None, None))[0]
     with adapter_of(trainer).showing_router_loss(model):
         batching = args.gradient_accumulation_steps, args.per_device_train_batch_size

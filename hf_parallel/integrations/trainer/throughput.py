@@ -52,15 +52,16 @@ class Throughput(TrainerCallback):
         self._take_figures()  # An earlier run may have ended between two logs.
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._has_steps, is_causal = True, self._trainer._parallel.shifts_labels
+        self._has_steps = True
         self._meters.own_work.catch_up()
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        is_causal = self._trainer._parallel.shifts_labels
         for batch in map(counted, self._trainer._parallel_notes.loaded):
             if (is_real := self._meters.real_tokens(batch)) is not None:
                 self._tokens += is_real.sum()
                 if flops := self._meters.flops:
                     self._flops += flops.of_tokens(_keys_seen(batch, is_real, is_causal=is_causal))
-
-    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self._meters.own_work.start()
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:

@@ -30,6 +30,11 @@ class Trainer(transformers.Trainer):
     def __init__(self, *args: Any, parallel_plugin: ParallelPlugin | None = None, **kwargs: Any) -> None:
         _init(self, *args, parallel_plugin=parallel_plugin, **kwargs)
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if any(kind.__module__.startswith("trl.") for kind in cls.__mro__):  # It is mixed in, with no `install()`.
+            cls.__init__ = setup.taking_a_plugin(cls.__init__, is_trls=True)  # type: ignore[method-assign]
+
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
     """`transformers.Seq2SeqTrainer`, with the argument `parallel_plugin`."""

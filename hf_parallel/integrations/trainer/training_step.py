@@ -28,9 +28,13 @@ def training_step(trainer: Any, stock: Stock, model: nn.Module, inputs: Any, num
 
     A subclass's own step may count on each batch running when it is given, and then it does.
     """
-    args, notes = trainer.args, trainer._parallel_notes
+    args, notes, adapter = trainer.args, trainer._parallel_notes, adapter_of(trainer)
     loaded = notes.loaded[notes.place] if notes.place < len(notes.loaded) else inputs
+    if not model.training:  # TRL's trainers go by it when they prepare a batch.
+        model.train()
     notes.collected.append(marked_like(loaded, trainer._prepare_inputs(inputs)))
+    if isinstance(loaded, list) and notes.place < len(notes.loaded):  # Those were prompts.
+        notes.loaded[notes.place] = notes.collected[-1]
     at_once = has_own_step(trainer)
     if not (at_once or trainer.accelerator.sync_gradients):
         return torch.zeros((), device=args.device)
@@ -42,17 +46,19 @@ def training_step(trainer: Any, stock: Stock, model: nn.Module, inputs: Any, num
 
     def loss_of(microbatch: dict[str, Any], share: float) -> Tensor:
         with as_in_one_process(trainer, microbatch), trainer.compute_loss_context_manager():
-            return trainer.compute_loss(model, microbatch, num_items_in_batch=watched_count(num_items_in_batch, share))
+            count = watched_count(num_items_in_batch, share)
+            return adapter.term_of_step(trainer.compute_loss(model, microbatch, num_items_in_batch=count))
 
     batches, notes.collected = notes.collected, []
     seed = mix(args.seed, trainer.state.global_step, *[notes.place] * (at_once and notes.place > 0))
     engine, loss_scale = engine_of(trainer), trainer.accelerator.loss_scale
-    if notes.in_turn and notes.place < len(notes.loaded):
-        loss = notes.in_turn.train(engine, notes.place, batches[0], loss_of, seed, loss_scale)
-    else:
-        loss = engine.train(batches, loss_of, seed, loss_scale)
+    with adapter.running_passes():
+        if notes.in_turn and notes.place < len(notes.loaded) and not engine.sums_rounds:
+            loss = notes.in_turn.train(engine, notes.place, batches[0], loss_of, seed, loss_scale)
+        else:
+            loss = engine.train(batches, loss_of, seed, loss_scale)
     notes.step_was_run = True
-    adapter_of(trainer).share_records()
+    adapter.share_records()
     return loss
 
 
@@ -73,7 +79,7 @@ def engine_of(trainer: Any) -> Engine:
             trainer._parallel,
             custom_loss=custom_loss,
             full_precision=trainer.accelerator.is_full_precision and not trainer.args.tf32,
-            reduction=adapter_of(trainer).reduction,
+            known=adapter_of(trainer).known_loss,
             bookmark=partial(bookmark, vars(trainer)),
         )
     return notes.engine
@@ -82,30 +88,33 @@ def engine_of(trainer: Any) -> Engine:
 @contextmanager
 def as_in_one_process(trainer: Any, microbatch: dict[str, Any]) -> Iterator[None]:
     """A loss may scale itself for ranks and for accumulation. The engine does that, so here it sees neither."""
-    # A router loss is a term for each micro-batch, and TRL takes their mean.
-    steps = engine_of(trainer).rounds if trainer._parallel.has_router_loss else 1
-    vars(trainer).setdefault("current_gradient_accumulation_steps", 1)
+    engine, steps = engine_of(trainer), vars(trainer).setdefault("current_gradient_accumulation_steps", 1)
+    if not engine.sums_rounds:  # A router loss is a term for each micro-batch, and TRL takes their mean.
+        steps = engine.rounds if trainer._parallel.has_router_loss else 1
     with (
         temporarily(trainer.args, "average_tokens_across_devices", False),
         temporarily(trainer, "current_gradient_accumulation_steps", steps),
         trainer.accelerator.for_microbatch(microbatch),
+        adapter_of(trainer).computing_loss(microbatch, engine.turn),
         ExitStack() as stack,
     ):
-        if not engine_of(trainer).knows_loss:
-            _show_global_batch(trainer, stack)
+        if not engine.knows_loss:
+            _show_global_batch(
+                trainer, stack, rounds=1 if engine.sums_rounds else trainer.args.gradient_accumulation_steps
+            )
         if (view := trainer._parallel.one_process).gathers and view.hides_ranks:
             _show_rank_zero(trainer, stack)
         yield
 
 
-def _show_global_batch(trainer: Any, stack: ExitStack) -> None:
-    """The arguments with which one process would take all of it at once."""
+def _show_global_batch(trainer: Any, stack: ExitStack, rounds: int) -> None:
+    """The arguments with which one process would take so many `rounds` of it at once."""
     args, parallel = trainer.args, trainer._parallel
     hidden = parallel.mesh.dp.size // parallel.one_process.data_ranks.size
     shown = {
-        "per_device_train_batch_size": args.per_device_train_batch_size * args.gradient_accumulation_steps * hidden,
+        "per_device_train_batch_size": args.per_device_train_batch_size * rounds * hidden,
         "per_device_eval_batch_size": args.per_device_eval_batch_size * hidden,
-        "gradient_accumulation_steps": 1,
+        "gradient_accumulation_steps": args.gradient_accumulation_steps // rounds,
     }
     for name, value in shown.items():
         stack.enter_context(temporarily(args, name, value))

@@ -1,13 +1,10 @@
 """TRL's trainers, unedited, after `install()`."""
 
 import json
-import random
-import string
 import tempfile
 from functools import cache
 from pathlib import Path
 
-import datasets
 import peft
 import pytest
 import torch
@@ -17,18 +14,9 @@ import trl
 from tests.support import models
 from tests.support.launching import launch
 from tests.support.parity import assert_close, installed, plugin_for, ranks_for, saved_weights
+from tests.support.trl_runs import AXES, texts
 
-AXES = ["tp=2", "cp=2", "pp=2", "dp_shard=2", "dp_replicate=2"]
 LORA = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False}
-
-
-def _texts(*columns, rows):
-    draw = random.Random(rows)
-
-    def text():
-        return "".join(draw.choices(string.ascii_letters, k=draw.randint(2, 11)))
-
-    return datasets.Dataset.from_list([{column: text() for column in columns} for _ in range(rows)])
 
 
 def _top_tokens(result):
@@ -68,7 +56,7 @@ def _trainer(folder, run, layout, batch, accumulation, **changes):
         | {"use_cpu": True, "bf16": False, "disable_tqdm": True, "report_to": [], **args, **changes},
     )
     columns = ("prompt", "completion") if name == "SFT" else ("prompt", "chosen", "rejected")
-    data = {"train_dataset": _texts(*columns, rows=13), "eval_dataset": _texts(*columns, rows=5)}
+    data = {"train_dataset": texts(*columns, rows=13), "eval_dataset": texts(*columns, rows=5)}
     trainer = getattr(trl, f"{name}Trainer")(
         model=model,
         args=config,
@@ -129,8 +117,8 @@ def test_sft(pool, tmp_path, run, layout):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("layout", ["tp=2", "cp=2", "pp=2,num_microbatches=1"])
-def test_its_own_metrics_equal_one_process_with_the_same_microbatches(pool, tmp_path, layout):
+@pytest.mark.parametrize("layout", ["tp=2", "cp=2", "pp=2"])
+def test_its_own_metrics_equal_one_process_with_the_same_accumulation(pool, tmp_path, layout):
     _assert_same(pool, tmp_path, "completion only", layout, ("entropy", "mean_token_accuracy"), reference=(4, 2))
 
 
@@ -155,23 +143,13 @@ def test_dpo(pool, tmp_path, layout):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("layout", ["cp=2", "dp_replicate=2", "tp=2", "dp_shard=2"])
+@pytest.mark.parametrize("layout", AXES)
 def test_dpo_with_the_base_model_as_its_reference(pool, tmp_path, layout):
     _assert_same(pool, tmp_path, "DPO with LoRA", layout)
 
 
-@pytest.mark.parametrize(
-    ("run", "layout", "changes", "message"),
-    [
-        ("DPO", "tp=2", {"loss_type": ["aot"]}, "DPOTrainer cannot be used with loss_type ['aot']"),
-        ("DPO", "tp=2", {"sync_ref_model": True}, "sync_ref_model"),
-        ("DPO with LoRA", "pp=2", {}, "DPOTrainer cannot be used with"),
-        ("reward", "pp=2,num_microbatches=2", {}, "part its pairs"),
-        ("packing", "pp=2", {"activation_offloading": True}, "activation_offloading"),
-    ],
-)
-def test_refusals(pool, tmp_path, run, layout, changes, message):
-    assert message in pool.refusal(2, _run, str(tmp_path), run, layout, 4, 2, **changes)
+def test_pairs_are_not_split_into_microbatches(pool, tmp_path):
+    assert "part its pairs" in pool.refusal(2, _run, str(tmp_path), "reward", "pp=2,num_microbatches=2", 4, 2)
 
 
 def _script_losses(folder, *flags, ranks):

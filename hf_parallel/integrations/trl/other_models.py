@@ -1,0 +1,87 @@
+"""Reference, reward and teacher models: loaded a share at a time, and sharded like the policy."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_parallel.distributed.shard_spec import local
+from hf_parallel.integrations.accelerate.accelerator import DataParallelAccelerator
+from hf_parallel.integrations.prepare import prepare_like, prepared
+from hf_parallel.integrations.trl import fused_head
+from hf_parallel.modeling.introspection import patchers_of
+from hf_parallel.parallelize.generate import score
+from hf_parallel.parallelize.model import ParallelModel
+from hf_parallel.utils.patching import around_forward, temporarily
+from hf_parallel.weights.from_pretrained import from_pretrained
+from hf_parallel.weights.lazy_tensor import realise
+
+
+def load_lazily(load: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
+    loader = SimpleNamespace(from_pretrained=lambda name, **kwargs: load(name, *args, **kwargs))
+    return from_pretrained(loader, name, **kwargs | {"device_map": None})
+
+
+def loading_reward_models_lazily(file: Any) -> AbstractContextManager[None]:
+    """`file` is that of a trainer."""
+    if (auto_class := vars(file).get(name := "AutoModelForSequenceClassification")) is None:
+        return nullcontext()
+    stock = auto_class.from_pretrained
+    return temporarily(file, name, type(name, (auto_class,), {"from_pretrained": partial(load_lazily, stock)}))
+
+
+@contextmanager
+def sharding() -> Iterator[None]:
+    """In the body, a model that is prepared beside the trained one is sharded."""
+    stock = DataParallelAccelerator.prepare_model
+
+    def prepare_model(accelerator: Any, model: Any, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
+        if model is not accelerator.parallel.module and prepared(model) is None:
+            _shard(model, accelerator.parallel)
+        return stock(accelerator, model, device_placement, evaluation_mode)
+
+    with temporarily(DataParallelAccelerator, "prepare_model", prepare_model):
+        yield
+
+
+def _shard(model: nn.Module, policy: ParallelModel) -> None:
+    if (parallel := prepare_like(model, policy)) is None:
+        for weight in model.parameters():
+            realise(weight)
+    elif "trl" in patchers_of(parallel.structure.model):
+        fused_head.attach(parallel)
+    elif parallel.structure.head is None:
+        around_forward(parallel.structure.model, partial(_reward, parallel))
+        parallel.wrappers.note()
+
+
+@torch.inference_mode(False)  # FSDP could not gather into its tensors again.
+@torch.no_grad()
+def _reward(model: ParallelModel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return score(model, partial(forward, *args, **kwargs))
+
+
+def fingerprint(model: nn.Module, policy: ParallelModel) -> str:
+    """Of the weights of all ranks."""
+    digest = hashlib.sha256()
+    for weight in model.parameters():
+        digest.update(local(weight).detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return hashlib.sha256("".join(policy.mesh.world.all_gather_object(digest.hexdigest())).encode()).hexdigest()
+
+
+def whole_head(teacher: Any) -> nn.Module:
+    """On all ranks."""
+    model, layer = prepared(teacher), teacher.get_output_embeddings()
+    assert model is not None
+    if not model.weights.is_spread:
+        return layer
+    head = nn.Linear(1, 1, bias=False, device="meta")
+    for slot in ("weight", "bias") if layer.bias is not None else ("weight",):
+        name = model.weights.names[f"{model.structure.names[layer]}.{slot}"]
+        setattr(head, slot, nn.Parameter(model.weights.whole(name), requires_grad=False))
+    return head

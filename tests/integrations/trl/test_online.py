@@ -1,0 +1,176 @@
+"""GRPO, RLOO and distillation log and save what one process does."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import trl
+
+from tests.support import models
+from tests.support.parity import installed, plugin_for, ranks_for
+from tests.support.trl_runs import AXES, ONLINE, Run, assert_same, capitals, texts
+
+PLAIN = {name: Run(name) for name in ONLINE}
+SAMPLING = {name: Run(name, samples=True, args={"eval_strategy": "steps", "eval_steps": 1}) for name in ONLINE}
+WITH_LORA = {name: Run(name, lora={}) for name in ONLINE}
+WITH_EXPERTS = {name: Run(name, family="mixtral", config={"router_aux_loss_coef": 0.3}) for name in ONLINE}
+
+
+@pytest.mark.parametrize("layout", [*AXES, "pp=2,dp_shard=2", "tp=2,dp_replicate=2"])
+@pytest.mark.parametrize("name", ONLINE)
+@pytest.mark.sweep
+def test_with_the_same_completions(pool, tmp_path, name, layout):
+    assert_same(pool, tmp_path, PLAIN[name], layout)
+
+
+@pytest.mark.parametrize(
+    "layout", ["pp=2", "tp=2", "cp=2", "pp=2,pp_schedule=zbv,num_microbatches=3", "pp=2,tp=2,sequence_parallel=true"]
+)
+@pytest.mark.parametrize("name", ONLINE)
+@pytest.mark.sampled(every_axis=False)
+def test_one_data_rank_samples_what_one_process_does(pool, tmp_path, name, layout):
+    assert_same(pool, tmp_path, SAMPLING[name], layout)
+
+
+@pytest.mark.parametrize("layout", AXES)
+@pytest.mark.parametrize("name", ONLINE)
+@pytest.mark.sweep
+def test_with_adapters(pool, tmp_path, name, layout):
+    assert_same(pool, tmp_path, WITH_LORA[name], layout)
+
+
+@pytest.mark.parametrize("layout", ["ep=2", "pp=2"])
+@pytest.mark.parametrize("name", ONLINE)
+@pytest.mark.sweep
+def test_with_experts(pool, tmp_path, name, layout):
+    assert_same(pool, tmp_path, WITH_EXPERTS[name], layout)
+
+
+def _with_a_reward_model(folder):
+    path = PLAIN["GRPO"].saved(folder / "reward", "SequenceClassification", num_labels=1)
+    return {"reward_funcs": [capitals, path], "reward_processing_classes": [None, models.tiny_tokenizer()]}
+
+
+def _with_a_squared_loss(trainer_class):
+    class Squared(trainer_class):
+        def _compute_loss(self, model, inputs):
+            return (super()._compute_loss(model, inputs) + 1) ** 2
+
+    return Squared
+
+
+def _with_a_step_of_its_own(trainer_class):
+    class Stepping(trainer_class):
+        def training_step(self, *args):
+            return super().training_step(*args)
+
+    return Stepping
+
+
+def _with_two_teachers(folder):
+    teachers = {
+        name: PLAIN["Distillation"].saved(folder / name, hidden_size=size) for name, size in [("a", 24), ("b", 48)]
+    }
+    data = texts("prompt", rows=16).add_column("teacher_id", list("aaaaaaabbbbbabab"))
+    return {"teacher_model": teachers, "train_dataset": data, "eval_dataset": data.select(range(5))}
+
+
+OPTIONS = {
+    "a mean over tokens": Run("GRPO", {"loss_type": "bnpo", "scale_rewards": "batch"}),
+    "a mean over rows": Run("GRPO", {"loss_type": "grpo", "importance_sampling_level": "sequence"}),
+    "several steps from one generation": Run("GRPO", {"generation_batch_size": 16, "num_iterations": 2}),
+    "several generations in one step": Run("GRPO", {"steps_per_generation": 1}),
+    "the most uncertain tokens": Run("GRPO", {"top_entropy_quantile": 0.5}),
+    "an adaptive entropy bonus": Run("GRPO", {"use_adaptive_entropy": True, "entropy_coef": 0.1, "entropy_target": 9}),
+    "a reference that follows": Run("GRPO", {"sync_ref_model": True, "ref_model_sync_steps": 1}),
+    "a reward model": Run("GRPO", options=_with_a_reward_model),
+    "a loss of its own": Run("GRPO", subclass=_with_a_squared_loss, config={"tie_word_embeddings": True}),
+    "a step of its own": Run("RLOO", subclass=_with_a_step_of_its_own),
+    "two teachers": Run("Distillation", options=_with_two_teachers),
+    "capped logits": Run("GRPO", {"temperature": 0.7, "cast_lm_head_to_fp32": True}, family="gemma2"),
+    "a hybrid": Run("GRPO", family="lfm2"),
+}
+
+
+@pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2,num_microbatches=2", "tp=2"])
+@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.sampled(every_axis=False)
+def test_an_option(pool, tmp_path, name, layout):
+    assert_same(pool, tmp_path, OPTIONS[name], layout)
+
+
+def _seen_by_the_reward(folder, layout):
+    seen = []
+
+    def noting(completions, log_metric, **_):
+        seen.extend(completions)
+        log_metric("length", sum(map(len, completions)))
+        return capitals(completions, log_metric)
+
+    run = Run("GRPO", samples=True, options=lambda _: {"reward_funcs": noting})
+    logs, _ = run.results(folder, f"{layout},log_throughput=true")
+    assert logs[0]["length"] > 0 and logs[0]["peak_memory_gib"] > 0
+    return seen
+
+
+@pytest.mark.sweep
+def test_a_reward_function_sees_each_completion_once_and_data_ranks_sample_apart(pool, tmp_path):
+    seen = pool.run(4, _seen_by_the_reward, tmp_path, "tp=2,dp_replicate=2")
+    assert seen[1] == seen[3] == []
+    assert len(seen[0] + seen[2]) == len({*seen[0], *seen[2]}) == 4 * 4 + 5 * 2
+
+
+@pytest.mark.parametrize("layout", ["dp_shard=2", "pp=2"])
+@pytest.mark.sweep
+def test_a_resumed_run_samples_what_it_would_have(pool, tmp_path, layout):
+    run = replace(SAMPLING["GRPO"], args={"save_strategy": "steps", "save_steps": 1}, rows=6, evaluates=False)
+    logs, completions = pool.run(2, run.results, tmp_path, layout)[0]
+    resumed_logs, resumed = pool.run(2, run.results, tmp_path, layout, str(tmp_path / "out" / "checkpoint-1"))[0]
+    assert resumed == completions
+    assert resumed_logs[:3] == logs[:3]
+
+
+@pytest.mark.parametrize("layout", [*AXES[:4], "tp=2,dp_shard=2"])
+@pytest.mark.parametrize("name", ["GRPO", "Distillation"])
+@pytest.mark.sweep
+def test_in_mixed_precision_the_gradient_is_as_near_as_one_process_has_it(pool, tmp_path, name, layout):
+    def first_norm(run, layout):
+        return run.results(tmp_path, layout)[0][0]["grad_norm"]
+
+    def with_fixed_completions(trainer_class):
+        class Fixed(trainer_class):
+            def _generate_single_turn(self, prompt_ids, *args, **kwargs):
+                result = super()._generate_single_turn(prompt_ids, *args, **kwargs)
+                for ids, prompt in zip(result[0] if isinstance(result, tuple) else result, prompt_ids, strict=True):
+                    ids[:] = (prompt * 3)[:6]
+                return result
+
+        return Fixed
+
+    run = Run(name, {"max_steps": 1}, lora={}, subclass=with_fixed_completions, evaluates=False)
+    narrow = replace(run, args=run.args | {"bf16": True})
+    exact, stock = (pool.run(1, first_norm, each, None)[0] for each in (run, narrow))
+    ours = pool.run(ranks_for(layout), first_norm, narrow, layout)[0]
+    assert abs(ours - exact) <= max(2 * abs(stock - exact), torch.finfo(torch.bfloat16).eps * exact)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"use_vllm": True, "vllm_mode": "colocate"}, "vllm_mode='colocate' under tp=2"),
+        ({"per_device_train_batch_size": 2, "gradient_accumulation_steps": 1}, "multiple of num_generations (4)"),
+    ],
+)
+def test_refusals(pool, tmp_path, changes, message):
+    assert message in pool.refusal(2, PLAIN["GRPO"].results, tmp_path, "tp=2", **changes)
+
+
+def _sizes(folder, **given):
+    with installed(plugin_for("tp=2")):
+        config = trl.GRPOConfig(folder, per_device_train_batch_size=8, use_cpu=True, bf16=False, **given)
+    return config.generation_batch_size, config.steps_per_generation
+
+
+def test_a_config_counts_only_data_ranks(pool, tmp_path):
+    assert pool.run(2, _sizes, str(tmp_path), generation_batch_size=8) == [(8, 1)] * 2
+    assert pool.run(2, _sizes, str(tmp_path), steps_per_generation=3) == [(24, 3)] * 2
