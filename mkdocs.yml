@@ -42,6 +42,7 @@ nav:
   - tutorial.md
   - How-to guides:
       - how-to/existing-scripts.md
+      - how-to/trl.md
       - how-to/own-loss.md
       - how-to/migrate.md
       - how-to/choose-a-layout.md

@@ -17,8 +17,8 @@ from examples import conversations
 Turns = list[dict[str, Any]]
 
 _CONVERSATIONS = ("messages", "conversations", "conversation", "chat")
-_PROMPTS = ("prompt", "question", "instruction", "input")
-_ANSWERS = ("completion", "response", "answer", "output")
+PROMPTS = ("prompt", "question", "instruction", "input")
+ANSWERS = ("completion", "response", "answer", "output")
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _PLACEHOLDER = "\ue000"  # of Unicode's private use area
@@ -61,12 +61,12 @@ def load_conversations(data: ChatArguments, tokenizer: Any, seed: int) -> tuple[
 
 def conversation_columns(table: Table, data: ConversationArguments) -> list[str]:
     """That of the turns, or those of the prompt and the answer."""
-    has_pairs = data.prompt_column or data.completion_column or table.named(*_PROMPTS, *_ANSWERS)
+    has_pairs = data.prompt_column or data.completion_column or table.named(*PROMPTS, *ANSWERS)
     if data.messages_column or not has_pairs or (table.named(*_CONVERSATIONS) and not data.prompt_column):
         flags = "--messages_column, or --prompt_column and --completion_column"
         return [table.column(flags, data.messages_column, _CONVERSATIONS)]
-    answer = table.column("--completion_column", data.completion_column, _ANSWERS, table.named(*_PROMPTS))
-    return [table.column("--prompt_column", data.prompt_column, _PROMPTS, [answer]), answer]
+    answer = table.column("--completion_column", data.completion_column, ANSWERS, table.named(*PROMPTS))
+    return [table.column("--prompt_column", data.prompt_column, PROMPTS, [answer]), answer]
 
 
 def select_conversations(table: Table, data: ChatArguments) -> datasets.Dataset:

@@ -48,3 +48,24 @@ def conversations() -> Dataset:
         for row in dates()
     ]
     return Dataset.from_dict({"messages": [one + two for one, two in zip(turns[::2], turns[1::2], strict=True)]})
+
+
+def preferences() -> Dataset:
+    """The worse answer has the day before the month."""
+    rows = [
+        {
+            "prompt": f"Write {row['source']} in ISO 8601.",
+            "chosen": row["target"],
+            "rejected": "{0}-{2}-{1}".format(*row["target"].split("-")),
+        }
+        for row in dates()
+    ]
+    return Dataset.from_list([row for row in rows if row["chosen"] != row["rejected"]])
+
+
+def questions() -> Dataset:
+    rows = [
+        {"prompt": f"Which year is {row['source']} in? Give the year only.", "answer": row["target"][:4]}
+        for row in dates()
+    ]
+    return Dataset.from_list(rows)

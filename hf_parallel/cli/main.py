@@ -10,6 +10,7 @@ from typing import NoReturn
 _COMMANDS = {
     "check": "try this package on this machine, and measure its rates",
     "plan": "rank the layouts that fit a model on some devices",
+    "trl": "run one of TRL's commands, such as sft or grpo, in a layout",
     "verify": "check that a layout gives one process's loss and gradients",
 }
 _BAD_INPUT = 2
@@ -22,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = _Parser(prog="hf-parallel", description="Know beforehand that a layout is right, fits and runs here.")
+    parser = _Parser(prog="hf-parallel", description="Choose a layout, try it here, or train in it with TRL.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         options = commands.add_parser(name, help=summary, formatter_class=argparse.RawDescriptionHelpFormatter)

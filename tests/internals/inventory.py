@@ -70,8 +70,39 @@ PRIVATE_NAMES = {
     "TRL's loss records metrics, which only the last stage has.": [
         "trl.SFTTrainer._metrics",
         "trl.SFTTrainer._total_train_tokens",
+        "trl.GRPOTrainer._last_world_entropy",
     ],
-    "A subclass that replaces it is refused.": ["trl.DPOTrainer._compute_loss"],
+    "The loss of a subclass that replaces it is not known.": ["trl.DPOTrainer._compute_loss"],
+    "TRL has no hooks around a rollout, or around its calls of a model.": [
+        "trl.GRPOTrainer._generate_and_score_completions(inputs)",
+        "trl.GRPOTrainer._get_per_token_logps_and_entropies",
+        "trl.DistillationTrainer._get_last_hidden_state",
+    ],
+    "In a rollout, Accelerate's functions gather from one rank of those that share a batch.": [
+        "accelerate.utils.operations._gpu_gather(tensor)",
+        "accelerate.utils.operations._gpu_gather_object(object)",
+    ],
+    "The cache of reference log-probabilities is keyed by the weights of all ranks.": [
+        "trl.DPOTrainer._precompute_ref_logps(dataset, name, batch_size)",
+        "trl.DPOTrainer._precompute_model_hash",
+    ],
+    "KTO's KL estimate is that of a whole round, and is computed before the step.": [
+        "trl.KTOTrainer._prepare_dataset(dataset, processing_class, args, dataset_name)",
+        "trl.KTOTrainer._compute_kl_logps(model, batch)",
+        "trl.KTOTrainer._is_vision_dataset",
+    ],
+    "TRL's fused head runs on shards of the vocabulary and of the tokens.": [
+        "trl.trainer.utils._ChunkedLogProbFunction.forward(ctx, hidden, weight, bias, targets, temperature, "
+        "chunk_size, final_logit_softcapping, logit_scale, outputs, support_ids, score_ids)",
+    ],
+    "vLLM gets whole weights, which TRL merges with their adapters.": [
+        "trl.generation.vllm_generation.VLLMGeneration._iter_named_params()",
+        "trl.generation.vllm_generation.VLLMGeneration._weight_metadata",
+        "trl.generation.vllm_generation._merge_lora(module, weight)",
+    ],
+    "Rows are generated in groups only if the settings, with their defaults, leave the cache alone.": [
+        "transformers.GenerationMixin._prepare_generation_config(generation_config, kwargs)",
+    ],
     # Models
     "A model's class, unlike an auto class, has no public way to be built in a dtype.": [
         "transformers.PreTrainedModel._from_config(config, kwargs)",
@@ -250,6 +281,23 @@ SET_ON_LAYERS_BY |= {"accelerate.accelerator": ["_original_forward", "_is_accele
 
 # Attributes with public names that the package replaces, for a while or on one object.
 PATCHED = {
+    "TRL's code sees the batch of all data ranks, what was computed before the step, and a teacher's whole head.": [
+        "transformers.TrainingArguments.per_device_train_batch_size",
+        "transformers.PreTrainedModel.get_output_embeddings",
+        "trl.DPOTrainer.precompute_ref_logps",
+        "trl.KTOTrainer.calculate_KL",
+    ],
+    "Of the ranks that share a batch, one calls the reward functions and one's rollout counts.": [
+        "trl.GRPOTrainer.reward_funcs",
+        "trl.GRPOTrainer.rollout_func",
+    ],
+    "While a trainer of TRL's is built, no rank reads a whole model, and TRL's additions are fitted to shards.": [
+        "trl.trainer.dpo_trainer.create_model_from_path",
+        "trl.trainer.dpo_trainer.hash_module",
+        "trl.trainer.dpo_trainer.add_fused_lm_head",
+        "trl.trainer.dpo_trainer.get_act_offloading_ctx_manager",
+        "trl.trainer.grpo_trainer.AutoModelForSequenceClassification",
+    ],
     "The only way to make `from_pretrained` and `_init_weights` leave the values for later.": [
         "transformers.modeling_utils.safe_open",
         "transformers.integrations.mxfp4.convert_moe_packed_tensors(blocks, scales, dtype, rows_per_chunk)",
@@ -349,5 +397,6 @@ OUR_OWN = {
     *("_parallel", "_parallel_notes", "_takes_layout", "_hf_parallel", "_hf_parallel_compiled"),
     *("_hf_parallel_shard_of", "_derives_from", "_is_count", "_whole_head", "_config"),
     *("_hf_parallel_like", "_hf_parallel_from", "_hf_parallel_other"),
+    *("_parallel_adapter", "_given_generation_sizes"),
     "_hooks",  # a part of a name
 }

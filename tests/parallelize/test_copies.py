@@ -9,7 +9,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from tests.engine.test_grad_hooks import LAYOUTS
 from tests.support import models
-from tests.support.parity import Case, assert_close, assert_parity, plugin_for, ranks_for, refusal, saved_weights
+from tests.support.parity import Case, assert_close, assert_parity, plugin_for, ranks_for, saved_weights
 
 PROMPT = torch.tensor([[5, 6, 7]])
 CASES = {
@@ -96,14 +96,10 @@ def _with_a_teacher(trainer_class):
 DISTILLING = Case(subclass=_with_a_teacher)
 
 
-@pytest.mark.parametrize("layout", ["tp=2", "cp=2", "dp_shard=2", "dp_replicate=2"])
+@pytest.mark.parametrize("layout", ["tp=2", "cp=2", "pp=2", "dp_shard=2", "dp_replicate=2"])
 @pytest.mark.sampled(every_axis=False)
 def test_a_copy_as_a_teacher(pool, layout):
     assert_parity(pool, DISTILLING, layout)
-
-
-def test_but_not_in_a_pipeline(pool):
-    assert "cannot call a copy" in refusal(pool, DISTILLING, "pp=2")
 
 
 def test_a_part_cannot_be_copied(pool, tmp_path):

@@ -140,6 +140,7 @@ def assert_same(pool, folder, run, layout, **changes):
             for name, value in expected.items():
                 # Advantages and margins add up to nearly nothing, from terms of about 1.
                 assert_close(theirs[name], value, f"{name} at step {expected['step']}", max(abs(value), 0.1))
-    assert (saved := saved_weights(folder / "out")).keys() == weights.keys()
+    saved = saved_weights(folder / "out")
+    assert saved.keys() == weights.keys()
     for name, tensor in saved.items():
         assert_close(tensor, weights[name], f"saved {name}")

@@ -21,10 +21,10 @@ from hf_parallel.integrations.trainer import trainer as _  # noqa: F401 - fills 
 from hf_parallel.integrations.trainer.arguments import FLAG_HELP
 from hf_parallel.integrations.trainer.plugin_selection import (
     checked,
-    default_plugin,
     defaults,
     from_variable,
     plugin_from,
+    plugin_of,
 )
 from hf_parallel.integrations.trainer.setup import taking_a_plugin
 from hf_parallel.integrations.trl.generation_batch import derive_sizes
@@ -94,7 +94,7 @@ def _let_take_plugin(kind: type) -> None:
 def _patch_generation_sizes(config_class: type) -> None:
     @wraps(stock := vars(config_class)["__post_init__"])
     def __post_init__(self: Any) -> None:
-        plugin = default_plugin()
+        plugin = plugin_of(self)
         derive_sizes(self, stock, plugin and ParallelDims.of(plugin, launch.world_size()).size("dp"))
 
     _patch(config_class, "__post_init__", __post_init__)

@@ -47,9 +47,11 @@ def from_variable() -> ParallelPlugin | None:
 
 
 def choose_plugin(given: object, args: object) -> ParallelPlugin | None:
-    defaults.were_used, spec = True, getattr(args, "parallel_config", None)
-    return checked(given, "parallel_plugin") or (plugin_from(spec) if spec and not defaults.flag else default_plugin())
+    defaults.were_used = True
+    return checked(given, "parallel_plugin") or plugin_of(args)
 
 
-def default_plugin() -> ParallelPlugin | None:
-    return defaults.flag or defaults.parsed or defaults.installed or from_variable()
+def plugin_of(args: object) -> ParallelPlugin | None:
+    """What a trainer with these arguments gets, unless it is given another."""
+    spec = getattr(args, "parallel_config", None)
+    return defaults.flag or (plugin_from(spec) if spec else defaults.parsed) or defaults.installed or from_variable()

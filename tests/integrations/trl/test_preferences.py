@@ -1,6 +1,5 @@
 """DPO and KTO, with their reference models, log and save what one process does."""
 
-
 import pytest
 import torch
 from trl.experimental import orpo
