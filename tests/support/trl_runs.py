@@ -138,6 +138,9 @@ def assert_same(pool, folder, run, layout, **changes):
         for theirs, expected in zip(their_logs, logs, strict=True):
             assert theirs.keys() == expected.keys()
             for name, value in expected.items():
+                if value is None:  # of a teacher that had no rows
+                    assert theirs[name] is None
+                    continue
                 # Advantages and margins add up to nearly nothing, from terms of about 1.
                 assert_close(theirs[name], value, f"{name} at step {expected['step']}", max(abs(value), 0.1))
     saved = saved_weights(folder / "out")

@@ -7,8 +7,8 @@ import torch
 import trl
 
 from tests.support import models
-from tests.support.parity import installed, plugin_for, ranks_for
-from tests.support.trl_runs import AXES, ONLINE, Run, assert_same, capitals, texts
+from tests.support.parity import installed, plugin_for, ranks_for, saved_weights
+from tests.support.trl_runs import AXES, ONLINE, Run, assert_same, capitals, reference, texts
 
 PLAIN = {name: Run(name) for name in ONLINE}
 SAMPLING = {name: Run(name, samples=True, args={"eval_strategy": "steps", "eval_steps": 1}) for name in ONLINE}
@@ -130,28 +130,41 @@ def test_a_resumed_run_samples_what_it_would_have(pool, tmp_path, layout):
     assert resumed_logs[:3] == logs[:3]
 
 
+def _with_fixed_completions(trainer_class):
+    class Fixed(trainer_class):
+        def _generate_single_turn(self, prompt_ids, *args, **kwargs):
+            result = super()._generate_single_turn(prompt_ids, *args, **kwargs)
+            for ids, prompt in zip(result[0] if isinstance(result, tuple) else result, prompt_ids, strict=True):
+                ids[:] = (prompt * 3)[:6]
+            return result
+
+    return Fixed
+
+
+ONE_STEP = {
+    name: [
+        Run(trainer, {"max_steps": 1, "bf16": bf16}, lora=lora, subclass=_with_fixed_completions, evaluates=False)
+        for bf16 in (False, True)
+    ]
+    for name, trainer, lora in [
+        ("GRPO", "GRPO", None),
+        ("with LoRA", "GRPO", {}),
+        ("distillation", "Distillation", None),
+    ]
+}
+
+
 @pytest.mark.parametrize("layout", [*AXES[:4], "tp=2,dp_shard=2"])
-@pytest.mark.parametrize("name", ["GRPO", "Distillation"])
+@pytest.mark.parametrize("name", ONE_STEP)
 @pytest.mark.sweep
-def test_in_mixed_precision_the_gradient_is_as_near_as_one_process_has_it(pool, tmp_path, name, layout):
-    def first_norm(run, layout):
-        return run.results(tmp_path, layout)[0][0]["grad_norm"]
+def test_in_bf16_the_gradient_is_at_most_twice_as_far_off_as_in_one_process(pool, tmp_path, name, layout):
+    exact, stock = (reference(run)[-1] for run in ONE_STEP[name])
+    pool.run(ranks_for(layout), ONE_STEP[name][1].results, tmp_path, layout)
 
-    def with_fixed_completions(trainer_class):
-        class Fixed(trainer_class):
-            def _generate_single_turn(self, prompt_ids, *args, **kwargs):
-                result = super()._generate_single_turn(prompt_ids, *args, **kwargs)
-                for ids, prompt in zip(result[0] if isinstance(result, tuple) else result, prompt_ids, strict=True):
-                    ids[:] = (prompt * 3)[:6]
-                return result
+    def distance(weights):
+        return torch.cat([(weights[key] - exact[key]).flatten() for key in exact]).norm()
 
-        return Fixed
-
-    run = Run(name, {"max_steps": 1}, lora={}, subclass=with_fixed_completions, evaluates=False)
-    narrow = replace(run, args=run.args | {"bf16": True})
-    exact, stock = (pool.run(1, first_norm, each, None)[0] for each in (run, narrow))
-    ours = pool.run(ranks_for(layout), first_norm, narrow, layout)[0]
-    assert abs(ours - exact) <= max(2 * abs(stock - exact), torch.finfo(torch.bfloat16).eps * exact)
+    assert distance(saved_weights(tmp_path / "out")) <= 2 * distance(stock)
 
 
 @pytest.mark.parametrize(
