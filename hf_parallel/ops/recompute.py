@@ -33,6 +33,7 @@ class Recomputation:
     def __init__(self) -> None:
         self._norm: tuple[Tensor, int, Recipe, Tensor] | None = None  # the latest output, its version, and its input
         self._factors: tuple[Tensor, ...] = ()  # the last two outputs in an MLP
+        self._checkpoint: object = None  # the one inside which all of those were made
 
     def watch(self, blocks: Iterable[nn.Module]) -> None:
         for block in blocks:
@@ -46,6 +47,7 @@ class Recomputation:
 
     def recipe_for(self, inputs: Tensor) -> tuple[Recipe | None, tuple[Tensor, ...]]:
         """Also returns what to keep for the backward pass."""
+        self._forget_across_checkpoints()
         if self._norm and self._norm[0] is inputs and self._norm[1] == inputs._version:
             return self._norm[2], (self._norm[3],)
         node = inputs.grad_fn
@@ -55,7 +57,13 @@ class Recomputation:
         return (Recipe(torch.mul), factors) if len(factors) == 2 else (None, (inputs,))
 
     def forget(self) -> None:
-        self._norm, self._factors = None, ()
+        self._norm, self._factors, self._checkpoint = None, (), None
+
+    def _forget_across_checkpoints(self) -> None:
+        """One inside a block is computed again without what preceded it, and must then keep the same tensors."""
+        checkpoint = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        if checkpoint != self._checkpoint:
+            self._norm, self._factors, self._checkpoint = None, (), checkpoint
 
     def _run_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -67,11 +75,13 @@ class Recomputation:
         output = forward(*args, **kwargs)
         # A norm keeps its input only if that is fp32. Else it keeps a copy.
         if _is_recorded(output) and len(args) == 1 and not kwargs and args[0].dtype == torch.float32:
+            self._forget_across_checkpoints()
             self._norm = output, output._version, Recipe(forward), args[0]
         return output
 
     def _run_factor(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if _is_recorded(output := forward(*args, **kwargs)):
+            self._forget_across_checkpoints()
             self._factors = *self._factors[-1:], output
         return output
 

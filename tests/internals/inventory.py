@@ -122,14 +122,11 @@ PRIVATE_NAMES = {
     "PEFT must be told how the weights lie when a rank has one expert.": [
         "peft.tuners.lora.layer.ParamWrapper._did_swap_in_out_features",
     ],
+    "It shows where an activation checkpoint begins.": ["torch._C._autograd._top_saved_tensors_default_hooks"],
     "It tells a loss's call of `backward` from one of `grad`.": ["torch.autograd._is_checkpoint_valid"],
     "FSDP must not all-gather these weights in 16 bits.": [
         "transformers.PreTrainedModel._keep_in_fp32_modules",
         "transformers.PreTrainedModel._keep_in_fp32_modules_strict",
-    ],
-    "It adds image features between two blocks, at places in the whole sequence.": [
-        "transformers.models.qwen3_vl.modeling_qwen3_vl.Qwen3VLTextModel._deepstack_process(hidden_states, "
-        "visual_pos_masks, visual_embeds)"
     ],
     "A compiled graph goes inside a block's checkpoint.": ["transformers.PreTrainedModel._gradient_checkpointing_func"],
     "A dry run sets GPU kernels aside for a while, and the public setters would load or check them.": [

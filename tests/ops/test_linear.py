@@ -3,6 +3,8 @@
 from unittest import mock
 
 import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
 
 from hf_parallel.ops import linear
 from tests.support.parity import Case, assert_parity, run_case
@@ -35,3 +37,22 @@ def test_small_and_large_products_together_equal_one_process(pool, layout):
 def test_only_a_pipeline_takes_small_products(pool, tmp_path, layout, takes_small_ones):
     for sizes in pool.run(2, _bytes_of_our_products, SOME_SMALL, layout, tmp_path):
         assert (min(sizes) < 6000) == takes_small_ones
+
+
+class _Checkpointed(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, hidden):
+        return checkpoint(self.layer, hidden, use_reentrant=False)
+
+
+def _with_checkpointed_mlps(model):
+    for block in model.model.layers:
+        block.mlp = _Checkpointed(block.mlp)
+    return model
+
+
+def test_a_checkpoint_that_begins_between_a_norm_and_its_linear_layer(pool):
+    assert_parity(pool, Case(prepare=_with_checkpointed_mlps), "dp_replicate=1")
