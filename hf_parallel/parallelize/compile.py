@@ -9,11 +9,11 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hf_parallel.modeling.introspection import has_users_hook, is_library_layer
 from hf_parallel.parallelize.model import ParallelModel
-from hf_parallel.utils.patching import replace_own_forward, temporarily
+from hf_parallel.utils.patching import around_forward, replace_own_forward, temporarily
 from hf_parallel.utils.pytree import map_input
 from hf_parallel.utils.rng import default_generators
 
@@ -45,15 +45,17 @@ def compile_blocks(model: ParallelModel, **options: Any) -> None:
         mixers = layers.intersection(model.context.mixers if model.context else ()) | layers & sharding.unfused
         if mixers and options.get("fullgraph"):
             raise ValueError("Scans and convolutions that are split run between graphs. Remove fullgraph.")
+        reseeds = draws or compiled is _call  # as layers do that are not compiled
+        guard = _DrawGuard(model) if layers & sharding.reseeding and not reseeds else None
         for layer in layers:
+            if guard and layer in mixers:
+                around_forward(layer, guard.run_mixer)
             if layer in left_out | mixers or (model.experts and layer in model.experts.uncompiled):
                 layer.forward = torch.compiler.disable(layer.forward)
             elif isinstance(vars(layer).get("forward"), partial):
                 layer.forward = _as_function(layer.forward)
         run = partial(_run, block, compiled)
-        reseeds = draws or mixers or compiled is _call  # as layers do that are not compiled
-        if layers & sharding.reseeding and not reseeds:
-            run = partial(_refuse_draws, model, run)
+        run = partial(guard.run_block, run) if guard else run
         replace_own_forward(block, partial(partial, run))
         setattr(block, _COMPILED, True)
 
@@ -82,12 +84,31 @@ def _as_function(forward: Callable[..., Any]) -> Callable[..., Any]:
     return wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
 
 
-def _refuse_draws(model: ParallelModel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    generator = default_generators(model.mesh.device)[-1]
-    before, output = generator.get_state(), forward(*args, **kwargs)
-    if not torch.equal(before, generator.get_state()):
-        model.refuse(_DREW)
-    return output
+class _DrawGuard:
+    """Refuses a block whose graphs draw random numbers. A mixer runs between them, and draws its own seeds."""
+
+    def __init__(self, model: ParallelModel) -> None:
+        self._refuse, self._generator = model.refuse, default_generators(model.mesh.device)[-1]
+        self._state: Tensor | None = None  # which the generator must keep, while a graph runs
+
+    def run_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with temporarily(self, "_state", self._generator.get_state()):
+            output = forward(*args, **kwargs)
+            self._check()
+        return output
+
+    def run_mixer(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._state is None:  # It is computed again for a checkpoint, or lies inside another.
+            return forward(*args, **kwargs)
+        self._check()
+        self._state = None
+        output = forward(*args, **kwargs)
+        self._state = self._generator.get_state()
+        return output
+
+    def _check(self) -> None:
+        if self._state is not None and not torch.equal(self._state, self._generator.get_state()):
+            self._refuse(_DREW)
 
 
 def _may_draw(block: nn.Module) -> bool:

@@ -128,6 +128,24 @@ def test_dropout_that_is_turned_on_after_compiling_is_refused(pool):
     assert "no dropout when it was compiled" in pool.refusal(2, _with_dropout, "tp=2", later=True)
 
 
+def _beside_a_mixer(layout, folder):
+    """Each block of Falcon-H1 has attention and a scan."""
+    case = _compiling(dataclasses.replace(EVEN, family="falcon_h1"), "eager")
+    trainer = case.trainer(folder, plugin_for(layout + ",verify=false"), max_steps=1)
+    trainer.train()
+    trainer.model.model.layers[0].self_attn.attention_dropout = 0.5
+    with pytest.raises(ValueError) as refusal:
+        trainer.train()
+    return str(refusal.value)
+
+
+@pytest.mark.parametrize("layout", ["tp=2", SEQUENCE])
+@pytest.mark.sweep
+def test_later_dropout_beside_a_split_mixer_is_refused_but_the_mixer_s_seeds_are_not(pool, tmp_path, layout):
+    for message in pool.run(2, _beside_a_mixer, layout, tmp_path, time_limit=TIME_TO_COMPILE):
+        assert "no dropout when it was compiled" in message
+
+
 def _with_dynamo_off():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHDYNAMO_DISABLE", "1")
