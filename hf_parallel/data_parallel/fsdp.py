@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Shard
 from hf_parallel.data_parallel.towers import TowersTogether
 from hf_parallel.data_parallel.unused_parameters import UnusedParameters
 from hf_parallel.distributed.mesh import Axis, Mesh
-from hf_parallel.modeling.introspection import parameter_slots
+from hf_parallel.modeling.introspection import has_layerdrop, parameter_slots
 from hf_parallel.modeling.structure import ModelStructure, is_like_a_transformer_block
 from hf_parallel.utils.patching import around_forward, packages_behind, replace_own_forward, temporarily
 from hf_parallel.utils.pytree import map_input, tensors_in
@@ -234,8 +234,7 @@ def _towers_of(structure: ModelStructure) -> dict[nn.Module, nn.ModuleList]:
     for stack in sorted(structure.towers, key=len):  # The longest stays, as others may lie in a projector.
         body = structure.body(stack)
         if body is not None and structure.main_stacks[0] not in body.modules() and is_like_a_transformer_block(stack):
-            skips_blocks = any(rate for name, rate in vars(body.config).items() if name.endswith("layerdrop"))
-            towers |= {} if skips_blocks else {body: stack}
+            towers |= {} if has_layerdrop(body) else {body: stack}
     return towers
 
 

@@ -58,6 +58,12 @@ def embedding_of(model: Any, which: Literal["input", "output"]) -> nn.Module | N
         return None
 
 
+def has_layerdrop(model: nn.Module) -> bool:
+    """Whether its own config has it skip blocks at random. That of a tower inside it does not count."""
+    settings = getattr(getattr(model, "config", None), "__dict__", {})
+    return any(rate for name, rate in settings.items() if name.endswith("layerdrop"))
+
+
 def is_library_layer(module: nn.Module) -> bool:
     """Whether its class is not the user's own. A script may still have replaced its `forward`."""
     return type(module).__module__.partition(".")[0] in {*_STOCK, LIGER, "bitsandbytes"}

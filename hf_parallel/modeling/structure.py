@@ -25,7 +25,7 @@ class ModelStructure:
         self._branches = _branches_of(inner)
         self.stacks = [stack for stack in _stacks_of(inner) if stack not in self._branches]
         self.blocks = {block: stack for stack in self.stacks for block in stack}  # each with its list
-        in_towers = self._tower_modules()
+        self._in_towers = in_towers = self._tower_modules()
         self.towers = [stack for stack in self.stacks if stack in in_towers]  # for images or audio, beside text
         self.main_stacks = [stack for stack in self.stacks if stack not in in_towers]
         # The layers of those that mix tokens in a known way, and those that seem to in another.
@@ -46,7 +46,7 @@ class ModelStructure:
 
     def optional_modules(self) -> set[nn.Module]:
         """Those that one batch may run and another skip: a user's heads, or a tower where there is only text."""
-        return {module for branches in self._branches for module in branches.modules()} | self._tower_modules()
+        return {module for branches in self._branches for module in branches.modules()} | self._in_towers
 
     def _tower_modules(self) -> set[nn.Module]:
         modules: set[nn.Module] = set()

@@ -2,10 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import cache
 from typing import Any
 
 from torch import nn
@@ -15,7 +14,7 @@ from transformers import PreTrainedModel
 from hf_parallel.config.parallel_config import STYLE_NAMES, suggest
 from hf_parallel.modeling.experts import is_on_interface
 from hf_parallel.modeling.introspection import embedding_of, parameter_slots
-from hf_parallel.modeling.token_mixers import MixerLayer
+from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.plans.mixers import MIXER_STYLES
 from hf_parallel.plans.pairing import HEAD_NORM, pair
 from hf_parallel.plans.registry import model_type_of, plan_for
@@ -70,12 +69,6 @@ def is_within(name: str, parent: str) -> bool:
     return name == parent or name.startswith(f"{parent}.") or not parent
 
 
-def members(name: str, region: ColumnRow) -> dict[str, type[Style]]:
-    """The layers of the region at `name`, each with the style that it would have on its own."""
-    prefix = f"{name}." if name else ""
-    return {**{prefix + column: Colwise for column in region.columns}, prefix + region.row: Rowwise}
-
-
 class _Resolver:
     def __init__(self, model: nn.Module, tp_size: int) -> None:
         self.model, self.tp_size = model, tp_size
@@ -106,10 +99,10 @@ class _Resolver:
 
     def add_mixers(self) -> None:
         """Only in Transformers' own models do the names of a layer's parts tell what its `forward` does."""
-        kind_of_layer: Callable[[type], MixerLayer] = cache(MixerLayer.of)
-        for name, module in self.modules.items():
+        structure = ModelStructure(self.model)
+        for module, kind in structure.mixers.items():
             if type(module).__module__.startswith("transformers.models."):
-                called = {call.name for call in kind_of_layer(type(module)).calls} & MIXER_STYLES.keys()
+                name, called = structure.names[module], {call.name for call in kind.calls} & MIXER_STYLES.keys()
                 styles = MIXER_STYLES[min(called, key=list(MIXER_STYLES).index)] if called else ()
                 if style := next((each for each in styles if not each.obstacle(module, self.tp_size)), None):
                     self._clear(name, style)
@@ -220,11 +213,11 @@ class _Resolver:
 
     def _is_planned(self, name: str, style: Style) -> bool:
         """Whether a region gives the layer this style already."""
-        return any(members(owner, region).get(name) is type(style) for owner, region in self._regions_around(name))
+        return any(region.members(owner).get(name) is type(style) for owner, region in self._regions_around(name))
 
     def _clear(self, name: str, style: Style) -> None:
         """Make room for `style`. A region claims only its own layers; any other style, all below it."""
-        for claimed in members(name, style) if isinstance(style, ColumnRow) else [name]:
+        for claimed in style.members(name) if isinstance(style, ColumnRow) else [name]:
             self._clear_regions_around(claimed, *[name] * isinstance(style, ColumnRow))
             for inner in [inner for inner in self.rules if is_within(inner, claimed)]:
                 del self.rules[inner]
@@ -234,7 +227,7 @@ class _Resolver:
         for owner, region in list(self._regions_around(name)):
             # Attention below a block does not disturb the feed-forward region that the block itself holds.
             elsewhere = any(is_within(name, other) and not is_within(owner, other) for other in (*self.rules, *coming))
-            if not elsewhere or name in members(owner, region):
+            if not elsewhere or name in region.members(owner):
                 self._dissolve(owner, region, f"{generic(name)} has a style of its own")
 
     def _regions_around(self, name: str) -> Iterator[tuple[str, ColumnRow]]:
@@ -258,7 +251,7 @@ class _Resolver:
 
     def _dissolve(self, owner: str, region: ColumnRow, reason: str) -> None:
         self.rules.pop(owner, None)
-        for name, style in members(owner, region).items():
+        for name, style in region.members(owner).items():
             if name in self.modules:
                 self._add_or_fall_back(name, style(), reason)
 

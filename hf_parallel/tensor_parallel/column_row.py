@@ -7,7 +7,15 @@ from functools import partial
 from torch import nn
 
 from hf_parallel.distributed.shard_spec import Spans
-from hf_parallel.tensor_parallel.linear import Linear, even_spans, linear_obstacle, row_obstacle, too_few
+from hf_parallel.tensor_parallel.linear import (
+    Colwise,
+    Linear,
+    Rowwise,
+    even_spans,
+    linear_obstacle,
+    row_obstacle,
+    too_few,
+)
 from hf_parallel.tensor_parallel.region import Region
 from hf_parallel.tensor_parallel.sequence import SequenceParallel
 from hf_parallel.tensor_parallel.style import Sharding, Style
@@ -23,6 +31,11 @@ class ColumnRow(Style):
     columns: Sequence[str]
     row: str
     dropouts: Sequence[str] = field(default=(), kw_only=True)  # those between the columns and the row
+
+    def members(self, owner: str = "") -> dict[str, type[Style]]:
+        """The names of its layers in the module named `owner`, each with the style that it would have on its own."""
+        prefix = f"{owner}." if owner else ""
+        return {**{prefix + column: Colwise for column in self.columns}, prefix + self.row: Rowwise}
 
     def obstacle(self, module: nn.Module, tp_size: int) -> str | None:
         names = dict(module.named_modules())
@@ -76,9 +89,7 @@ class FeedForward(ColumnRow):
 
 
 def layers_of_regions(regions: Mapping[nn.Module, ColumnRow]) -> set[nn.Module]:
-    return {
-        owner.get_submodule(name) for owner, region in regions.items() for name in ("", *region.columns, region.row)
-    }
+    return {owner.get_submodule(name) for owner, region in regions.items() for name in ("", *region.members())}
 
 
 def side_by_side(spans: Spans, width: int) -> Spans:

@@ -7,12 +7,8 @@ from hf_parallel.estimator.block_profile import Job, profile, total
 from tests.support import models
 
 
-@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [("llama", {}), ("llama", {"attn_implementation": "eager"}), ("mistral", {}), ("mixtral", {}), ("bert", {})],
-)
-def test_activations_of_a_long_row_follow_from_short_ones(family, changes, autocast):
+def assert_estimate_of_activations(family, autocast, **changes):
+    """It is within 2% of what autograd keeps for a row of 400 tokens."""
     model, length = models.tiny_model(family, max_position_embeddings=400, use_cache=False, **changes).train(), 400
     predicted = total(profile(model, {}, 1, False, Job(length, autocast), on_cpu=True).parts.values())
     saved, inputs = {}, torch.ones(1, length, dtype=torch.long)
@@ -25,6 +21,15 @@ def test_activations_of_a_long_row_follow_from_short_ones(family, changes, autoc
     assert predicted.kept + predicted.remade + predicted.casts + predicted.recasts + into_the_head == pytest.approx(
         kept, rel=0.02
     )
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("llama", {}), ("llama", {"attn_implementation": "eager"}), ("mistral", {}), ("mixtral", {}), ("bert", {})],
+)
+def test_activations_of_a_long_row_follow_from_short_ones(family, changes, autocast):
+    assert_estimate_of_activations(family, autocast, **changes)
 
 
 def test_rows_that_a_model_pads_are_measured_beyond_the_padding():

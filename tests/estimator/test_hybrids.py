@@ -12,12 +12,13 @@ from hf_parallel.config.step_shape import StepShape
 from hf_parallel.context_parallel import halo, ring, scans, ulysses
 from hf_parallel.distributed.collectives import all_gather_scatter_grad
 from hf_parallel.estimator import report
-from hf_parallel.estimator.block_profile import Job, profile, total
+from hf_parallel.estimator.block_profile import Job, profile
 from hf_parallel.estimator.empty_model import empty_model
 from hf_parallel.estimator.search import rank_layouts, rank_one
 from hf_parallel.parallelize.decide import decide
 from hf_parallel.parallelize.model import ParallelModel
 from tests.estimator.released import BILLIONS, released_config
+from tests.estimator.test_block_profile import assert_estimate_of_activations
 from tests.estimator.test_planner import CPU, ONE, planner_for
 from tests.support import models
 
@@ -36,18 +37,7 @@ def _estimate(planner, spec):
 @pytest.mark.parametrize("family", _sweep_but(models.HYBRIDS, "qwen3_5_text"))
 def test_activations_on_a_cpu_are_those_of_a_run(family, autocast):
     chunks = {name: 64 for name in models.HYBRIDS[family] if name.endswith("chunk_size")}
-    model, length = models.tiny_model(family, max_position_embeddings=400, use_cache=False, **chunks).train(), 400
-    predicted = total(profile(model, {}, 1, False, Job(length, autocast), on_cpu=True).parts.values())
-    saved, inputs = {}, torch.ones(1, length, dtype=torch.long)
-    hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.setdefault(x.untyped_storage().data_ptr(), x), id)
-    with hooks, torch.autocast("cpu", enabled=bool(autocast)):
-        model(inputs, attention_mask=inputs)
-    own = {parameter.data_ptr() for parameter in model.parameters()}
-    kept = sum(tensor.untyped_storage().nbytes() for address, tensor in saved.items() if address not in own)
-    into_the_head = length * 24 * (autocast or torch.float32).itemsize  # The chunked loss is estimated apart.
-    assert predicted.kept + predicted.remade + predicted.casts + predicted.recasts + into_the_head == pytest.approx(
-        kept, rel=0.02
-    )
+    assert_estimate_of_activations(family, autocast, **chunks)
 
 
 @pytest.mark.parametrize("family", _sweep_but(["qwen3_5_text", "nemotron_h", "jamba"], "nemotron_h"))
