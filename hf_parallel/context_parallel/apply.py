@@ -17,7 +17,6 @@ from hf_parallel.context_parallel.key_ranges import KeyRanges
 from hf_parallel.context_parallel.load_balance import Split
 from hf_parallel.context_parallel.mixers import SequenceShard
 from hf_parallel.context_parallel.towers import SharedTowers
-from hf_parallel.distributed.collectives import all_gather_scatter_grad
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.modeling.kernels import has_flash_rules
 from hf_parallel.modeling.router_logits import recorded_router_logits
@@ -53,7 +52,7 @@ class ContextParallel:
         self._config, self._flash_calls = body.config, flash_calls
         self._stock: str | None = None  # the model's own attention, while ours has its place
         self._has_sinks = any(hasattr(module, "sinks") for module in blocks.modules())
-        self.towers = SharedTowers(structure.model, axis) if structure.towers else None
+        self.towers = SharedTowers(structure, axis) if structure.towers else None
         self.mixers = {layer: kind for layer, kind in structure.mixers.items() if not kind.only_attends}
         self._masked = {block for block in blocks if takes_a_mask(block, structure)}
         for layer, kind in self.mixers.items():
@@ -93,11 +92,11 @@ class ContextParallel:
 
     def all_gather(self, shard: Tensor) -> Tensor:
         assert self.split is not None
-        return self.split.in_order(all_gather_scatter_grad(shard, self._axis, 1))
+        return SequenceShard(self._axis, self.split).all_gather(shard)
 
     def take(self, whole: Tensor) -> Tensor:
         assert self.split is not None
-        return self.split.take(whole, self._axis.rank)
+        return SequenceShard(self._axis, self.split).take(whole)
 
     def _run_body(self, names: list[str], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.split = self._shard = None

@@ -1,17 +1,18 @@
 """Sharing out a vision or audio tower's work over the context ranks, by image or clip.
 
-Each rank calls the model's own `get_image_features` on its images, and the results are all-gathered. How a family lists
-its images is inferred from shapes, so the first batch that has several is also run whole, and compared.
+Each rank calls the model's own `get_image_features` on its images, or the tower itself if there is no such method, and
+the results are all-gathered. How a family lists its images is inferred from shapes, so the first batch that has several
+is also run whole, and compared.
 """
 
 import inspect
 import logging
 import math
 from bisect import bisect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, update_wrapper
 from itertools import accumulate, compress, pairwise
 from typing import Any, Self
 
@@ -21,6 +22,7 @@ from transformers import PreTrainedModel
 
 from hf_parallel.distributed.collectives import all_gather, all_reduce_grad
 from hf_parallel.distributed.mesh import Axis
+from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.utils.patching import evaluating, temporarily
 from hf_parallel.utils.precision import autocast_dtype
 from hf_parallel.utils.pytree import instances_in, map_instances, map_tensors, tensors_in
@@ -36,56 +38,75 @@ class _Failure(Exception):
     """A rank's call has failed, or the results cannot be joined. All ranks raise it, and then run the whole batch."""
 
 
+@dataclass
+class _Entry:
+    """A method through which images or clips reach a tower."""
+
+    part: nn.Module
+    name: str
+    is_separable: bool | None = None  # until it was tried
+    in_one_row: Collection[str] = ()  # its results that have all images' patches side by side, as Pixtral's do
+
+
 class SharedTowers:
-    def __init__(self, model: nn.Module, axis: Axis) -> None:
-        parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
-        self._methods = [(part, name) for part in parts for name in _METHODS if hasattr(part, name)]
-        self._axis, self._is_inside = axis, False
-        self._is_separable: dict[str, bool] = {}  # by method, once it was tried
+    def __init__(self, structure: ModelStructure, axis: Axis) -> None:
+        self._entries, self._axis, self._is_inside = _entries_of(structure), axis, False
         self.is_watched: Callable[[], bool] = lambda: False  # by a hook that must see all images
 
     @contextmanager
     def sharing(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for part, name in self._methods:
-                stack.callback(vars(part).update, {name: vars(part)[name]} if name in vars(part) else {})
-                stack.callback(vars(part).pop, name)
-                vars(part)[name] = partial(self._run, part, name, getattr(part, name))
+            for entry in self._entries:
+                own, name, method = vars(entry.part), entry.name, getattr(entry.part, entry.name)
+                stack.callback(own.update, {name: own[name]} if name in own else {})
+                stack.callback(own.pop, name)
+                own[name] = update_wrapper(partial(self._run, entry, method), method)
             yield
 
-    def _run(self, part: nn.Module, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_inside or not self._is_separable.get(name, True) or self.is_watched():
+    def _run(self, entry: _Entry, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_inside or entry.is_separable is False or self.is_watched():
             return method(*args, **kwargs)
         parameters = [each.name for each in inspect.signature(method).parameters.values()]
         given = dict(zip(parameters, args, strict=False), **kwargs)
         edges = _edges_of({key: given[key] for key in parameters if isinstance(given.get(key), Tensor)})
+        shares = self._shares_of(given, edges) if edges else []
         with temporarily(self, "_is_inside", True):
-            with suppress(_Failure):
-                if edges and name not in self._is_separable:
-                    self._is_separable[name] = self._try(part, name, method, given, edges)
-                if edges and self._is_separable[name]:
-                    return self._shared(method, given, edges)
+            if edges and sum(map(bool, shares)) > 1:
+                shared = partial(self._shared, entry, method, given, edges, shares)
+                if entry.is_separable is None:
+                    entry.is_separable = self._try(entry, partial(method, **given), shared)
+                if entry.is_separable:
+                    with suppress(_Failure):
+                        return shared()
             return method(*args, **kwargs)
 
-    def _try(self, part: nn.Module, name: str, method: Callable[..., Any], given: Any, edges: _Edges) -> bool:
-        with torch.no_grad(), evaluating(part):
-            expected, results = tensors_in(_fields_of(method(**given))), []
+    def _shares_of(self, given: Mapping[str, Any], edges: _Edges) -> list[range]:
+        first, starts = next(iter(edges.items()))
+        return _shares(starts, _real_entries(given[first], len(starts) - 1), self._axis.size)
+
+    def _try(self, entry: _Entry, whole: Callable[[], Any], shared: Callable[[], Any]) -> bool:
+        with torch.no_grad(), evaluating(entry.part):
+            fields, results = _fields_of(whole()), []
+            entry.in_one_row = [name for name, value in fields.items() if _is_one_row(value)]
             with suppress(_Failure):
-                results = tensors_in(_fields_of(self._shared(method, given, edges)))
+                results = tensors_in(_fields_of(shared()))
+        expected = tensors_in(fields)
         agrees = len(results) == len(expected) and all(map(_is_close, results, expected))
         agrees = all(self._axis.all_gather_object(agrees))
         if not agrees and self._axis.rank == 0:
+            name = f"{type(entry.part).__name__}.{entry.name}"
             logger.warning("The results of %s for parts of a batch do not join up. Each context rank runs all.", name)
         return agrees
 
-    def _shared(self, method: Callable[..., Any], given: dict[str, Any], edges: _Edges) -> Any:
-        axis, (first, starts) = self._axis, next(iter(edges.items()))
-        shares = _shares(starts, _real_entries(given[first], len(starts) - 1), axis.size)
+    def _shared(
+        self, entry: _Entry, method: Callable[..., Any], given: dict[str, Any], edges: _Edges, shares: list[range]
+    ) -> Any:
+        axis, device = self._axis, given[next(iter(edges))].device
         # A rank without an image repeats the smallest share, so that all ranks have the same graph.
         mine, output = shares[axis.rank] or min(filter(None, shares), key=len), None
         inputs = given | {name: given[name][at[mine.start] : at[mine.stop]] for name, at in edges.items()}
         # It may count on an argument that was not split.
-        with seeded(mix(draw(), axis.rank), given[first].device), suppress(RuntimeError, ValueError, IndexError):
+        with seeded(mix(draw(), axis.rank), device), suppress(RuntimeError, ValueError, IndexError):
             output = method(**inputs)
         fields = _fields_of(output)
         outline = None if output is None else map_tensors(partial(_Slot.of, is_empty=not shares[axis.rank]), fields)
@@ -93,9 +114,22 @@ class SharedTowers:
             raise _Failure
         joined: Any = output if isinstance(output, Mapping) else {}
         for name, value in fields.items():  # Each on its own, so that one which is not used gets no gradient.
-            results = _all_gathered(value, [each[name] for each in outlines], axis)
-            joined[name] = _joined(list(compress(results, shares)), list(filter(None, shares)), name)
+            results = list(compress(_all_gathered(value, [each[name] for each in outlines], axis), shares))
+            joined[name] = _joined(results, list(filter(None, shares)), int(name in entry.in_one_row), name)
         return joined if isinstance(output, Mapping) else joined[""]
+
+
+def _entries_of(structure: ModelStructure) -> list[_Entry]:
+    """The model's methods for features take in its projectors. Where it has none, as Phi-4, the towers' own."""
+    parts = [part for part in structure.names if isinstance(part, PreTrainedModel)]
+    bodies = dict.fromkeys(filter(None, map(structure.body, structure.towers)))
+    towers = [body for body in bodies if structure.main_stacks[0] not in body.modules()]
+    methods = [_Entry(part, name) for part in parts for name in _METHODS if hasattr(part, name)]
+    return methods or [_Entry(tower, "forward") for tower in towers]
+
+
+def _is_one_row(value: Any) -> bool:
+    return all(tensor.ndim == 3 and len(tensor) == 1 for tensor in tensors_in(value))
 
 
 def _fields_of(output: Any) -> dict[str, Any]:
@@ -157,12 +191,12 @@ def _all_gathered(value: Any, outlines: Sequence[Any], axis: Axis) -> list[Any]:
     return [map_instances(_Slot, tensors.__getitem__, outline) for outline in outlines]
 
 
-def _joined(parts: Sequence[Any], shares: Sequence[range], name: str = "") -> Any:
+def _joined(parts: Sequence[Any], shares: Sequence[range], dim: int, name: str = "") -> Any:
     first = parts[0]
     if isinstance(first, Tensor):
-        if len({part.shape[1:] for part in parts}) > 1 or not first.ndim:
+        if len({part.shape[:dim] + part.shape[dim + 1 :] for part in parts}) > 1 or first.ndim <= dim:
             raise _Failure
-        return torch.cat(list(parts))
+        return torch.cat(list(parts), dim)
     if not isinstance(first, tuple | list):
         return first
     is_by_image = all(len(part) == len(share) for part, share in zip(parts, shares, strict=True))
@@ -170,7 +204,7 @@ def _joined(parts: Sequence[Any], shares: Sequence[range], name: str = "") -> An
         return type(first)(entry for part in parts for entry in part)
     if len(set(map(len, parts))) > 1:
         raise _Failure
-    return type(first)(_joined(entries, shares) for entries in zip(*parts, strict=True))
+    return type(first)(_joined(entries, shares, dim) for entries in zip(*parts, strict=True))
 
 
 def _is_close(result: Tensor, expected: Tensor) -> bool:

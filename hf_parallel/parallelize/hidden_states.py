@@ -45,18 +45,8 @@ class HiddenStates:
 
     def attach(self, backbone: Any) -> None:
         around_forward(backbone, partial(self._returned_by, backbone))
-        if not (self.context or self.sequence):
-            return
-        if "logits_to_keep" in arguments_of(backbone):
+        if (self.context or self.sequence) and "logits_to_keep" in arguments_of(backbone):
             around_forward(backbone, _keeping_all_tokens)
-        if hasattr(backbone, "_deepstack_process"):
-            backbone._deepstack_process = partial(self._between_blocks, backbone._deepstack_process)
-
-    def _between_blocks(self, add_features: Callable[..., Tensor], hidden: Tensor, *args: Any) -> Tensor:
-        """Qwen3-VL adds image features after its first blocks, at places in the whole sequence."""
-        if self.are_split and not self.is_whole(hidden):
-            return self.shard(add_features(self.whole(hidden), *args))
-        return add_features(hidden, *args)
 
     def _returned_by(self, backbone: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Around a backbone, for `output_hidden_states`."""

@@ -30,6 +30,7 @@ from hf_parallel.ops.linear import LEAST_BYTES, GradAccumulator
 from hf_parallel.parallelize import validate
 from hf_parallel.parallelize.backbones import Backbones
 from hf_parallel.parallelize.decide import Decisions, decide
+from hf_parallel.parallelize.deepstack import Deepstack
 from hf_parallel.parallelize.hidden_states import HiddenStates
 from hf_parallel.parallelize.hooks import UserHooks
 from hf_parallel.parallelize.meters import Meters
@@ -110,6 +111,10 @@ class ParallelModel:
         self.hooks = UserHooks(model, structure, self.backbones, sharding, states, mesh, self.refuse, self.defer)
         if self.context and self.context.towers:
             self.context.towers.is_watched = lambda: self.hooks.see_whole and self.hooks.are_inside_backbones()
+        if (self.context or self.sequence) and (text_model := structure.body(structure.main_stacks[0])):
+            Deepstack(structure.main_stacks[0], states).attach(text_model)
+            if structure.towers and text_model not in self.backbones.modules:  # Phi-4's holds its towers.
+                states.attach(text_model)
         for backbone in self.backbones.modules:
             is_tower = backbone in map(structure.body, structure.towers)
             (HiddenStates(None, None, self.stages) if is_tower else states).attach(backbone)

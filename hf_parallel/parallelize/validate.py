@@ -10,7 +10,7 @@ from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.context_parallel.flash_rules import FlashCalls, learn_flash_calls
 from hf_parallel.context_parallel.validate import obstacle as context_obstacle
 from hf_parallel.modeling.experts import is_on_interface
-from hf_parallel.modeling.introspection import arguments_of, patchers_of
+from hf_parallel.modeling.introspection import has_layerdrop, patchers_of
 from hf_parallel.modeling.kernels import LIGER, has_flash_rules
 from hf_parallel.modeling.router_logits import has_router_loss
 from hf_parallel.modeling.structure import ModelStructure
@@ -53,11 +53,6 @@ def check_model(model: Any, structure: ModelStructure, config: ParallelConfig, w
         raise ValueError("The model is spread over devices already. Load it without device_map or distributed_config.")
     if config.shards_weights and getattr(inner, "hf_quantizer", None) is not None:
         raise ValueError("Quantized weights cannot be sharded. Use dp_replicate_size or cp_size, or load them plainly.")
-    if (config.cp_size > 1 or config.splits_tokens) and (body := _adding_features_inline(structure)):
-        raise ValueError(
-            f"{structure.names[body]} adds image features between its blocks, where cp_size and sequence_parallel have "
-            "split the tokens. Use tp_size alone, or dp_shard_size."
-        )
     if config.cp_size > 1 and (reason := _context_obstacle(structure)):
         raise ValueError(
             f"cp_size does not work for this {kind!r} model: {reason}. Use tp_size, pp_size or dp_shard_size."
@@ -75,8 +70,7 @@ def check_model(model: Any, structure: ModelStructure, config: ParallelConfig, w
         raise ValueError(
             f"Prompt tuning lengthens the sequence, which {axes[0]} does not foresee. Use tp_size, or {_INSTEAD}."
         )
-    has_layerdrop = any(value for name, value in settings.items() if name.endswith("layerdrop"))
-    if has_layerdrop and (axes or config.uses_fsdp or config.ep_size > 1):
+    if has_layerdrop(inner) and (axes or config.uses_fsdp or config.ep_size > 1):
         raise ValueError("With layerdrop, ranks would skip different blocks. Set it to 0, or use dp_replicate_size.")
     norms = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
     splits_batch = world_size > config.tp_size or (config.num_microbatches or 1) > 1
@@ -116,14 +110,6 @@ def _context_obstacle(structure: ModelStructure) -> str | None:
     if len(stacks) != 1:
         return f"it has {len(stacks)} lists of blocks, and the sequence can be split in only one"
     return None if _is_trusted(structure.model) else context_obstacle(structure)
-
-
-def _adding_features_inline(structure: ModelStructure) -> nn.Module | None:
-    """Qwen3-VL does so in a method, which is given all tokens. Granite 4 Vision does it in its loop."""
-    for body in filter(None, map(structure.body, structure.main_stacks if structure.towers else ())):
-        if any("deepstack" in name for name in arguments_of(body)) and not hasattr(body, "_deepstack_process"):
-            return body
-    return None
 
 
 def _is_trusted(model: Any) -> bool:

@@ -23,7 +23,7 @@ class LayerProxies:
     def lists(self, held: Collection[int]) -> Lists:
         """Only the blocks at the places `held` count as modules of the model."""
         proxies = {
-            block.module: _LayerProxy(block.module, partial(self._call, place), holds=place in held)
+            block.module: LayerProxy(block.module, partial(self._call, place), holds=place in held)
             for place, block in enumerate(self._blocks)
         }
         return {
@@ -44,7 +44,7 @@ def holding(lists: Lists) -> Iterator[None]:
         yield
 
 
-class _LayerProxy(nn.Module):
+class LayerProxy(nn.Module):
     """Models read attributes of their blocks, and get those of the real one."""
 
     def __init__(self, block: nn.Module, forward: Callable[..., Any], *, holds: bool) -> None:

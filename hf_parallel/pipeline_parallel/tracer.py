@@ -82,16 +82,21 @@ def trace(structure: ModelStructure) -> Dataflow:
             taker = blocks[user].name if user < len(blocks) else "the head"
             reason = f"{blocks[maker].name} hands {taker} a tensor {cause}"
             obstacles.update(dict.fromkeys(range(maker + 1, user + 1), reason))
-    # Text alone does not show that Qwen3-VL adds image features after each of its first blocks.
-    vision = getattr(getattr(model, "config", None), "vision_config", None)
-    for place in range(len(getattr(vision, "deepstack_visual_indexes", ()))):
-        obstacles[place + 1] = f"image features are added after {blocks[place].name}"
+    for place in range(_last_to_get_image_features(getattr(model, "config", None))):
+        obstacles[place + 1] = f"image features are added after {blocks[place].name}, or after a later block"
     last_user = {result: user for result, user in first.last_user.items() if result[1] != _INSIDE}
     towers, text_model = (
         [block for block in stacks if block not in order],
         text_model if EMBEDDED in last_user else None,
     )
     return Dataflow(blocks, towers, dict(first.users), last_user, obstacles, text_model)
+
+
+def _last_to_get_image_features(config: Any) -> int:
+    """Text alone does not show them. Qwen3-VL adds them after its first blocks, and Granite 4 Vision names blocks."""
+    leading = getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", ())
+    named = [place for _, place in getattr(config, "deepstack_layer_map", None) or ()]
+    return max([len(leading), *named, *(getattr(config, "spatial_target_layers", None) or ())])
 
 
 def _follow(model: nn.Module, blocks: list[nn.Module], text_model: Any) -> tuple["_Tracer", "_Tracer"]:

@@ -102,6 +102,30 @@ OTHERS = {
         | {"pooling_kernel_size": 2, "position_embedding_size": 8, **_STEADY},
         **{"image_token_id": 0, "video_token_id": 67, "audio_token_id": 70},
     },
+    "granite4_vision": {
+        "text_config": _TEXT | {"num_hidden_layers": 6},
+        "vision_config": {**_TOWER, "model_type": "siglip_vision_model", "hidden_size": 64, "num_attention_heads": 2}
+        | {"num_hidden_layers": 2, "patch_size": 2, "vision_use_head": False},
+        "qformer_config": {"model_type": "blip_2_qformer", "num_hidden_layers": 1, "intermediate_size": 16}
+        | {"cross_attention_frequency": 1, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+        **{"image_token_index": 0, "vision_feature_select_strategy": "full", "image_grid_pinpoints": [[8, 8]]},
+        **{"deepstack_layer_map": [[-1, 0], [-2, 1]], "spatial_target_layers": [4]},
+        **{"downsample_rate": "1/2", "projector_dropout": 0.0},
+    },
+    "mistral3": {
+        "text_config": {"model_type": "mistral", **_TEXT},
+        "vision_config": {**_ENCODER, "model_type": "pixtral", "head_dim": 8, "image_size": 16, "patch_size": 2},
+        "image_token_index": 0,
+    },
+    "phi4_multimodal": {
+        **_TEXT,
+        "original_max_position_embeddings": 256,
+        "vision_config": {**_ENCODER, "image_size": 8, "crop_size": 8, "patch_size": 2, "image_token_id": 0}
+        | {"num_hidden_layers": 3},
+        "audio_config": {"hidden_size": 24, "intermediate_size": 20, "num_blocks": 2, "num_attention_heads": 3}
+        | dict.fromkeys(["ext_pw_out_channel", "depthwise_separable_out_channel", "nemo_conv_channels"], 24)
+        | {"input_size": 8, "audio_token_id": 67},
+    },
     "qwen2_audio": {
         "text_config": {"model_type": "qwen2", **_TEXT},
         "audio_config": {"d_model": 24, "encoder_layers": 2, "encoder_attention_heads": 3, "encoder_ffn_dim": 41}
@@ -125,7 +149,7 @@ ENCODERS = {
     "vit": "ImageClassification",
     "whisper": "SpeechSeq2Seq",
     "llava": "ImageTextToText",
-    **dict.fromkeys(["qwen3_vl", "qwen3_5", "gemma3", "gemma4"], "ImageTextToText"),
+    **dict.fromkeys(["qwen3_vl", "qwen3_5", "gemma3", "gemma4", "granite4_vision", "mistral3"], "ImageTextToText"),
     "qwen2_audio": "Seq2SeqLM",
     "modernbert": "MaskedLM",
 }
