@@ -3,6 +3,7 @@ import json
 import os
 import pickle
 import shutil
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -15,6 +16,7 @@ import hf_parallel
 from hf_parallel.checkpoint import atomic
 from tests.integrations.trainer.test_trainer import with_scaler
 from tests.support import models
+from tests.support.media import media_case
 from tests.support.parity import Case, assert_close, plugin_for, ranks_for, saved_weights
 from tests.tensor_parallel.test_dropout import with_dropout
 
@@ -95,6 +97,15 @@ def test_resuming_on_another_layout(pool, tmp_path, first, second):
 @pytest.mark.sweep
 def test_resuming_other_models(pool, tmp_path, case, first):
     assert_resumes(pool, tmp_path, case, first, "tp=2,pp=2")
+
+
+@pytest.mark.parametrize(("first", "second"), [("tp=2", "cp=2,dp_shard=2"), ("dp_shard=2", "tp=2,pp=2")])
+@pytest.mark.parametrize(
+    "make", [partial(Case, "nemotron_h"), partial(media_case, "qwen3_vl")], ids=["hybrid", "vision"]
+)
+@pytest.mark.sweep
+def test_resuming_a_hybrid_and_a_vision_model(pool, tmp_path, make, first, second):
+    assert_resumes(pool, tmp_path, make(batch=4, args=ADAMW), f"{first},verify=false", f"{second},verify=false")
 
 
 @pytest.mark.parametrize(
