@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_parallel.modeling.experts import is_on_interface
+from hf_parallel.utils.patching import around_forward
 from hf_parallel.utils.pytree import on_meta
 
 
@@ -33,6 +35,12 @@ class Placeholders:
         # A script adds its hooks on every rank. Here they never run, but torch takes this kind only on a leaf.
         vars(placeholder)["register_post_accumulate_grad_hook"] = placeholder.register_hook
         setattr(owner, name, placeholder)
+
+    def skip_dropped_experts(self, block: nn.Module) -> None:
+        """Of a block that runs only for its shapes. A grouped product takes no weight that lacks memory."""
+        for experts in filter(is_on_interface, block.modules()):
+            if any(owner is experts for owner, _, _ in self._dropped):
+                around_forward(experts, lambda _, hidden, *args, **kwargs: self.tensor(hidden.shape, hidden.dtype))
 
     @contextmanager
     def as_parameters(self) -> Iterator[None]:

@@ -115,6 +115,7 @@ class Stages:
         self._proxies.drop_all_but(self._my_places())
         for block in self.assignment.flow.towers:
             around_forward(block, partial(self._run_tower_block, block))
+            self._placeholders.skip_dropped_experts(block)
         if self.assignment.flow.text_model:
             around_forward(self.assignment.flow.text_model, self._run_text_model)
 
