@@ -23,7 +23,7 @@ from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.modeling.experts import moe_layers
 from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.pipeline_parallel.partition import products_of
-from hf_parallel.plans.resolve import generic, members, resolve
+from hf_parallel.plans.resolve import generic, resolve
 from hf_parallel.tensor_parallel.column_row import ColumnRow
 from hf_parallel.tensor_parallel.experts import Experts
 from hf_parallel.tensor_parallel.linear import Colwise, Rowwise
@@ -38,6 +38,8 @@ VERIFIED, REFUSED, NO_EXPERTS, NO_TINY_MODEL, WRONG = OUTCOMES
 CPU, TIMEOUT = torch.device("cpu"), timedelta(seconds=120)
 _EXPERTS = {"n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6, "moe_intermediate_size": 1408}
 _GEMMA4 = {"num_kv_shared_layers": 12}
+_CODES = {f"<|visual token {code:06}|>": 151854 + code for code in range(64)}
+_EMU3_MARKS = {"<image>": 151646, "<|extra_200|>": 151846}
 # What some default configs leave out, and every checkpoint of the type gives.
 COMPLETIONS: dict[str, dict[str, Any]] = {
     **{model_type: {"head_dim": 128} for model_type in ("hunyuan_v1_dense", "ministral")},
@@ -46,6 +48,8 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     "dots1": _EXPERTS,
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
     "nemotron": {"num_key_value_heads": 8},
+    "emu3": {"vq_config": {"codebook_size": len(_CODES)}, "vocabulary_map": _CODES | _EMU3_MARKS},
+    "llama4": {"vision_config": {"hidden_size": 1408, "vision_output_dim": 4096}},
     # These lack a kind of layer that the released checkpoints have.
     "bamba": {"attn_layer_indices": [9, 18, 27]},
     "cohere2_moe": {"first_k_dense_replace": 1, "prefix_dense_intermediate_size": 3072},
@@ -123,6 +127,8 @@ def _verified(model_type: str, original: Any, axis: str, verdict: Verdict) -> st
     repeated = {generic(structure.names[layer]).partition("*.")[2] for layer, k in structure.mixers.items() if k.whole}
     if axis == "cp" and repeated:
         return f"{cell}: {' and '.join(sorted(repeated))} repeated"
+    if verdict.why_no_images and axis != "tp":
+        return f"{cell}: {_brief(verdict.why_no_images.partition(' (')[0])}"
     return f"{cell}: {_shares(structure)}" if axis == "tp" else cell
 
 
@@ -131,7 +137,7 @@ def _shares(structure: ModelStructure) -> str:
     model, products = structure.model, products_of(structure.model)
     kinds: dict[torch.nn.Parameter, str] = {}
     for name, rule in resolve(model, {}, 2).items():
-        layers = members(name, rule.style) if isinstance(rule.style, ColumnRow) else [name]
+        layers = rule.style.members(name) if isinstance(rule.style, ColumnRow) else [name]
         if isinstance(rule.style, ColumnRow | Experts | Colwise | Rowwise):
             kind = "gathered" if isinstance(rule.style, Colwise | Rowwise) else "split"
             kinds |= {weight: kind for layer in layers for weight in model.get_submodule(layer).parameters()}

@@ -86,6 +86,8 @@ def run(arguments: argparse.Namespace) -> int:
         subject = f"a tiny model with {len(result.tiny.blocks)} blocks" if result.tiny else "its own weights"
         print(f"{type(model).__name__}, {subject}, on {size} x {device.type}: {', '.join(axes) or 'one process'}\n")
         print(*_table(result), result.fault or _AGREES.format(result.comparisons[0].tolerance), sep="\n")
+        if result.why_no_images:
+            print(f"It was compared on text alone: {result.why_no_images}.")
         sys.stdout.flush()
     ranks.world().all_gather_object(None)  # A launcher ends all ranks as soon as one exits with an error.
     return 1 if result.fault else 0

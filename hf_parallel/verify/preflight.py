@@ -67,7 +67,13 @@ def check_if_untested(
 
 def _check(original: Original, layout: ParallelConfig, device: torch.device, timeout: timedelta) -> str | None:
     """Refuses, or returns what to warn of. As with a user's loss, only a split that nobody asked for is refused."""
-    if not (fault := verify_tiny_model(original, layout, device, timeout).fault):
+    verdict = verify_tiny_model(original, layout, device, timeout)
+    if not (fault := verdict.fault):
+        if verdict.why_no_images:
+            return (
+                f"has no tested plan, and was checked on text alone: {verdict.why_no_images}. If you train on images, "
+                "compare a few steps with one process yourself."
+            )
         logger.info("A tiny model of %s gives one process's result under this layout.", original.kind.__name__)
         return None
     remedy = "Use dp_shard_size"

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from hf_parallel.plans.registry import plan_for
 from hf_parallel.utils.pytree import tensors_in
 from hf_parallel.utils.rng import seeded
 from hf_parallel.verify.batches import Batch, offers
+from hf_parallel.verify.images import takes_images
 
 TOLERANCE = 1e-4
 MARGIN = 4  # between what rounding does to one process, and a difference that counts
@@ -85,22 +86,39 @@ class Reference:
 References = dict[str, Reference]  # by the name of a batch
 
 
-def first_that_runs(model: Any, batch_split: BatchSplit, device: torch.device) -> tuple[dict[str, Batch], References]:
+@dataclass(frozen=True)
+class Samples:
+    """The batches that a model runs on in one process."""
+
+    batches: dict[str, Batch] = field(default_factory=dict)
+    why_no_images: str | None = None  # if the model takes images, and no batch has any
+
+
+def first_that_runs(model: Any, batch_split: BatchSplit, device: torch.device) -> tuple[Samples, References]:
     """Batches with targets that the model takes, and their references. Not every model takes all but the first."""
-    causes = []
+    causes: list[Exception] = []
     with seeded(0, device):
         for offer in offers(model, batch_split.global_rows):
-            references = {}
+            references, failures = {}, {}
             for name, batch in offer.items():
                 try:
                     references[name] = one_process(model, send_to_device(batch, device), batch_split)
                 except Exception as cause:
-                    causes.append(cause)
+                    failures[name] = cause
                     if not references:
                         break
             if references:
-                return {name: offer[name] for name in references}, references
+                lacks_images = takes_images(without_adapters(model)) and "image" not in references
+                why = _why_no_images(failures.get("image")) if lacks_images else None
+                return Samples({name: offer[name] for name in references}, why), references
+            causes += failures.values()
     raise causes[0]
+
+
+def _why_no_images(failure: Exception | None) -> str:
+    if failure is None:
+        return "it takes images in no known form"
+    return f"a batch with images fails in one process ({type(failure).__name__}: {' '.join(str(failure).split())})"
 
 
 def one_process(model: Any, whole: Batch, batch_split: BatchSplit) -> Reference:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
-Settings = dict[str, Any]
+from hf_parallel.verify.shrink_towers import Settings, with_small_towers
 
 # The first pattern that is found in a name gives its kind.
 _KINDS = {
@@ -46,21 +46,8 @@ def shrink(settings: Settings, ranks: int, least_head_size: int, least_experts: 
     free = [token for token in range(_LEAST_VOCABULARY) if token not in tokens]
     ceilings = _CEILINGS | {"experts": max(_CEILINGS["experts"], least_experts + least_experts % 2)}  # for two groups
     renumbered = dict(zip(large, reversed(free), strict=False))
-    return _with_small_images(_Scale(settings, ranks, least_head_size, renumbered, ceilings).of_all(settings))
-
-
-def _with_small_images(settings: Settings) -> Settings:
-    """Of 4 by 4 patches, from a tower that still fits the text model."""
-    vision, text = settings.get("vision_config"), settings.get("text_config") or settings
-    if not isinstance(vision, dict):
-        return settings
-    changes = {"out_hidden_size": _first(text, _HIDDEN)}
-    if type(vision.get("patch_size")) is type(vision.get("image_size")) is int:
-        changes["image_size"] = min(vision["image_size"], 4 * vision["patch_size"])
-    vision = vision | {name: value for name, value in changes.items() if name in vision}
-    return (
-        settings | {"vision_config": vision} | ({"mm_tokens_per_image": 4} if "mm_tokens_per_image" in settings else {})
-    )
+    small = _Scale(settings, ranks, least_head_size, renumbered, ceilings).of_all(settings)
+    return with_small_towers(small, _first(small.get("text_config") or small, _HIDDEN))
 
 
 def special_tokens(settings: Settings) -> set[int]:
@@ -105,6 +92,8 @@ class _Scale:
     def _of(self, name: str, value: Any) -> Any:
         if is_sub_config(value):
             return _Scale(value, self._ranks, self._least_head_size, self._tokens, self._ceilings).of_all(value)
+        if name == "vocabulary_map" and value:  # Words that are not special may share a number.
+            return {word: self._tokens.get(number, number % _LEAST_VOCABULARY) for word, number in value.items()}
         if isinstance(value, dict):
             return value if name in ("id2label", "label2id") else self.of_all(value)
         if isinstance(value, list | tuple):
@@ -163,7 +152,7 @@ def _first(settings: Settings, names: tuple[str, ...]) -> int:
 def _numbers(settings: Settings, *, sub_configs: bool = False) -> Iterator[tuple[str, int]]:
     for name, value in settings.items():
         if isinstance(value, dict) and (sub_configs or not is_sub_config(value)):
-            yield from _numbers(value, sub_configs=sub_configs) if name != "label2id" else ()
+            yield from _numbers(value, sub_configs=sub_configs) if name not in ("label2id", "vocabulary_map") else ()
         for entry in value if isinstance(value, list | tuple) else [value]:
             if type(entry) is int:
                 yield str(name), entry

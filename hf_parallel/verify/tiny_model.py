@@ -75,6 +75,7 @@ class TinyModel:
     training: bool = True
     has_adapter: bool = False
     batches: Mapping[str, Batch] = field(default_factory=dict)
+    why_no_images: str | None = None
 
     def build(self, original: Original, device: torch.device) -> Any:
         with seeded(0, _CPU), _CPU:
@@ -185,10 +186,10 @@ def _tuned(
     for training in (True, False):  # Some models route at random while they train.
         for gain in _GAINS:
             tiny = replace(draft, gain=gain, training=training)
-            batches, references = first_that_runs(tiny.build(original, device), batch_split, device)
-            distance = rounding_error(tiny.build(original, device), batches, references, batch_split)
+            samples, references = first_that_runs(tiny.build(original, device), batch_split, device)
+            distance = rounding_error(tiny.build(original, device), samples.batches, references, batch_split)
             if distance * MARGIN < TOLERANCE:
-                return replace(tiny, batches=batches), references
+                return replace(tiny, batches=samples.batches, why_no_images=samples.why_no_images), references
             if training and distance > _BEYOND_ROUNDING:
                 break
     raise _Unsteady("in one process its gradients change with the seed, or with the last digit of its weights")

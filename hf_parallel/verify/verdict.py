@@ -26,6 +26,7 @@ class Verdict:
     comparisons: list[Comparison]
     tiny: TinyModel | None = None
     stopped: Stopped | None = None
+    why_no_images: str | None = None  # if the model takes images, and was compared on text alone
 
     @property
     def fault(self) -> str | None:
@@ -70,11 +71,18 @@ def judge_tiny_model(
     device: torch.device,
     timeout: timedelta,
 ) -> Verdict:
-    model, layout = tiny.build(original, torch.device("cpu")), tiny.layout(layout)
+    model = tiny.build(original, torch.device("cpu"))
     try:
-        return Verdict(compare(model, layout, batch_split, tiny.batches, references, device, timeout), tiny)
+        comparisons = compare(model, tiny.layout(layout), batch_split, tiny.batches, references, device, timeout)
+        return Verdict(comparisons, tiny, why_no_images=tiny.why_no_images)
     except Stopped as stopped:
-        return Verdict([], tiny, stopped)
+        if not (stopped.is_refusal and "image" in tiny.batches):
+            return Verdict([], tiny, stopped)
+        why = f"a batch with images is refused ({stopped.text.rstrip('.')})"
+    # It may still train on text, as Mllama does in a pipeline.
+    text = {name: batch for name, batch in tiny.batches.items() if name != "image"}
+    tiny = replace(tiny, batches=text, why_no_images=why)
+    return judge_tiny_model(original, tiny, references, layout, batch_split, device, timeout)
 
 
 def verify_weights(
@@ -92,20 +100,21 @@ def verify_weights(
             model = loaded()
             for parameter in model.parameters():
                 realise(parameter)
-            batches, references = first_that_runs(model.to(device), batch_split, device)
-            noise = rounding_error(model, batches, references, batch_split)
+            samples, references = first_that_runs(model.to(device), batch_split, device)
+            noise = rounding_error(model, samples.batches, references, batch_split)
         except Exception as cause:  # The model's own code may raise anything.
             raise ValueError(f"The model does not run in one process: {describe(cause)}") from None
         if noise > _MOST_NOISE:
             raise ValueError(f"In one process, rounding or chance moves gradients by {noise:.0e}. Use a tiny model.")
         # Real weights cannot be tamed as a tiny model's are, and one process may know fewer digits than we ask for.
         tolerance = max(TOLERANCE, MARGIN * noise)
-        return batches, {name: replace(reference, tolerance=tolerance) for name, reference in references.items()}
+        return samples, {name: replace(reference, tolerance=tolerance) for name, reference in references.items()}
 
     with as_a_trial(device):
-        batches, references = prepared_once(alone)
+        samples, references = prepared_once(alone)
         try:
-            return Verdict(compare(loaded(), layout, batch_split, batches, references, device, timeout))
+            comparisons = compare(loaded(), layout, batch_split, samples.batches, references, device, timeout)
+            return Verdict(comparisons, why_no_images=samples.why_no_images)
         except Stopped as stopped:
             return Verdict([], stopped=stopped)
 

@@ -24,3 +24,19 @@ def test_the_sweep_merges_its_rows_into_the_page(pool, tmp_path):
     rows = sweep_models.read_rows(page)
     assert rows["gemma3"] == ["verified with images: 100% split", *["verified with images"] * 2, "no experts"]
     assert "bypasses AttentionInterface" in rows["bloom"][1]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "axis"),
+    {"dots3_note": "pp", "emu3": "tp", "fuyu": "cp", "llama4": "cp", "mllama": "tp", "phi4_multimodal": "cp"}.items(),
+)
+@pytest.mark.sweep
+def test_each_form_of_images_is_verified(pool, model_type, axis):
+    for cells in pool.run(2, sweep_models.check, model_type, [axis]):
+        assert cells[axis].startswith("verified with images")
+
+
+@pytest.mark.sweep
+def test_a_model_whose_images_are_refused_is_verified_on_text_and_says_so(pool):
+    cells, _ = pool.run(2, sweep_models.check, "mllama", ["pp"])
+    assert cells["pp"] == "verified on text alone: a batch with images is refused"

@@ -144,6 +144,31 @@ def test_what_cannot_be_checked_is_warned_of_once(pool, tmp_path):
     assert not others
 
 
+class Blind(transformers.LlavaForConditionalGeneration):
+    def forward(self, input_ids, attention_mask=None, pixel_values=None, labels=None, **kwargs):
+        if pixel_values is not None:
+            raise RuntimeError("It wants larger images.")
+        return super().forward(input_ids, attention_mask=attention_mask, labels=labels, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda: Blind(models.tiny_config("llava")), "fails in one process (RuntimeError: It wants larger images.)"),
+        (lambda: models.tiny_model("mistral3"), "it takes images in no known form"),
+    ],
+    ids=["fails", "unknown"],
+)
+@pytest.mark.sweep
+def test_a_check_without_images_is_warned_of(pool, build, cause):
+    def check():
+        return preflight._check(preflight.Original.of(build()), ParallelConfig(tp_size=2), CPU, TIMEOUT)
+
+    for warning in pool.run(2, check):
+        assert "was checked on text alone" in warning
+        assert cause in warning
+
+
 def test_what_counts_as_tested():
     assert all(preflight.is_tested(models.tiny_model(name), ParallelConfig(tp_size=2)) for name in models.CONFIGS)
     llama, tp = models.tiny_model(), ParallelConfig(tp_size=2)
