@@ -191,7 +191,7 @@ def test_data_ranks_may_skip_different_blocks_of_a_tower(pool):
     tower = models.OTHERS["qwen2_audio"]["audio_config"] | {"encoder_layerdrop": 0.7, "encoder_layers": 4}
     options = {"batch": 2, "eval_batch": 2, "prepare": _seeded_by_clip}
     case = media_case("qwen2_audio", (1,), config={"audio_config": tower}, **options)
-    case.args = IN_ORDER | {"max_steps": 3}
+    case.args = IN_ORDER | {"max_steps": 4}
     assert_parity(pool, case, "dp_shard=2")
     tower_blocks = [
         sum("audio_tower" in name and "fc1.weight" in name for name in step) for step in reference(case)["gradients"]
