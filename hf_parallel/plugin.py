@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.distributed import launch
 from hf_parallel.integrations.accelerate.loop import Loop
+from hf_parallel.quantization.loading import from_pretrained_quantized
 from hf_parallel.weights.from_config import from_config
-from hf_parallel.weights.from_pretrained import from_pretrained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +47,10 @@ class ParallelPlugin(ParallelConfig):
         """Like `auto_class.from_pretrained(name, **kwargs)`, but each rank will read only its own shards.
 
         It reads them when the Trainer is built. Until then the model can be changed as usual, and any weight whose
-        values are needed for that is read whole.
+        values are needed for that is read whole. With a `quantization_config`, weights are quantized as they are read.
         """
         self.sizes(launch.world_size())
-        return from_pretrained(auto_class, name, **kwargs)
+        return from_pretrained_quantized(auto_class, name, kwargs, packs=self.shards_weights)
 
     def from_config(self, auto_class: Any, config: Any, seed: int = 0, **kwargs: Any) -> Any:
         """Like `auto_class.from_config(config, **kwargs)`, but each rank will initialize only its own shards.

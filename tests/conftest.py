@@ -11,7 +11,7 @@ if hasattr(os, "SCHED_BATCH"):
 import pytest
 import torch
 
-from tests.support import sampling
+from tests.support import offline, sampling  # noqa: F401
 from tests.support.pool import Pool
 
 

@@ -25,6 +25,7 @@ LAYERS = [
     {"parallelize"},
     {"plans"},
     {"tensor_parallel", "context_parallel", "pipeline_parallel", "expert_parallel", "data_parallel"},
+    {"quantization"},
     {"weights", "ops"},
     {"config"},
     {"distributed"},

@@ -17,6 +17,7 @@ from hf_parallel.distributed.shard_spec import local
 from hf_parallel.parallelize.generate import allow_direct_calls
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.parallelize.unprepared import Unprepared
+from hf_parallel.quantization.apply import quantized_layers_ready
 from hf_parallel.verify.preflight import check_if_untested
 from hf_parallel.weights.as_whole import as_shards
 from hf_parallel.weights.marks import mark_parameters
@@ -51,10 +52,11 @@ def prepare_model(
     check_unsharded_or_same(model, config)
     launch.set_timeout(timeout)
     if (parallel := prepared(model)) is None:
-        check_if_untested(model, config, device, timeout, step)
         autocast = _AUTOCAST.get(mixed_precision)
         build = partial(ParallelModel, config=config, device=device, timeout=timeout, step=step, autocast=autocast)
-        parallel = _transform(model, build, optimizer=optimizer)
+        with quantized_layers_ready(model, optimizer, shards_weights=config.shards_weights):
+            check_if_untested(model, config, device, timeout, step)
+            parallel = _transform(model, build, optimizer=optimizer)
         roll_call.start()
     if parallel.module is not model:
         raise ValueError(

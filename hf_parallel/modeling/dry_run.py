@@ -17,6 +17,7 @@ from hf_parallel.modeling.experts import is_on_interface, takes_every_token
 from hf_parallel.modeling.extra_columns import needed_columns
 from hf_parallel.modeling.introspection import arguments_of
 from hf_parallel.modeling.kernels import without_kernels
+from hf_parallel.modeling.quantized import is_quantized, matrix_shapes
 from hf_parallel.modeling.router_logits import is_recording_hook
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.pytree import map_tensors
@@ -38,6 +39,7 @@ class FakeWeights(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+        self._shapes = matrix_shapes(model)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if changes_in_place(func) and args and isinstance(args[0], Tensor) and args[0] in self.names:
@@ -48,7 +50,8 @@ class FakeWeights(TorchFunctionMode):
     def stand_in(self, tensor: Tensor) -> Tensor:
         if tensor not in self.names:
             return tensor if tensor.is_cpu and tensor.dtype.itemsize != 2 else _plain(tensor)
-        shape, generator = tensor.shape, torch.Generator().manual_seed(mix(self.names[tensor]))
+        shape = self._shapes.get(tensor, tensor.shape)
+        generator = torch.Generator().manual_seed(mix(self.names[tensor]))
         values = torch.randn(sum(shape) + 1, generator=generator)
         values = 1 + values / 4 if len(shape) < 2 else values / math.sqrt(math.prod(shape[1:]))
         return values.as_strided(shape, [1] * len(shape))
@@ -85,6 +88,8 @@ def dry_run(
                 module.forward = lambda hidden, *args, **kwargs: hidden * 0.5
             elif type(module).__name__ == "ParamWrapper":  # PEFT would swap the layer's class, and rewrite its weight.
                 module.forward = module.get_submodule("base_layer").__call__
+            elif is_quantized(module):  # Fake weights are not in its format.
+                vars(module).update(forward=partial(nn.Linear.forward, module), dequantize=partial(_weight_of, module))
         for block in blocks:
             block.forward = partial(_watched, watcher, block, block.forward)
         with suppress(EndOfDryRun), torch.no_grad(), seeded(0, torch.device("cpu")), weights:
@@ -130,6 +135,10 @@ def example_inputs(model: Any, rows: int, source: int, target: int) -> dict[str,
 def _low_rank_product(values: Tensor, matrix: Tensor, rank: int = 16) -> Tensor:
     rank = min(rank, *matrix.shape[-2:])
     return values @ matrix[..., :rank] @ matrix[..., :rank, :] * math.sqrt(matrix.shape[-2] / max(rank, 1))
+
+
+def _weight_of(layer: Any) -> Tensor:
+    return layer.weight.detach()
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from hf_parallel.modeling.experts import MoeLayer, moe_layers
+from hf_parallel.modeling.quantized import matrix_shapes
 from hf_parallel.modeling.structure import ModelStructure
 
 
@@ -52,8 +53,8 @@ class ModelFlops:
 
 def _of_weights(module: nn.Module, active: dict[nn.Parameter, float]) -> float:
     """A frozen weight needs no gradient."""
-    matrices = (weight for weight in module.parameters() if weight.ndim > 1)
-    return sum((6 if weight.requires_grad else 4) * weight.numel() * active.get(weight, 1) for weight in matrices)
+    shapes = {weight: weight.shape for weight in module.parameters() if weight.ndim > 1} | matrix_shapes(module)
+    return sum((6 if w.requires_grad else 4) * shape.numel() * active.get(w, 1) for w, shape in shapes.items())
 
 
 def _top_k(layer: MoeLayer, config: Any) -> int:

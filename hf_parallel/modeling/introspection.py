@@ -7,6 +7,7 @@ from typing import Any, Literal
 from torch import nn
 
 from hf_parallel.modeling.kernels import LIGER, has_kernel_forward
+from hf_parallel.modeling.quantized import LIBRARIES, is_packed
 from hf_parallel.utils.patching import packages_behind
 
 # Whose code a `forward` may be, with its decorators, and still be the stock one.
@@ -60,12 +61,12 @@ def embedding_of(model: Any, which: Literal["input", "output"]) -> nn.Module | N
 
 def is_library_layer(module: nn.Module) -> bool:
     """Whether its class is not the user's own. A script may still have replaced its `forward`."""
-    return type(module).__module__.partition(".")[0] in {*_STOCK, LIGER, "bitsandbytes"}
+    return type(module).__module__.partition(".")[0] in {*_STOCK, LIGER, *LIBRARIES}
 
 
 def is_stock(module: nn.Module) -> bool:
     """Whether the module itself, whatever it holds, computes what torch, Transformers or PEFT wrote. A kernel does."""
-    is_known = type(module).__module__.startswith(("torch.", "transformers.", "peft.", f"{LIGER}."))
+    is_known = type(module).__module__.startswith(("torch.", "transformers.", "peft.", f"{LIGER}.")) or is_packed(module)
     is_replaced = "forward" in vars(module) and not has_kernel_forward(module)
     return is_known and not is_replaced and packages_behind(type(module).forward) <= {*_STOCK, LIGER}
 

@@ -25,6 +25,7 @@ from hf_parallel.expert_parallel.router_loss import RouterLoss
 from hf_parallel.modeling.causal_loss import shifts_labels
 from hf_parallel.modeling.introspection import patchers_of
 from hf_parallel.modeling.kernels import LIGER
+from hf_parallel.modeling.quantized import matrix_parameters
 from hf_parallel.modeling.router_logits import has_router_loss
 from hf_parallel.ops.linear import LEAST_BYTES, GradAccumulator
 from hf_parallel.parallelize import validate
@@ -36,7 +37,7 @@ from hf_parallel.parallelize.meters import Meters
 from hf_parallel.pipeline_parallel.schedules import SCHEDULES, Pipeline
 from hf_parallel.pipeline_parallel.stage import Stages
 from hf_parallel.pipeline_parallel.stage_io import extents_of
-from hf_parallel.plans.apply import apply_rules, attach_head, describe
+from hf_parallel.plans.apply import apply_rules, attach_head, describe, left_whole
 from hf_parallel.plans.registry import plan_for
 from hf_parallel.tensor_parallel.sequence import SequenceParallel
 from hf_parallel.tensor_parallel.style import Sharding
@@ -76,12 +77,10 @@ class ParallelModel:
         self._fault: ValueError | None = None
         self.has_router_loss = has_router_loss(inner)
         self.shifts_labels = shifts_labels(inner, is_known_decoder=plan_for(inner).decoder)
-        self.matrix_parameters = (
-            model.num_parameters(exclude_embeddings=True) if hasattr(model, "num_parameters") else 0
-        )
+        self.matrix_parameters = matrix_parameters(model)
         self.mesh = mesh = mesh or Mesh(decisions.dims, device, timeout, last_stage_first=not schedule.v_shaped)
         materialize.start_from_rank_zero(model, mesh)
-        _log(decisions)
+        _log(decisions, mesh.world.rank)
 
         # 2. Attach the communication of each axis, and learn from it where each parameter goes.
         self.meters = Meters(structure, mesh, shifts_labels=self.shifts_labels) if config.log_throughput else None
@@ -214,10 +213,12 @@ class ParallelModel:
         return forward(*args, **kwargs)
 
 
-def _log(decisions: Decisions) -> None:
+def _log(decisions: Decisions, rank: int) -> None:
     logger.info("Layout: %s", decisions.dims)
     if assignment := decisions.assignment:
         sizes = [len(blocks) for blocks in assignment.stages]
         logger.info("Pipeline: the %s schedule, with %s blocks in the stages", assignment.schedule, sizes)
     if decisions.rules:
         logger.info("Tensor-parallel plan:\n  %s", "\n  ".join(describe(decisions.rules)))
+    if rank == 0 and (whole := left_whole(decisions.rules)):
+        logger.warning("These layers cannot be sharded, and stay whole under tp_size:\n  %s", "\n  ".join(whole))

@@ -12,6 +12,7 @@ from hf_parallel.context_parallel.validate import obstacle as context_obstacle
 from hf_parallel.modeling.experts import is_on_interface
 from hf_parallel.modeling.introspection import arguments_of, patchers_of
 from hf_parallel.modeling.kernels import LIGER, has_flash_rules
+from hf_parallel.modeling.quantized import is_quantized
 from hf_parallel.modeling.router_logits import has_router_loss
 from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.plans.apply import sequence_regions
@@ -51,8 +52,6 @@ def check_model(model: Any, structure: ModelStructure, config: ParallelConfig, w
         or len(set(getattr(inner, "hf_device_map", {}).values())) > 1
     ):
         raise ValueError("The model is spread over devices already. Load it without device_map or distributed_config.")
-    if config.shards_weights and getattr(inner, "hf_quantizer", None) is not None:
-        raise ValueError("Quantized weights cannot be sharded. Use dp_replicate_size or cp_size, or load them plainly.")
     if (config.cp_size > 1 or config.splits_tokens) and (body := _adding_features_inline(structure)):
         raise ValueError(
             f"{structure.names[body]} adds image features between its blocks, where cp_size and sequence_parallel have "
@@ -127,8 +126,9 @@ def _adding_features_inline(structure: ModelStructure) -> nn.Module | None:
 
 
 def _is_trusted(model: Any) -> bool:
-    """Quantized layers cannot run on fake weights."""
-    return getattr(model, "hf_quantizer", None) is not None and is_causal_decoder(model)
+    """The quantized layers of other libraries cannot run on fake weights."""
+    is_foreign = getattr(model, "hf_quantizer", None) is not None and not any(map(is_quantized, model.modules()))
+    return is_foreign and is_causal_decoder(model)
 
 
 def flash_calls_of(structure: ModelStructure) -> FlashCalls | None:

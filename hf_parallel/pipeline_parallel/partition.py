@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hf_parallel.modeling.quantized import matrix_shapes
 from hf_parallel.pipeline_parallel.tracer import Dataflow
 
 # A stage may hold this many times an even share of the memory before that counts against it as work does.
@@ -79,11 +80,13 @@ def partition(costs: Sequence[Cost], stages: int, forbidden: Collection[int] = (
 def products_of(model: nn.Module) -> dict[nn.Parameter, float]:
     """One for each weight, but none for a lookup, and a token meets only some of the stacked experts."""
     products: dict[nn.Parameter, float] = {}
+    shapes = matrix_shapes(model)
     module: Any
     for module in model.modules():
         share = float(not isinstance(module, nn.Embedding))
         if hasattr(module, "is_concatenated"):
             share = getattr(module.config, "num_experts_per_tok", module.num_experts) / module.num_experts
         for parameter in module.parameters(recurse=False):
-            products[parameter] = max(products.get(parameter, 0), share * parameter.numel())
+            count = shapes.get(parameter, parameter.shape).numel()
+            products[parameter] = max(products.get(parameter, 0), share * count)
     return products

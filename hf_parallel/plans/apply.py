@@ -63,9 +63,17 @@ def attach_head(structure: ModelStructure, rules: Mapping[str, Rule], axis: Axis
 
 
 def describe(rules: Mapping[str, Rule]) -> list[str]:
-    """One line for each style and reason, naming the modules that have it."""
+    return [*_lines(rules), "NonParallel (no rule): all other layers"]
+
+
+def left_whole(rules: Mapping[str, Rule]) -> list[str]:
+    """Describes the modules that were to be sharded, and cannot be."""
+    return _lines({name: rule for name, rule in rules.items() if isinstance(rule.style, NonParallel) and rule.reason})
+
+
+def _lines(rules: Mapping[str, Rule]) -> list[str]:
+    """One for each style and reason, naming the modules that have it."""
     groups: dict[str, dict[str, None]] = defaultdict(dict)
     for name, rule in rules.items():
         groups[f"{rule.style.label} ({rule.reason})" if rule.reason else rule.style.label][generic(name)] = None
-    lines = [f"{label}: {', '.join(names)}" for label, names in groups.items()]
-    return [*lines, "NonParallel (no rule): all other layers"]
+    return [f"{label}: {', '.join(names)}" for label, names in groups.items()]

@@ -9,12 +9,14 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_parallel.distributed.collectives import all_gather, all_reduce, all_reduce_grad, take_shard
 from hf_parallel.distributed.shard_spec import Shards, Spans, balanced
+from hf_parallel.tensor_parallel.matrices import Matrix, matrix_of
 from hf_parallel.tensor_parallel.style import Sharding, Style
 from hf_parallel.utils.patching import around_forward, on_input, on_output
 from hf_parallel.utils.precision import narrowed
 from hf_parallel.utils.rng import own_stream
 
-_LORA = "peft.tuners.lora.layer.Linear"
+_LORA = {f"peft.tuners.lora.{name}" for name in ("layer.Linear", "bnb.Linear4bit", "bnb.Linear8bitLt")}
+_LORA |= {"peft.tuners.lora.torchao.TorchaoLoraLinear"}
 
 
 def linear_obstacle(layer: Any) -> str | None:
@@ -23,45 +25,41 @@ def linear_obstacle(layer: Any) -> str | None:
     own = {name for name, _ in base.named_parameters()}
     if not isinstance(base, nn.Linear | Conv1D) or not {"weight"} <= own <= {"weight", "bias"}:
         return f"{type(base).__name__} is not a linear layer"
-    if type(base) not in (nn.Linear, Conv1D) and type(base).__name__ != "FalconLinear":
+    if matrix_of(base) is None:
         return f"{type(base).__name__} has its own forward"
-    if base is not layer and (f"{type(layer).__module__}.{type(layer).__name__}" != _LORA or layer.lora_variant):
+    if base is not layer and (f"{type(layer).__module__}.{type(layer).__name__}" not in _LORA or layer.lora_variant):
         return "its adapter is not plain LoRA"
     return None
 
 
 class Linear:
-    """A view of `nn.Linear`, GPT-2's transposed `Conv1D`, or either inside a LoRA layer."""
+    """A view of a linear layer: its matrix in whatever form, its bias, and the LoRA adapters around them."""
 
     def __init__(self, layer: Any) -> None:
         self.layer = layer
         self._base = getattr(layer, "base_layer", layer)
-        self._out_dim = 1 if isinstance(self._base, Conv1D) else 0
-        self.outputs, self.inputs = (self._base.weight.shape[dim] for dim in (self._out_dim, 1 - self._out_dim))
+        self._matrix = matrix_of(self._base) or Matrix(self._base)
+        self.outputs, self.inputs = self._matrix.shape
         self._down, self._up = (list(getattr(layer, name, {}).values()) for name in ("lora_A", "lora_B"))
 
     def shard_outputs(self, spans: Spans, sharding: Sharding) -> None:
         """The layer then gives this rank's `spans` of its output. Its input must come through `all_reduce_grad`."""
-        sharding.shard(self._base.weight, Shards(self._out_dim, spans))
+        sharding.shard(self._base.weight, self._matrix.shard_outputs(spans, sharding.axis))
         for parameter in (self._base.bias, *(parameter for up in self._up for parameter in up.parameters())):
             sharding.shard(parameter, Shards(0, spans))
         sharding.all_reduce_gradients(down.weight for down in self._down)
-        width = sum(map(len, spans[sharding.axis.rank]))
-        setattr(self._base, "nf" if isinstance(self._base, Conv1D) else "out_features", width)
 
     def shard_inputs(
         self, spans: Spans, sharding: Sharding, reduce: Callable[[Tensor], Tensor], *, splits_tokens: bool = False
     ) -> None:
         """The layer then takes this rank's `spans` of its input, and `reduce` sums the ranks' products."""
-        sharding.shard(self._base.weight, Shards(1 - self._out_dim, spans))
+        sharding.shard(self._base.weight, self._matrix.shard_inputs(spans, sharding.axis))
         for down in self._down:
             sharding.shard(down.weight, Shards(1, spans))
         sharding.all_reduce_gradients(up.weight for up in self._up)
         sharding.parallel_inputs.add(self.layer)
         if splits_tokens and self._base.bias is not None:
             sharding.all_reduce_gradients([self._base.bias])
-        width = sum(map(len, spans[sharding.axis.rank]))
-        setattr(self._base, "nx" if isinstance(self._base, Conv1D) else "in_features", width)
         around_forward(self.layer, lambda forward, *args, **kwargs: self._bias_last(reduce, forward, *args, **kwargs))
 
     def _bias_last(

@@ -72,3 +72,8 @@ def realise(tensor: Tensor) -> Tensor:
 
 def read(source: Tensor, box: Box) -> Tensor:
     return source.read(box) if isinstance(source, LazyTensor) else source.detach()[index(box)]
+
+
+def read_whole(source: Tensor) -> Tensor:
+    """A lazy tensor stays lazy."""
+    return read(source, whole(source.shape))

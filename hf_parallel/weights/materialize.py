@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from hf_parallel.distributed.mesh import Mesh
 from hf_parallel.modeling.introspection import parameter_slots
+from hf_parallel.modeling.quantized import library_of
 from hf_parallel.weights import init
 from hf_parallel.weights.lazy_tensor import LazyTensor, realise
 from hf_parallel.weights.sharded import ShardedWeights
@@ -21,7 +22,7 @@ def start_from_rank_zero(model: nn.Module, mesh: Mesh) -> None:
     if mesh.world.size == 1:
         return
     tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-    everyone = mesh.world.all_gather_object({name: (tuple(t.shape), _checksum(t)) for name, t in tensors.items()})
+    everyone = mesh.world.all_gather_object({name: (tuple(t.shape), checksum(t)) for name, t in tensors.items()})
     shapes = [{(name, shape) for name, (shape, _) in each.items()} for each in everyone]
     if disputed := set.union(*shapes) - set.intersection(*shapes):
         name, _ = min(disputed)
@@ -33,9 +34,11 @@ def start_from_rank_zero(model: nn.Module, mesh: Mesh) -> None:
             tensor.detach().copy_(values)
 
 
-def _checksum(tensor: Tensor) -> int | None:
+def checksum(tensor: Tensor) -> int | None:
     if isinstance(tensor, LazyTensor):
         return tensor.seed
+    if library_of(tensor) == "torchao":  # Its values are in the tensors that it wraps.
+        return sum(checksum(getattr(tensor, name)) or 0 for name in tensor.__tensor_flatten__()[0])  # type: ignore[attr-defined]
     return zlib.crc32(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
 
 

@@ -12,6 +12,7 @@ from tests.support import models
 for name in (
     "hf_parallel.integrations.trainer.trainer",
     "datasets",
+    "tests.support.offline",
     "peft",
     "pytest",
     "tests.support.parity",

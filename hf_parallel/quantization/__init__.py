@@ -1,0 +1,1 @@
+"""Quantized linear layers, held in a form that every axis can shard."""

@@ -1,0 +1,15 @@
+"""Importing bitsandbytes before PEFT does. On some CPUs it would ask the Hub for a kernel, and tests download nothing."""
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+
+import torch
+
+if find_spec("bitsandbytes") and torch.version.cuda is None:  # With CUDA its import would spoil a later fork.
+    kernels, sys.modules["kernels"] = sys.modules.get("kernels"), None
+    try:
+        import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": kernels} if kernels else {})
