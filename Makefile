@@ -31,6 +31,7 @@ benchmark: $(VENV)/.installed
 	$(BIN)/python benchmarks/steady.py
 	$(BIN)/python benchmarks/planner.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/qlora.py
 	$(BIN)/python benchmarks/context.py
 	$(BIN)/python benchmarks/hybrid.py
 	$(BIN)/python benchmarks/pipeline.py

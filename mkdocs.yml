@@ -46,6 +46,7 @@ nav:
       - how-to/migrate.md
       - how-to/choose-a-layout.md
       - how-to/recipes.md
+      - how-to/quantization.md
       - how-to/checkpoints.md
       - how-to/whole-weights.md
       - how-to/accelerate-loop.md

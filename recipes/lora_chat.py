@@ -6,9 +6,11 @@ accelerate launch --multi_gpu --num_processes 2 recipes/lora_chat.py --parallel_
 import sys
 from dataclasses import dataclass, field
 
+import torch
 from chat_data import ChatArguments, load_conversations
 from common import ModelArguments, TrainingArguments, layout, load_model, load_tokenizer, main, pad_after
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+from transformers.utils import is_bitsandbytes_available
 
 import hf_parallel
 
@@ -25,12 +27,26 @@ class LoraArguments:
     lora_dropout: float = 0.0
     lora_target_modules: list[str] | None = field(default=None, metadata={"help": "By default, every linear layer."})
     lora_modules_to_save: list[str] | None = field(default=None, metadata={"help": "Modules to train in full."})
+    load_in_4bit: bool = field(default=False, metadata={"help": "QLoRA: keep the frozen weights in NF4."})
+
+
+def load_in_4bit(source: ModelArguments, args: TrainingArguments) -> PreTrainedModel:
+    """As in the QLoRA paper: NF4 with double quantization, and products in the precision of the run."""
+    if not is_bitsandbytes_available():
+        raise ValueError("--load_in_4bit needs bitsandbytes. Run `pip install bitsandbytes`.")
+    quantization = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32,
+    )
+    return load_model(AutoModelForCausalLM, source, args, quantization_config=quantization)
 
 
 def build_trainer(
     source: ModelArguments, lora: LoraArguments, data: ChatArguments, args: TrainingArguments
 ) -> hf_parallel.Trainer:
-    model = load_model(AutoModelForCausalLM, source, args)
+    model = load_in_4bit(source, args) if lora.load_in_4bit else load_model(AutoModelForCausalLM, source, args)
     tokenizer = load_tokenizer(source, model)
     training, held_out = load_conversations(data, tokenizer, args.seed)
     adapter = peft.LoraConfig(

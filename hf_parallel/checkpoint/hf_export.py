@@ -19,6 +19,7 @@ from hf_parallel.checkpoint import atomic
 from hf_parallel.distributed.mesh import exchange, wait
 from hf_parallel.distributed.shard_spec import box_shape, index
 from hf_parallel.modeling.introspection import embedding_of, modules_by_prefix
+from hf_parallel.modeling.quantized import check_has_adapters, is_packed
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.weights import safetensors_files
 from hf_parallel.weights.sharded import ShardedWeights
@@ -55,6 +56,8 @@ def export(
         try:
             if writes:
                 with atomic.staging(folder) as staged, weights.all_modules():
+                    if any(map(is_packed, weights.model.modules())):
+                        check_has_adapters(weights.model)
                     if adapters:
                         gathered = dict(tensors)
                         whole = {n: gathered.get(weights.names[n], t) for n, t in weights.skeleton().items()}

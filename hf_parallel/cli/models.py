@@ -25,7 +25,7 @@ def read_config(arguments: argparse.Namespace) -> Any:
     if has_own_code and not arguments.trust_remote_code:
         _note(f"This is about Transformers' {config.model_type}. For the model's own code, add --trust-remote-code.")
     if getattr(config, "quantization_config", None):
-        _note("This is about the model once it is dequantized. Quantized, it takes only cp_size and dp_replicate_size.")
+        _note("This is about the model once it is dequantized.")
     return config
 
 

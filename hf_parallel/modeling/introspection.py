@@ -66,7 +66,9 @@ def is_library_layer(module: nn.Module) -> bool:
 
 def is_stock(module: nn.Module) -> bool:
     """Whether the module itself, whatever it holds, computes what torch, Transformers or PEFT wrote. A kernel does."""
-    is_known = type(module).__module__.startswith(("torch.", "transformers.", "peft.", f"{LIGER}.")) or is_packed(module)
+    is_known = type(module).__module__.startswith(("torch.", "transformers.", "peft.", f"{LIGER}.")) or is_packed(
+        module
+    )
     is_replaced = "forward" in vars(module) and not has_kernel_forward(module)
     return is_known and not is_replaced and packages_behind(type(module).forward) <= {*_STOCK, LIGER}
 

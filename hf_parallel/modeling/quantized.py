@@ -29,6 +29,11 @@ def is_quantized(layer: Any) -> bool:
     return isinstance(layer, nn.Linear) and bool(is_packed(layer) or is_float8(layer) or library_of(layer.weight))
 
 
+def check_has_adapters(model: nn.Module) -> None:
+    if not getattr(model, "peft_config", None):
+        raise ValueError("A sharded, quantized model is saved as its adapters, and this one has none. Add LoRA.")
+
+
 def matrix_shapes(model: nn.Module) -> dict[Tensor, torch.Size]:
     """For the weight of each such layer, the shape of the matrix that it stands for."""
     layers: list[Any] = [layer for layer in model.modules() if is_quantized(layer)]

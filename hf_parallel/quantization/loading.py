@@ -16,6 +16,7 @@ from transformers import modeling_utils
 from transformers.quantizers.quantizers_utils import get_module_from_name
 
 from hf_parallel.modeling.quantized import is_packed
+from hf_parallel.quantization.apply import keep_from_repacking
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.weights.from_pretrained import from_pretrained
 from hf_parallel.weights.lazy_cast import cast_lazily
@@ -29,6 +30,7 @@ def from_pretrained_quantized(auto_class: Any, name: str | Path, options: dict[s
     with _with_our_steps(packs):
         loaded = from_pretrained(auto_class, name, **options)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
+    keep_from_repacking(model)
     if any(map(is_packed, model.modules())):
         cast_lazily(model)
     return loaded

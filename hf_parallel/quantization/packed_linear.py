@@ -56,7 +56,7 @@ def pack_layer(layer: Any, format: Format, rows: Callable[[], Tensor], **attribu
     def read(box: Box) -> Tensor:
         if rows not in _being_read:
             _being_read.clear()
-            _being_read[rows] = rows()
+            _being_read[rows] = rows().cpu()
         return _being_read[rows][index(box)]
 
     weight = LazyTensor.of((layer.out_features, format.row_bytes), torch.uint8, read)

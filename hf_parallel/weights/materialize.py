@@ -38,7 +38,8 @@ def checksum(tensor: Tensor) -> int | None:
     if isinstance(tensor, LazyTensor):
         return tensor.seed
     if library_of(tensor) == "torchao":  # Its values are in the tensors that it wraps.
-        return sum(checksum(getattr(tensor, name)) or 0 for name in tensor.__tensor_flatten__()[0])  # type: ignore[attr-defined]
+        inside = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])  # type: ignore[attr-defined]
+        return sum(checksum(each.clone(memory_format=torch.contiguous_format)) or 0 for each in inside)
     return zlib.crc32(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
 
 

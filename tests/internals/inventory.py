@@ -221,6 +221,12 @@ PRIVATE_NAMES = {
         "torch.distributed.checkpoint.filesystem._StorageInfo",
         "torch.serialization._get_layout",
     ],
+    "A packed layer has none of the tensors that bitsandbytes would add to a state dict.": [
+        "torch.nn.Module._save_to_state_dict(destination, prefix, keep_vars)",
+    ],
+    "Only here is the torchao config of a layer known, and its weight still lazy.": [
+        "transformers.integrations.torchao.TorchAoQuantize._quantize",
+    ],
     "Scripts import `clip_grad_norm_` by name, so what it calls is wrapped, from the backward pass to the update.": [
         "torch.nn.utils.clip_grad._clip_grads_with_norm_(parameters, max_norm, total_norm, foreach)",
     ],
@@ -254,6 +260,15 @@ PATCHED = {
         "transformers.modeling_utils.safe_open",
         "transformers.integrations.mxfp4.convert_moe_packed_tensors(blocks, scales, dtype, rows_per_chunk)",
         "transformers.initialization.TORCH_INIT_FUNCTIONS",
+    ],
+    "A weight is quantized, or put together from a quantized file, only when a rank reads its shard.": [
+        "transformers.modeling_utils.get_hf_quantizer",
+        "transformers.integrations.bitsandbytes.Bnb4bitQuantize.convert",
+        "transformers.integrations.bitsandbytes.Bnb8bitQuantize.convert",
+        "transformers.integrations.bitsandbytes.Bnb4bitDeserialize.convert",
+        "transformers.integrations.bitsandbytes.Bnb8bitDeserialize.convert",
+        "transformers.integrations.torchao.TorchAoDeserialize.convert",
+        "transformers.quantizers.base.HfQuantizer.is_serializable",
     ],
     "`install()` must reach subclasses and parsers that exist already. It also replaces each overridden method.": [
         "transformers.Trainer.__init_subclass__",
@@ -322,6 +337,7 @@ PATCHED = {
 
 TENSOR_SUBCLASSES_AND_MODES = {
     "LazyTensor": "Transformers loads and initialises a model as usual, and each rank then reads only its shards.",
+    "_Castable": "PEFT widens each parameter of a quantized model through its `data`, and none is read for that.",
     "LazyLogits": "A model's own `forward` calls its head, and the loss is still computed in chunks.",
     "ItemCount": "It shows whether a loss divides by `num_items_in_batch`.",
     "SealedParameter": "A loss may count or freeze the parameters of a sharded model, but not read them.",

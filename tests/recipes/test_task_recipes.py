@@ -119,6 +119,19 @@ def test_two_ranks_report_the_figures_of_one(pool, tmp_path, script, layout):
         assert first_step["expert_imbalance"] >= 1
 
 
+@pytest.mark.sweep
+def test_lora_chat_in_4_bits(pool, tmp_path):
+    models.tiny_model().save_pretrained(tmp_path / "model")
+    letters().save_pretrained(tmp_path / "model")
+    flags = ["--model_name_or_path", tmp_path / "model", "--max_steps", 3, "--max_eval_samples", 6, "--optim", "sgd"]
+    flags += ["--learning_rate", 0.1, "--output_dir", tmp_path / "saved", "--per_device_train_batch_size"]
+    (plain,) = pool.run(1, run_script, "lora_chat.py", [*flags, 8])
+    (expected,) = pool.run(1, run_script, "lora_chat.py", [*flags, 8, "--load_in_4bit"])
+    figures, _ = pool.run(2, run_script, "lora_chat.py", [*flags, 4, "--load_in_4bit", "--parallel_config=dp_shard=2"])
+    assert figures["loss"][1] < figures["loss"][0] != plain["loss"][0]
+    assert_close(figures["loss"], expected["loss"], "loss")
+
+
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_only_the_answers_and_their_ends_have_labels(template):
     tokenizer = letters(TEMPLATES[template])

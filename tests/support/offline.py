@@ -1,4 +1,4 @@
-"""Importing bitsandbytes before PEFT does. On some CPUs it would ask the Hub for a kernel, and tests download nothing."""
+"""Importing bitsandbytes before PEFT does. On some CPUs it would ask the Hub for a kernel."""
 
 import sys
 from importlib import import_module

@@ -1,5 +1,7 @@
 """Cases whose model is loaded quantized, by the plugin on ranks and by Transformers for the reference."""
 
+import math
+import tempfile
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,8 +9,10 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TorchAoConfig
 
+from hf_parallel.distributed.shard_spec import index
+from hf_parallel.quantization.apply import keep_from_repacking
 from tests.support import models
-from tests.support.parity import Case
+from tests.support.parity import Case, ranks_for, reference, run_case
 
 # At tp=2 the MLP's shards end inside a run of 64 values. The scales of its matrices have two factors.
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2}
@@ -49,14 +53,6 @@ def quantization(name):
     return _BITSANDBYTES[name]() if name in _BITSANDBYTES else TorchAoConfig(torchao_config(name))
 
 
-def without_repacking(model):
-    """On some CPUs an evaluation would round the reference's scales, and leave it with no backward pass."""
-    for layer in model.modules():
-        if hasattr(layer, "support_avx512bf16_for_cpu"):
-            layer.support_avx512bf16_for_cpu = False
-    return model
-
-
 @dataclass(eq=False)
 class Quantized(Case):
     """`how` is "loading", "stored" for a quantized file, "whole" without the plugin's loader, or "by hand"."""
@@ -86,8 +82,10 @@ class Quantized(Case):
         if self.how == "by hand":
             from torchao.quantization import quantize_
 
-            quantize_(model.base_model, torchao_config(self.format))
-        return model if plugin else without_repacking(model)
+            quantize_(model.base_model if self.format == "ao-nf4" else model, torchao_config(self.format))
+        if not plugin:  # Else an evaluation on some CPUs would round the reference's scales.
+            keep_from_repacking(model)
+        return model
 
     def model(self, plugin=None):
         model = self.load(plugin)
@@ -98,3 +96,22 @@ class Quantized(Case):
 
     def trainer(self, folder, plugin=None, model=None, **changes):
         return super().trainer(folder, plugin, self.model(plugin) if model is None else model, **changes)
+
+
+def assert_as_close_as_one_process(pool, case, exact, layout):
+    """The promise for low precision: no further from `exact` than twice as far as the stock Trainer is with `case`."""
+    wanted, stock = reference(exact), reference(case)
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = pool.run(ranks_for(layout), run_case, case, layout, folder)
+    gradients = {name: torch.full_like(tensor, math.nan) for name, tensor in wanted["gradients"][0].items()}
+    for name, blocks in (entry for rank in ranks for entry in rank["gradients"][0].items()):
+        for box, values in blocks:
+            gradients[name][index(box)] = values
+
+    def distance(tensors):
+        return torch.cat([(tensors[name] - t).flatten() for name, t in wanted["gradients"][0].items()]).norm()
+
+    size = torch.cat([tensor.flatten() for tensor in wanted["gradients"][0].values()]).norm()
+    assert 0 < distance(stock["gradients"][0]) < size / 4, "The bound says nothing."
+    assert distance(gradients) <= 2 * distance(stock["gradients"][0])
+    assert distance(gradients) >= distance(stock["gradients"][0]) / 4, "The ranks did not compute in low precision."
