@@ -1,5 +1,6 @@
 """The entry to parallelizing a user's model, once, for whichever Trainer or loop comes to train it."""
 
+import logging
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -17,6 +18,7 @@ from hf_parallel.distributed.shard_spec import local
 from hf_parallel.parallelize.generate import allow_direct_calls
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.parallelize.unprepared import Unprepared
+from hf_parallel.plans.apply import left_whole
 from hf_parallel.quantization.apply import quantized_layers_ready
 from hf_parallel.verify.preflight import check_if_untested
 from hf_parallel.weights.as_whole import as_shards
@@ -24,6 +26,7 @@ from hf_parallel.weights.marks import mark_parameters
 from hf_parallel.weights.originals import Originals
 from hf_parallel.weights.whole_state import accept_whole_state_dicts
 
+logger = logging.getLogger("hf_parallel")
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _PREPARED = "_hf_parallel"  # the attribute under which a model remembers what it was turned into
 
@@ -57,6 +60,8 @@ def prepare_model(
         with quantized_layers_ready(model, optimizer, shards_weights=config.shards_weights):
             check_if_untested(model, config, device, timeout, step)
             parallel = _transform(model, build, optimizer=optimizer)
+        if parallel.mesh.world.rank == 0 and (whole := left_whole(parallel.decisions.rules)):
+            logger.warning("These layers cannot be sharded, and stay whole under tp_size:\n  %s", "\n  ".join(whole))
         roll_call.start()
     if parallel.module is not model:
         raise ValueError(

@@ -88,7 +88,7 @@ def dry_run(
                 module.forward = lambda hidden, *args, **kwargs: hidden * 0.5
             elif type(module).__name__ == "ParamWrapper":  # PEFT would swap the layer's class, and rewrite its weight.
                 module.forward = module.get_submodule("base_layer").__call__
-            elif is_quantized(module):  # Fake weights are not in its format.
+            elif isinstance(module, nn.Linear) and is_quantized(module):  # Fake weights are not in its format.
                 vars(module).update(forward=partial(nn.Linear.forward, module), dequantize=partial(_weight_of, module))
         for block in blocks:
             block.forward = partial(_watched, watcher, block, block.forward)

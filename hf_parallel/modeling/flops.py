@@ -53,8 +53,9 @@ class ModelFlops:
 
 def _of_weights(module: nn.Module, active: dict[nn.Parameter, float]) -> float:
     """A frozen weight needs no gradient."""
-    shapes = {weight: weight.shape for weight in module.parameters() if weight.ndim > 1} | matrix_shapes(module)
-    return sum((6 if w.requires_grad else 4) * shape.numel() * active.get(w, 1) for w, shape in shapes.items())
+    shapes = matrix_shapes(module)
+    counts = {weight: shapes.get(weight, weight.shape).numel() for weight in module.parameters() if weight.ndim > 1}
+    return sum((6 if weight.requires_grad else 4) * count * active.get(weight, 1) for weight, count in counts.items())
 
 
 def _top_k(layer: MoeLayer, config: Any) -> int:

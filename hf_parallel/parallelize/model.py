@@ -37,7 +37,7 @@ from hf_parallel.parallelize.meters import Meters
 from hf_parallel.pipeline_parallel.schedules import SCHEDULES, Pipeline
 from hf_parallel.pipeline_parallel.stage import Stages
 from hf_parallel.pipeline_parallel.stage_io import extents_of
-from hf_parallel.plans.apply import apply_rules, attach_head, describe, left_whole
+from hf_parallel.plans.apply import apply_rules, attach_head, describe
 from hf_parallel.plans.registry import plan_for
 from hf_parallel.tensor_parallel.sequence import SequenceParallel
 from hf_parallel.tensor_parallel.style import Sharding
@@ -80,7 +80,7 @@ class ParallelModel:
         self.matrix_parameters = matrix_parameters(model)
         self.mesh = mesh = mesh or Mesh(decisions.dims, device, timeout, last_stage_first=not schedule.v_shaped)
         materialize.start_from_rank_zero(model, mesh)
-        _log(decisions, mesh.world.rank)
+        _log(decisions)
 
         # 2. Attach the communication of each axis, and learn from it where each parameter goes.
         self.meters = Meters(structure, mesh, shifts_labels=self.shifts_labels) if config.log_throughput else None
@@ -213,12 +213,10 @@ class ParallelModel:
         return forward(*args, **kwargs)
 
 
-def _log(decisions: Decisions, rank: int) -> None:
+def _log(decisions: Decisions) -> None:
     logger.info("Layout: %s", decisions.dims)
     if assignment := decisions.assignment:
         sizes = [len(blocks) for blocks in assignment.stages]
         logger.info("Pipeline: the %s schedule, with %s blocks in the stages", assignment.schedule, sizes)
     if decisions.rules:
         logger.info("Tensor-parallel plan:\n  %s", "\n  ".join(describe(decisions.rules)))
-    if rank == 0 and (whole := left_whole(decisions.rules)):
-        logger.warning("These layers cannot be sharded, and stay whole under tp_size:\n  %s", "\n  ".join(whole))

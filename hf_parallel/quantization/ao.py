@@ -93,7 +93,7 @@ def pack_plain(layer: Any, config: Any, device: torch.device) -> Tensor | None:
 
 
 def _quantized(values: Tensor, config: Any) -> Tensor:
-    layer = nn.Linear(*reversed(values.shape), bias=False, device="meta")
+    layer = nn.Linear(values.shape[1], values.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(values, requires_grad=False)
     quantize_(layer, config)
     return layer.weight

@@ -30,6 +30,11 @@ class PackedLinear(nn.Linear):
     to, _save_to_state_dict = nn.Module.to, nn.Module._save_to_state_dict
 
     def forward(self, input: Tensor) -> Tensor:
+        if not input.is_floating_point():
+            raise ValueError(
+                "The model casts a quantized layer's input to the dtype of its weight, which is bytes once it is "
+                "sharded. Leave that layer unquantized."
+            )
         hidden = cast(input, self.compute_dtype or input.dtype)
         output = _Product.apply(hidden, realise(self.weight), self)
         return cast(output if self.bias is None else output + cast(self.bias, output.dtype), input.dtype)
@@ -61,7 +66,7 @@ def pack_layer(layer: Any, format: Format, rows: Callable[[], Tensor], **attribu
 
     weight = LazyTensor.of((layer.out_features, format.row_bytes), torch.uint8, read)
     vars(weight).update(attributes, _is_param=True)  # as `nn.Parameter` would mark it, after reading it
-    layer.__class__ = _packed_class(type(layer))
+    layer.__class__ = _packed_class(layer.__class__)
     vars(layer).pop("extra_repr", None)  # torchao's describes its own tensor
     vars(layer).update(format=format, inputs=range(format.width), axis=Axis())
     vars(layer).setdefault("compute_dtype", None)

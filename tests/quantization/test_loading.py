@@ -93,6 +93,12 @@ def test_the_packed_model_runs_before_it_is_sharded_and_is_not_saved(tmp_path):
         model.save_pretrained(tmp_path / "packed")
 
 
+def test_an_input_that_was_cast_like_the_weight_is_refused(tmp_path):
+    layer = Quantized().write(tmp_path).load(PACKING).model.layers[0].mlp.up_proj
+    with pytest.raises(ValueError, match="Leave that layer unquantized"):
+        layer(torch.ones(1, layer.in_features).to(layer.weight.dtype))
+
+
 def _packed_bytes(model):
     return sum(local(layer.weight).untyped_storage().nbytes() for layer in model.modules() if is_packed(layer))
 

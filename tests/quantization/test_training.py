@@ -1,14 +1,16 @@
 """QLoRA on each axis gives the result of the stock Trainer with the same quantization."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 
+import datasets
 import peft
 import pytest
 import torch
 
 from tests.support import models
-from tests.support.parity import assert_close, assert_parity, plugin_for, ranks_for, reference, saved_weights
+from tests.support.parity import assert_close, assert_parity, installed, plugin_for, ranks_for, reference, saved_weights
 from tests.support.quantized import SIZES, Quantized, assert_as_close_as_one_process
 
 AXES = ["dp_shard=2", "tp=2", "pp=2", "cp=2", "dp_replicate=2"]
@@ -61,6 +63,9 @@ def test_formats_and_ways_to_load_them(pool, tmp_path, format, how, layout):
     [
         ("qwen2", {"intermediate_size": 42}, "tp=2"),  # biases, and rows that start anywhere in a run
         ("gpt2", {}, "tp=2"),  # transposed and fused weights
+        ("qwen3_5_text", {}, "tp=2"),  # a token mixer
+        ("qwen3_5_text", {}, "cp=2,dp_shard=2"),
+        ("gemma3_text", {}, "pp=2"),  # tied embeddings
         ("mixtral", {}, "dp_shard=2,ep=2"),
     ],
 )
@@ -68,6 +73,37 @@ def test_other_families(pool, tmp_path, family, config, layout):
     targets = ["q_proj", "o_proj"] if family == "mixtral" else "all-linear"
     prepare = partial(models.with_lora, target_modules=targets, bias="all" if family == "qwen2" else "none")
     assert_parity(pool, Quantized(family, config=config, prepare=prepare).write(tmp_path), layout)
+
+
+def _sft(case, layout, folder):
+    """TRL adds the adapters itself."""
+    import trl
+
+    plugin, rows = layout and plugin_for(layout), 2 if layout == "dp_shard=2" else 4
+    options = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.1, "logging_steps": 1, "save_strategy": "no"}
+    options |= {"use_cpu": True, "bf16": False, "disable_tqdm": True, "report_to": []}
+    with installed(plugin) if plugin else nullcontext():
+        args = trl.SFTConfig(str(folder), per_device_train_batch_size=rows, **options)
+        model = case.load(plugin)
+        torch.manual_seed(0)
+        trainer = trl.SFTTrainer(
+            model,
+            args,
+            train_dataset=datasets.Dataset.from_dict({"text": ["abcdefghijklmnop"[n:] for n in range(8)]}),
+            processing_class=models.tiny_tokenizer(),
+            peft_config=peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"),
+        )
+        trainer.train()
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+@sweep
+@pytest.mark.parametrize("layout", ["dp_shard=2", "tp=2"])
+def test_trls_trainer(pool, tmp_path, layout):
+    case = Quantized(format="ao-int8").write(tmp_path)
+    expected = _sft(case, None, tmp_path)
+    for losses in pool.run(2, _sft, case, layout, tmp_path):
+        assert_close(losses, expected, "losses")
 
 
 def _for_kbit_training(model, reentrant=False):
