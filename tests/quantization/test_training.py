@@ -21,7 +21,7 @@ def _kept(cases, *kept):
     return [pytest.param(case, marks=() if case in kept else sweep) for case in cases]
 
 
-@pytest.mark.parametrize("layout", _kept(AXES, "dp_shard=2", "tp=2", "pp=2"))
+@pytest.mark.parametrize("layout", _kept(AXES, "dp_shard=2"))
 @pytest.mark.parametrize("format", _kept(["nf4-double", "int8", "ao-int8"], "nf4-double"))
 def test_each_axis(pool, tmp_path, format, layout):
     assert_parity(pool, Quantized(format=format).write(tmp_path), layout)

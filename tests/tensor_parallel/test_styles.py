@@ -195,9 +195,9 @@ def test_a_family_without_a_plan_is_refused(pool):
 
 def test_the_log_gives_the_plan_and_the_reason_for_each_fallback(pool, tmp_path):
     def logged():
-        lines = []
+        lines = {logging.INFO: [], logging.WARNING: []}
         handler, logger = logging.Handler(), logging.getLogger("hf_parallel")
-        handler.emit = lambda record: lines.extend(record.getMessage().splitlines())
+        handler.emit = lambda record: lines[record.levelno].extend(record.getMessage().splitlines())
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         prepare = lambda model: models.with_lora(model, use_dora=True, target_modules=["q_proj"])  # noqa: E731
@@ -205,9 +205,10 @@ def test_the_log_gives_the_plan_and_the_reason_for_each_fallback(pool, tmp_path)
         logger.removeHandler(handler)
         return lines
 
-    lines = pool.run(2, logged)[0]
+    lines, warning = pool.run(2, logged)[0].values()
     assert len(lines) < 10
-    assert "  NonParallel (its adapter is not plain LoRA): model.layers.*.self_attn.q_proj" in lines
+    assert warning[1:] == ["  NonParallel (its adapter is not plain LoRA): model.layers.*.self_attn.q_proj"]
+    assert warning[1] in lines
     assert "  split by features: model.layers.*.mlp" in lines
 
 
