@@ -25,6 +25,7 @@ from hf_parallel.expert_parallel.router_loss import RouterLoss
 from hf_parallel.modeling.causal_loss import shifts_labels
 from hf_parallel.modeling.introspection import patchers_of
 from hf_parallel.modeling.kernels import LIGER
+from hf_parallel.modeling.quantized import matrix_parameters
 from hf_parallel.modeling.router_logits import has_router_loss
 from hf_parallel.ops.linear import LEAST_BYTES, GradAccumulator
 from hf_parallel.parallelize import validate
@@ -78,9 +79,7 @@ class ParallelModel:
         self._fault: ValueError | None = None
         self.has_router_loss = has_router_loss(inner)
         self.shifts_labels = shifts_labels(inner, is_known_decoder=plan_for(inner).decoder)
-        self.matrix_parameters = (
-            model.num_parameters(exclude_embeddings=True) if hasattr(model, "num_parameters") else 0
-        )
+        self.matrix_parameters = matrix_parameters(model)
         self.mesh = mesh = mesh or Mesh(decisions.dims, device, timeout, last_stage_first=not schedule.v_shaped)
         materialize.start_from_rank_zero(model, mesh)
         _log(decisions)
