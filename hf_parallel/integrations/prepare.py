@@ -23,7 +23,7 @@ from hf_parallel.parallelize.generate import allow_direct_calls
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.parallelize.unprepared import Unprepared
 from hf_parallel.plans.apply import left_whole
-from hf_parallel.quantization.apply import quantized_layers_ready
+from hf_parallel.quantization.apply import keep_from_repacking, quantized_layers_ready
 from hf_parallel.utils.rng import seeded_everywhere
 from hf_parallel.verify.preflight import check_if_untested
 from hf_parallel.weights.as_whole import as_shards
@@ -81,12 +81,14 @@ def prepare_like(model: Any, policy: ParallelModel) -> ParallelModel | None:
     """A model that is only run, on the ranks of the trained one. If that layout does not fit it, it stays whole."""
     mesh, timeout, step = policy.mesh, policy.timeout, StepShape()
     config = _layout_beside(policy, model)
+    keep_from_repacking(model)
     if not (config.shards_weights or config.cp_size > 1) or not {*model.modules()}.isdisjoint(policy.module.modules()):
         return None
     with seeded_everywhere(0, mesh.device):  # The script's generators stay as they are in one process.
         try:
-            check_if_untested(model, config, mesh.device, timeout, step)
-            decide(model, config, mesh.world.size, step)
+            with quantized_layers_ready(model, None, shards_weights=config.shards_weights):
+                check_if_untested(model, config, mesh.device, timeout, step)
+                decide(model, config, mesh.world.size, step)
         except ValueError as refusal:
             if mesh.world.rank == 0:
                 logger.warning("Every rank holds %s whole, as it cannot be sharded: %s", type(model).__name__, refusal)

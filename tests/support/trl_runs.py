@@ -15,8 +15,10 @@ import transformers
 import trl
 
 from hf_parallel.distributed.parallel_dims import ParallelDims
+from hf_parallel.quantization.apply import keep_from_repacking
 from tests.support import models
 from tests.support.parity import assert_close, installed, plugin_for, ranks_for, saved_weights
+from tests.support.quantized import quantization
 
 AXES = ["tp=2", "cp=2", "pp=2", "dp_shard=2", "dp_replicate=2"]
 ONLINE = ("GRPO", "RLOO", "Distillation")
@@ -39,6 +41,10 @@ def texts(*columns, rows):
 
 def capitals(completions, log_metric, **_):
     return [sum(map(str.isupper, text)) + 0.1 * len(text) for text in completions]
+
+
+def in_four_bits(folder):
+    return {"quantization_config": quantization("nf4-double")}
 
 
 def without_sampling(trainer_class):
@@ -102,6 +108,8 @@ class Run:
             args=getattr(trl, f"{self.trainer}Config")(str(folder / "out"), **args | self.args | changes),
             **options | self.options(folder) | ({"parallel_plugin": plugin_for(layout)} if layout else {}),
         )
+        if not layout:  # Else an evaluation on some CPUs would round the reference's scales.
+            keep_from_repacking(trainer.model)
         trainer.remove_callback(transformers.PrinterCallback)
         return trainer
 

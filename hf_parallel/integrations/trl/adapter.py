@@ -97,7 +97,7 @@ class TrlAdapter(TrainerAdapter):
     @contextmanager
     def constructing(self, plugin: ParallelPlugin) -> Iterator[None]:
         wrappers: dict[str, Any] = {
-            "create_model_from_path": other_models.load_lazily,
+            "create_model_from_path": partial(other_models.load_lazily, plugin),
             "add_fused_lm_head": self._add_fused_head,
             "get_act_offloading_ctx_manager": lambda *_, **__: offloading.ToHost(),
         }
@@ -105,7 +105,7 @@ class TrlAdapter(TrainerAdapter):
             for file in (sys.modules[kind.__module__] for kind in self.classes):
                 for name in wrappers.keys() & vars(file).keys():
                     stack.enter_context(temporarily(file, name, partial(wrappers[name], getattr(file, name))))
-                stack.enter_context(other_models.loading_reward_models_lazily(file))
+                stack.enter_context(other_models.loading_reward_models_lazily(plugin, file))
             stack.enter_context(other_models.sharding())
             yield
 

@@ -1,6 +1,5 @@
 """Reference, reward and teacher models: loaded a share at a time, and sharded like the policy."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.distributed.shard_spec import local
 from hf_parallel.integrations.accelerate.accelerator import DataParallelAccelerator
 from hf_parallel.integrations.prepare import prepare_like, prepared
@@ -17,22 +17,24 @@ from hf_parallel.integrations.trl import fused_head
 from hf_parallel.modeling.introspection import patchers_of
 from hf_parallel.parallelize.generate import score
 from hf_parallel.parallelize.model import ParallelModel
+from hf_parallel.quantization.loading import from_pretrained_quantized
 from hf_parallel.utils.patching import around_forward, temporarily
-from hf_parallel.weights.from_pretrained import from_pretrained
+from hf_parallel.utils.rng import mix
 from hf_parallel.weights.lazy_tensor import realise
+from hf_parallel.weights.materialize import checksum
 
 
-def load_lazily(load: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
+def load_lazily(layout: ParallelConfig, load: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
     loader = SimpleNamespace(from_pretrained=lambda name, **kwargs: load(name, *args, **kwargs))
-    return from_pretrained(loader, name, **kwargs | {"device_map": None})
+    return from_pretrained_quantized(loader, name, kwargs | {"device_map": None}, packs=layout.shards_weights)
 
 
-def loading_reward_models_lazily(file: Any) -> AbstractContextManager[None]:
+def loading_reward_models_lazily(layout: ParallelConfig, file: Any) -> AbstractContextManager[None]:
     """`file` is that of a trainer."""
     if (auto_class := vars(file).get(name := "AutoModelForSequenceClassification")) is None:
         return nullcontext()
     stock = auto_class.from_pretrained
-    return temporarily(file, name, type(name, (auto_class,), {"from_pretrained": partial(load_lazily, stock)}))
+    return temporarily(file, name, type(name, (auto_class,), {"from_pretrained": partial(load_lazily, layout, stock)}))
 
 
 @contextmanager
@@ -68,10 +70,7 @@ def _reward(model: ParallelModel, forward: Callable[..., Any], /, *args: Any, **
 
 def fingerprint(model: nn.Module, policy: ParallelModel) -> str:
     """Of the weights of all ranks."""
-    digest = hashlib.sha256()
-    for weight in model.parameters():
-        digest.update(local(weight).detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return hashlib.sha256("".join(policy.mesh.world.all_gather_object(digest.hexdigest())).encode()).hexdigest()
+    return str(mix(policy.mesh.world.all_gather_object([checksum(local(weight)) for weight in model.parameters()])))
 
 
 def whole_head(teacher: Any) -> nn.Module:

@@ -12,20 +12,29 @@ from torch import Tensor, nn
 
 from hf_parallel.modeling.introspection import parameter_slots, without_adapters
 from hf_parallel.parallelize.model import ParallelModel
+from hf_parallel.quantization.formats import Format
+from hf_parallel.quantization.packed_linear import PackedLinear
 
 _WRAPPERS = (".base_layer", ".modules_to_save.default")
 
 
 def attach(generation: Any, model: ParallelModel) -> None:
     """`generation` is TRL's `VLLMGeneration`. It goes through the weights on all ranks, and sends them from one."""
-    names, specs = _ordinary_names(model), model.weights.specs
-    merge = sys.modules[type(generation).__module__]._merge_lora
+    names, merge = _ordinary_names(model), sys.modules[type(generation).__module__]._merge_lora
     generation._iter_named_params = partial(_whole_weights, model, names, merge)
     # TRL would gather all of them once more for this.
-    generation._weight_metadata = [
-        (ordinary, str(specs[name].dtype).removeprefix("torch."), list(specs[name].shape))
-        for name, ordinary in names.items()
-    ]
+    generation._weight_metadata = [(ordinary, *_dtype_and_shape(model, name)) for name, ordinary in names.items()]
+
+
+def _dtype_and_shape(model: ParallelModel, name: str) -> tuple[str, list[int]]:
+    spec, format = model.weights.specs[name], _format_of(model, name)
+    shape = [spec.shape[0], format.width] if format else list(spec.shape)
+    return str((format or spec).dtype).removeprefix("torch."), shape
+
+
+def _format_of(model: ParallelModel, name: str) -> Format | None:
+    layer = model.weights.attribute(name.removesuffix(".weight")) if name.endswith(".weight") else None
+    return layer.format if isinstance(layer, PackedLinear) else None
 
 
 def _ordinary_names(model: ParallelModel) -> dict[str, str]:
@@ -56,6 +65,8 @@ def _whole_weights(model: ParallelModel, names: dict[str, str], merge: Any) -> I
 
     for name, ordinary in names.items():
         weight = weights.whole(name)
+        if format := _format_of(model, name):
+            weight = format.dequantize(format.unpack(weight, inputs := range(format.width)), inputs, format.dtype)
         for layer in adapted.get(name, ()):
             with ExitStack() as stack:
                 for owner, slot in slots[layer]:

@@ -9,13 +9,15 @@ from hf_parallel.distributed.shard_spec import local
 from hf_parallel.weights import lazy_tensor
 from tests.support import models
 from tests.support.parity import assert_close, installed, plugin_for
-from tests.support.trl_runs import AXES, Run, assert_same, texts
+from tests.support.quantized import SIZES
+from tests.support.trl_runs import AXES, Run, assert_same, in_four_bits, texts
 
 # The last round is short. DPO's loss is that of the global batch, so there it is a step of its own.
 ROWS = {"DPO": 11, "KTO": 13}
 KINDS = {
     "a reference model": {},
     "adapters": {"lora": {}},
+    "QLoRA": {"lora": {}, "config": SIZES, "options": in_four_bits},
     "precomputed": {"args": {"precompute_ref_log_probs": True}},
     "precomputed with adapters": {"args": {"precompute_ref_log_probs": True}, "lora": {}},
     "a reference that follows": {"args": {"sync_ref_model": True, "ref_model_sync_steps": 1}},
