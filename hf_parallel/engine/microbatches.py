@@ -97,7 +97,8 @@ def make_microbatches(
     share = _share_of_step(total, loads, part.place) if part and reduction.over != "nothing" else 1
     if as_many_on_all:
         spare, counts = replace(rounds[-1][-1], size=Size()), [max(map(len, each)) for each in sizes_by_round]
-        rounds = [[*each, *[spare] * (count - len(each))] for each, count in zip_longest(rounds, counts, fillvalue=[])]
+        rounds += [[] for _ in counts[len(rounds) :]]
+        rounds = [[*each, *[spare] * (count - len(each))] for each, count in zip(rounds, counts, strict=True)]
 
     def placed(round_: int, number: int, microbatch: MicroBatch) -> MicroBatch:
         weight = share * reduction.weight(microbatch.size, totals[round_] if by_round else total)

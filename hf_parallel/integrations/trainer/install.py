@@ -95,7 +95,7 @@ def _patch_generation_sizes(config_class: type) -> None:
     @wraps(stock := vars(config_class)["__post_init__"])
     def __post_init__(self: Any) -> None:
         plugin = plugin_of(self)
-        derive_sizes(self, stock, plugin and ParallelDims.of(plugin, launch.world_size()).size("dp"))
+        derive_sizes(self, stock, ParallelDims.of(plugin, launch.world_size()).size("dp") if plugin else None)
 
     _patch(config_class, "__post_init__", __post_init__)
 

@@ -42,7 +42,7 @@ class RoundMetrics:
             return recursively_apply(of_round, tensors, error_on_other_type=True)
 
         def reduce(tensors: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-            function = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[reduction]
+            function: Any = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}[reduction]
             return recursively_apply(lambda each: function(of_round(each[None]), 0) * scale, tensors)
 
         changes: dict[str, Any] = {"sync_gradients": accelerator.sync_gradients and turn.closes_step}
