@@ -37,6 +37,8 @@ class ParallelPlugin(ParallelConfig):
         verify: Whether to compare a tiny version of an untested model with one process before training.
         log_throughput: Whether to add `tokens_per_second`, `mfu`, `peak_memory_gib` and `slowest_rank` to the Trainer's
             training logs, and `expert_imbalance` for a MoE model.
+        shard_optimizer: Whether ranks that hold copies of a weight (`dp_replicate_size`, `cp_size`) shard its optimizer
+            state and its update (ZeRO-1). In a pipeline with FSDP, it also keeps the blocks' gradients sharded.
     """
 
     def __post_init__(self) -> None:

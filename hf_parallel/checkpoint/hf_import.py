@@ -10,10 +10,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from hf_parallel.checkpoint.hf_export import adapter_names
-from hf_parallel.checkpoint.sharded_state import check_shapes, group_members, read_plain, restore_optimizer
+from hf_parallel.checkpoint.optimizer_state import group_members, restore_optimizer
+from hf_parallel.checkpoint.sharded_state import check_shapes, read_plain
+from hf_parallel.data_parallel.sharded_optimizer import placement_of
 from hf_parallel.utils.rng import seeded
 from hf_parallel.weights.from_pretrained import from_pretrained
-from hf_parallel.weights.materialize import shard_state
 from hf_parallel.weights.safetensors_files import SafetensorsFile
 from hf_parallel.weights.sharded import ShardedWeights, stored_tensors
 
@@ -47,14 +48,14 @@ def load_optimizer(weights: ShardedWeights, optimizer: Optimizer, path: Path) ->
     other_parameters = ValueError(f"{path} trains other parameters, or orders them otherwise, than this optimizer.")
     if [len(group["params"]) for group in saved["param_groups"]] != [len(group) for group in members]:
         raise other_parameters
-    states = {}
+    states, placement = {}, placement_of(optimizer, weights)
     for group, group_names in zip(saved["param_groups"], members, strict=True):
         for number, name in zip(group["params"], group_names, strict=True):
             state = saved["state"].get(number, {})
             if any(state[key].shape != weights.specs[name].shape for key in _MOMENTS if state.get(key) is not None):
                 raise other_parameters
             if state and name in parameters:
-                states[name] = shard_state(state, name, parameters[name], weights)
+                states[name] = placement.share_of(name, state)
     restore_optimizer(optimizer, weights, saved["param_groups"], states)
 
 

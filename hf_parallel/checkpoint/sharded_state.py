@@ -13,37 +13,40 @@ from torch.optim import Optimizer
 
 from hf_parallel.checkpoint import dcp
 from hf_parallel.checkpoint.hf_export import adapter_names
+from hf_parallel.checkpoint.optimizer_state import States, StateToSave, group_members, groups_to_save, restore_optimizer
+from hf_parallel.data_parallel.sharded_optimizer import placement_of
+from hf_parallel.data_parallel.state_placement import Placement
 from hf_parallel.modeling.introspection import without_adapters
-from hf_parallel.utils.pytree import map_tensors
+from hf_parallel.utils.optimizer_references import optimizers_in
+from hf_parallel.utils.pytree import tensors_in
 from hf_parallel.weights.sharded import ShardedWeights
 
 FORMAT_VERSION = 1
 MANIFEST = "parallel_checkpoint.json"
-_STATE, _OPTIMIZER = "parallel_state", "optimizer.pt"
-_MEMBERS = ("params", "param_names")
+_STATE = "parallel_state"
 
 
 def save_state(weights: ShardedWeights, optimizer: Optimizer, folder: Path) -> None:
     """All ranks call this."""
     weights.refresh()
-    world, parameters, names = weights.mesh.world, weights.parameters(), _saved_names(weights)
+    world, names, placement = weights.mesh.world, _saved_names(weights), placement_of(optimizer, weights)
     tensors = {f"model/{name}": (name, tensor) for name, tensor in weights.tensors().items() if name in names}
-    small: dict[str, dict[str, Any]] = {}
-    for name, parameter in parameters.items():
-        for key, value in optimizer.state.get(parameter, {}).items():
-            if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
-                tensors[f"optimizer/{name}/{key}"] = name, value
-            else:
-                small.setdefault(name, {})[key] = map_tensors(Tensor.cpu, value)
-    dcp.save(_entries(weights, tensors), folder / _STATE, world)
+    parts = {label: (part, StateToSave.of(part, placement)) for label, part in _labelled(optimizer).items()}
+    entries = {f"{label}/{key}": each for label, (_, state) in parts.items() for key, each in state.elementwise.items()}
+    dcp.save({**_entries(weights, tensors), **entries}, folder / _STATE, world)
 
-    state = {name: values for stage in weights.mesh.pp.all_gather_object(small) for name, values in stage.items()}
-    groups = [
-        {**{key: value for key, value in group.items() if key not in _MEMBERS}, "params": members}
-        for group, members in zip(optimizer.param_groups, group_members(weights, optimizer), strict=True)
-    ]
-    contents = {"type": type(optimizer).__name__, "groups": groups, "state": state}
-    world.on_first_rank(write_plain, contents, folder / _STATE / _OPTIMIZER)
+    for label, (part, state) in parts.items():
+        with world.failing_together():
+            if state.whole:
+                write_plain(state.whole, _whole_state(folder, label, world.rank))
+        everyone = world.all_gather_object((state.small, list(state.whole)))
+        contents = {
+            "type": type(part).__name__,
+            "groups": groups_to_save(weights, part),
+            "state": {name: values for small, _ in everyone for name, values in small.items()},
+            "writers": {name: rank for rank, (_, written) in enumerate(everyone) for name in written},
+        }
+        world.on_first_rank(write_plain, contents, folder / _STATE / f"{label}.pt")
 
 
 def write_manifest(weights: ShardedWeights, folder: Path, **facts: object) -> None:
@@ -80,21 +83,45 @@ class Checkpoint:
         self._reader.load(_entries(weights, held))
 
     def load_optimizer(self, optimizer: Optimizer) -> None:
+        # The collectives come first, as a rank may meet a bad file alone.
+        parts = [(label, part, group_members(self._weights, part)) for label, part in _labelled(optimizer).items()]
+        for label, part, members in parts:
+            saved = read_plain(path := self._folder / _STATE / f"{label}.pt")
+            if saved["type"] != (ours := type(part).__name__):
+                raise ValueError(f"{path} holds the state of {saved['type']}, but this run uses {ours}.")
+            if [group["params"] for group in saved["groups"]] != members:
+                raise ValueError(
+                    f"{path} trains other parameters, or groups them otherwise, than this run's optimizer."
+                )
+            self._check_whole(saved["state"], path)
+            states = self._read_states(label, saved, placement_of(optimizer, self._weights))
+            restore_optimizer(part, self._weights, saved["groups"], states)
+
+    def _check_whole(self, small: States, path: Path) -> None:
+        """The first release kept here all state that is not shaped like its weight, and only that of rank 0."""
+        if self.facts.get("layout", {}).get("tp", 1) > 1 and any(tensor.numel() > 1 for tensor in tensors_in(small)):
+            raise ValueError(
+                f"{path} has only one tensor-parallel rank's share of some state, such as the scales of 8-bit Adam. "
+                "Load the folder as a model, and train on with a new optimizer."
+            )
+
+    def _read_states(self, label: str, saved: dict[str, Any], placement: Placement) -> States:
+        """This rank's share of each parameter's."""
         assert self._reader is not None
-        weights, path = self._weights, self._folder / _STATE / _OPTIMIZER
-        members, saved, parameters = group_members(weights, optimizer), read_plain(path), weights.parameters()
-        if saved["type"] != (ours := type(optimizer).__name__):
-            raise ValueError(f"{path} holds the state of {saved['type']}, but this run uses {ours}.")
-        if [group["params"] for group in saved["groups"]] != members:
-            raise ValueError(f"{path} trains other parameters, or groups them otherwise, than this run's optimizer.")
-        states, tensors = saved["state"], {}
-        for key, (_, dtype) in self._reader.tensors.items():
+        states: States = {name: dict(saved["state"].get(name, {})) for name in placement.parameters}
+        held = {name for name in states if placement.shape(name) is not None}
+        writers = {name: rank for name, rank in saved.get("writers", {}).items() if name in held}
+        files = {rank: read_plain(_whole_state(self._folder, label, rank), mmap=True) for rank in {*writers.values()}}
+        for name, state in states.items():
+            states[name] = placement.share_of(name, state | (files[writers[name]][name] if name in writers else {}))
+        entries = {}
+        for key, (shape, dtype) in self._reader.tensors.items():
             kind, name, *field = key.split("/")
-            if kind == "optimizer" and name in parameters:
-                states.setdefault(name, {})[field[0]] = value = torch.empty_like(parameters[name], dtype=dtype)
-                tensors[key] = name, value
-        self._reader.load(_entries(weights, tensors))
-        restore_optimizer(optimizer, weights, saved["groups"], states)
+            if kind == label and name in held:
+                states[name][field[0]] = value = placement.empty(name, dtype)
+                entries[key] = shape, placement.blocks(name, value)
+        self._reader.load(entries)
+        return states
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -108,29 +135,6 @@ def check_shapes(stored: Mapping[str, torch.Size], weights: ShardedWeights, need
         theirs = tuple(stored[name]) if name in stored else "absent"
         if ours != theirs:
             raise ValueError(f"{source} is of another model: {name} is {theirs} there, and {ours} in this one.")
-
-
-def group_members(weights: ShardedWeights, optimizer: Optimizer) -> list[list[str]]:
-    """The names in each parameter group, over all stages, in the model's order."""
-    names = {parameter: name for name, parameter in weights.parameters().items()}
-    mine = [{names[parameter] for parameter in group["params"]} for group in optimizer.param_groups]
-    members = [set().union(*stages) for stages in zip(*weights.mesh.pp.all_gather_object(mine), strict=True)]
-    return [[name for name in weights.parameter_names if name in group] for group in members]
-
-
-def restore_optimizer(
-    optimizer: Optimizer, weights: ShardedWeights, groups: list[dict[str, Any]], states: Mapping[str, Any]
-) -> None:
-    """`states` holds each parameter's state, sharded already, by name."""
-    names = {parameter: name for name, parameter in weights.parameters().items()}
-    # How the update is computed is this run's choice: a fused kernel may not exist here.
-    kept = ("param_names", "fused", "foreach", "capturable")
-    restored = [
-        {**saved, **{key: ours[key] for key in kept if key in ours}, "params": [names[p] for p in ours["params"]]}
-        for saved, ours in zip(groups, optimizer.param_groups, strict=True)
-    ]
-    held = {name: states[name] for group in restored for name in group["params"] if name in states}
-    optimizer.load_state_dict({"state": held, "param_groups": restored})
 
 
 def write_plain(value: object, path: Path) -> None:
@@ -174,6 +178,15 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 def _saved_names(weights: ShardedWeights) -> set[str]:
     """A frozen base model under adapters is loaded from where it came from."""
     return adapter_names(weights, with_embeddings=False) or set(weights.specs)
+
+
+def _labelled(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """It, and those that it wraps."""
+    return {f"optimizer.{n}" if n else "optimizer": each for n, each in enumerate(optimizers_in(optimizer))}
+
+
+def _whole_state(folder: Path, label: str, rank: int) -> Path:
+    return folder / _STATE / f"{label}.rank{rank:d}.pt"
 
 
 def _architecture(weights: ShardedWeights) -> str:

@@ -37,6 +37,7 @@ class ParallelConfig:
     cp_shard_weights: bool = False
     ep_size: int = 1
     log_throughput: bool = False
+    shard_optimizer: bool = False
 
     def __post_init__(self) -> None:
         for name in (*_SIZES, "ep_size", "num_microbatches"):
@@ -44,7 +45,7 @@ class ParallelConfig:
             automatic = value is None and name in ("dp_replicate_size", "num_microbatches")
             if not automatic and (type(value) is not int or value < 1):
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
-        for name in ("sequence_parallel", "verify", "cp_shard_weights", "log_throughput"):
+        for name in ("sequence_parallel", "verify", "cp_shard_weights", "log_throughput", "shard_optimizer"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be true or false, not {getattr(self, name)!r}.")
         for name, choices in _CHOICES.items():

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.distributed.tensor import DTensor
 
-from hf_parallel.distributed.buckets import buckets, start_all_reduce
+from hf_parallel.data_parallel.scattered_grads import ScatteredGradients
+from hf_parallel.distributed.buckets import buckets
 from hf_parallel.distributed.mesh import Axis
-from hf_parallel.distributed.shard_spec import local
 from hf_parallel.ops.linear import GradAccumulator
 from hf_parallel.utils.patching import temporarily
 
-_MOST_COPIES = 4  # Buckets of 16-bit gradients travel as fp32 copies, so few may be on their way at once.
+_MOST_COPIES = 4  # Buckets of 16-bit or of scattered gradients travel as copies, so few may be on their way at once.
 
 
 @dataclass(slots=True)
@@ -38,9 +38,11 @@ class GradOverlap:
     The first step only counts how often a pass reaches each weight: twice if two stages or checkpoints share it.
     """
 
-    def __init__(self, axis: Axis, accumulator: GradAccumulator, *, may_wait: bool) -> None:
+    def __init__(
+        self, axis: Axis, accumulator: GradAccumulator, scattered: ScatteredGradients, *, may_wait: bool
+    ) -> None:
         # If ranks meet in the backward pass, one that waited there for a bucket could keep its sender waiting.
-        self._axis, self._accumulator, self._may_wait = axis, accumulator, may_wait
+        self._axis, self._accumulator, self._scattered, self._may_wait = axis, accumulator, scattered, may_wait
         self._weights: dict[int, _Weight] = {}
         self._kinds: list[tuple[int, torch.dtype]] = []  # of the parameters from which `_buckets` was made
         self._buckets: list[list[_Weight]] = []
@@ -95,20 +97,21 @@ class GradOverlap:
             self._send(self._waiting.popleft())
 
     def _must_wait_after(self, bucket: list[_Weight]) -> bool:
-        return self._axis.size > 2 and bucket[0].parameter.itemsize == 2 and len(self._finishers) >= _MOST_COPIES
+        first = bucket[0].parameter
+        is_copied = first in self._scattered.portions or (self._axis.size > 2 and first.itemsize == 2)
+        return is_copied and len(self._finishers) >= _MOST_COPIES
 
     def _is_ready(self, weight: _Weight) -> bool:
         is_through = 0 < weight.visits * weight.passes <= weight.reached
         return is_through and not (self._accumulator.postponed and self._accumulator.postponed[weight.parameter])
 
     def _send(self, bucket: list[_Weight]) -> None:
-        gradients, must_wait = [], self._must_wait_after(bucket)
+        must_wait = self._must_wait_after(bucket)
         for weight in bucket:
-            if (gradient := weight.parameter.grad) is None:
+            if weight.parameter.grad is None:
                 self.unused.add(weight.parameter)
-                gradient = weight.parameter.grad = torch.zeros_like(weight.parameter)
+                weight.parameter.grad = torch.zeros_like(weight.parameter)
             weight.is_sent = True
-            gradients.append(local(gradient))
-        self._finishers.append(start_all_reduce(self._axis, gradients))
+        self._finishers.append(self._scattered.start_sum(self._axis, [weight.parameter for weight in bucket]))
         if must_wait:
             self._finishers.popleft()()

@@ -132,8 +132,11 @@ class ShardSpec:
             for part in (part for part, ranks in shards.holders.items() if len(ranks) > 1):
                 yield group, self._box({shards.dim: part})
 
-    def blocks(self, tensor: Tensor, mesh: Mesh) -> Iterator[Block]:
-        """The blocks of the parameter, or of a gradient or optimizer state that is sharded like it."""
+    def blocks(self, tensor: Tensor, mesh: Mesh, portion: tuple[Box, Tensor] | None = None) -> Iterator[Block]:
+        """The blocks of the parameter, or of a gradient or optimizer state that is sharded like it.
+
+        Or those of a `portion`: a box of what this rank stores of `tensor`, and values for it that no replica has.
+        """
         values, stored = local(tensor), whole(tensor.shape)
         groups = "tp", self.fsdp, self.replicate
         holders = {group: range(mesh[group].size) for group in groups} | {"pp": self.pp_ranks}
@@ -142,6 +145,9 @@ class ShardSpec:
             first = -(-tensor.shape[dim] // fsdp.size) * fsdp.rank
             stored = (*stored[:dim], range(first, first + values.shape[dim]), *stored[dim + 1 :])
             holders[self.fsdp] = (fsdp.rank,)
+        if portion:
+            stored = tuple(span[part] for span, part in zip(stored, index(portion[0]), strict=True))
+            values, holders[self.replicate] = portion[1], (mesh[self.replicate].rank,)
         for parts in product(*(shards.parts(mesh[group].rank) for group, shards in self.shards.items())):
             spans, places = {}, {}
             for (group, shards), (part, position) in zip(self.shards.items(), parts, strict=True):

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -24,14 +24,18 @@ def gradients_of(weights: ShardedWeights) -> dict[str, Tensor]:
     return {name: gradient for name, p in weights.parameters().items() if (gradient := p.grad) is not None}
 
 
-def gradient_norm(weights: ShardedWeights, gradients: Mapping[str, Tensor]) -> Tensor:
-    """Each copy of a value adds its share, so that a non-finite one is seen by all."""
+def gradient_norm(weights: ShardedWeights, gradients: Mapping[str, Tensor], scattered: Container[str] = ()) -> Tensor:
+    """Each copy of a value adds its share, so that a non-finite one is seen by all.
+
+    Of a `scattered` gradient, one replica has each value, and the others have zeros.
+    """
     by_copies, squares = defaultdict(list), [torch.zeros((), device=weights.mesh.device)]
     for name, gradient in gradients.items():
+        replicas = weights.mesh[weights.specs[name].replicate].size if name in scattered else 1
         for copies, values in weights.values_by_copies(name, gradient):
             if values.is_cpu and values.numel() > _LONGEST_CPU_SUM:
                 values = torch.linalg.vector_norm(values, dim=-1, dtype=torch.float32)
-            by_copies[copies, values.dtype].append(values)
+            by_copies[copies // replicas, values.dtype].append(values)
     for (copies, _), tensors in by_copies.items():
         squares.append(torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).square().sum() / copies)
     return weights.mesh.world.all_reduce_(torch.stack(squares).sum()).sqrt()
@@ -60,6 +64,7 @@ def refuse_torch_clipping(weights: ShardedWeights) -> None:
         _awaiting_update[id(weights)] = {p for p in weights.parameters().values() if p.grad is not None}
 
 
+@torch.no_grad()
 def allow_torch_clipping(updated: Iterable[Tensor]) -> None:
     """Once these gradients are gone, and every other optimizer has stepped too. Until then a script may read a norm."""
     if _awaiting_update:

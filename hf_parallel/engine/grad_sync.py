@@ -26,7 +26,7 @@ class GradSync:
         self._model, self._weights, self._mesh = model, model.weights, model.mesh
         groups = sorted({spec.replicate for spec in model.weights.specs.values()})
         overlap_in = partial(GradOverlap, accumulator=model.accumulator, may_wait=not model.data_ranks_meet)
-        self._overlaps = {group: overlap_in(model.mesh[group]) for group in groups}
+        self._overlaps = {group: overlap_in(model.mesh[group], scattered=model.scattered) for group in groups}
         self._with_shared_heads = [name for name, spec in model.weights.specs.items() if any(spec.shared_boxes())]
         self._hooks = GradHooks(model.weights, model.structure.blocks)
         self._hooked: Parameters = {}  # those whose gradient has a hook on any rank
@@ -37,19 +37,14 @@ class GradSync:
 
         The script's hooks run then too, unless the body has thrown its gradients away.
         """
-        parameters = self._weights.parameters()
-        earlier = {parameter: parameter.grad for parameter in parameters.values() if parameter.grad is not None}
-        for parameter in earlier:
-            parameter.grad = None
+        parameters, scattered = self._weights.parameters(), self._model.scattered
         self._hooked, on_forward = {}, partial(self._hooks.silence, parameters)  # A loss may add hooks.
-        try:
+        with scattered.accumulating(), _set_aside(parameters.values()):
             with self._hooks.silenced(parameters), temporarily(self._model.accumulator, "after_forward", on_forward):
                 yield parameters
-            self._hooks.run_on_gradients(self._hooked)
+            with scattered.whole(self._hooked.values()):
+                self._hooks.run_on_gradients(self._hooked)
             reached = {n: p for n, p in parameters.items() if p._post_accumulate_grad_hooks and p.grad is not None}
-        finally:
-            for parameter, gradient in earlier.items():
-                parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
         self._hooks.run_after_accumulation(reached)
 
     @contextmanager
@@ -57,12 +52,13 @@ class GradSync:
         """Around the backward passes of a step, in which replicas all-reduce."""
         specs, model = self._weights.specs, self._model
         root = model.fsdp.root_parameters() if model.fsdp else set()
+        fsdp_passes = 1 if model.pipeline and not model.stage_reduction else passes
         with ExitStack() as stack:
             for group, each in self._overlaps.items():
                 backwards = reversed(parameters.items())
                 replicated = [p for name, p in backwards if p.requires_grad and specs[name].replicate == group]
                 replicated = sorted(replicated, key=root.__contains__) if root else replicated
-                stack.enter_context(each.during(replicated, passes, fsdp_passes=1 if model.pipeline else passes))
+                stack.enter_context(each.during(replicated, passes, fsdp_passes))
             yield
 
     def finish(self, parameters: Parameters) -> None:
@@ -107,6 +103,18 @@ class GradSync:
             self._mesh.fsdp.all_reduce_(self._mesh[group].all_reduce_(total))
             for block in mine:
                 block.values.copy_(total[index(block.box, box)])
+
+
+@contextmanager
+def _set_aside(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    earlier = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
+    for parameter in earlier:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in earlier.items():
+            parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
 
 
 def _all_reduce(axis: Axis, gradients: Iterable[Tensor]) -> None:

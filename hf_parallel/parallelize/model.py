@@ -15,6 +15,8 @@ from hf_parallel.context_parallel.apply import ContextParallel
 from hf_parallel.context_parallel.collator import SequenceCollator
 from hf_parallel.context_parallel.rope import RopeReach
 from hf_parallel.data_parallel.fsdp import FullySharded, ranks_that_meet
+from hf_parallel.data_parallel.scattered_grads import ScatteredGradients
+from hf_parallel.data_parallel.stage_reduction import StageReduction
 from hf_parallel.data_parallel.unreached_blocks import UnreachedBlocks
 from hf_parallel.distributed import launch
 from hf_parallel.distributed.mesh import Mesh
@@ -68,7 +70,7 @@ class ParallelModel:
         # 1. Decide and refuse, while the model is untouched.
         decisions = decide(model, config, launch.world_size(), step)
         if optimizer is not None:
-            validate.check_optimizer(optimizer, model.parameters(), config)
+            validate.check_optimizer(optimizer, model.parameters())
         self.structure = structure = decisions.structure
         inner, assignment = structure.model, decisions.assignment
         schedule = SCHEDULES[assignment.schedule if assignment else "gpipe"]
@@ -129,6 +131,10 @@ class ParallelModel:
             self.experts.forget_parameters()
         originals = materialize.to_meta_shards(self.weights, everything=config.uses_fsdp)
         self.fsdp = self._fully_shard(autocast) if config.uses_fsdp else None
+        self.scattered, self.stage_reduction = ScatteredGradients(self.weights), None
+        if self.fsdp and assignment and config.shard_optimizer:
+            blocks_of = [[assignment.flow.blocks[place].module for place in places] for places in assignment.stages]
+            self.stage_reduction = StageReduction(blocks_of)
         self.unreached = None
         if self.data_ranks_meet and not self.stages:  # A pipeline runs every block's backward pass.
             blocks = self.fsdp.blocks if self.fsdp else structure.blocks

@@ -92,7 +92,10 @@ def train_pipeline(model: ParallelModel, forward: Forward, sizes: Sizes) -> None
     # Putting off the weights' gradients would keep the activations that checkpointing is to save.
     recomputes = any(getattr(module, "gradient_checkpointing", False) for module in model.module.modules())
     with model.fsdp.one_reduction() if model.fsdp else nullcontext():
-        model.pipeline.train(forward, sizes, split_backward=not recomputes)
+        if model.stage_reduction:  # It needs a block's gradients when the backward pass leaves the block.
+            model.pipeline.train(forward, sizes, split_backward=False, around=model.stage_reduction.backward_of)
+        else:
+            model.pipeline.train(forward, sizes, split_backward=not recomputes)
 
 
 def run_in_lockstep(model: ParallelModel, function: Callable[[], Any]) -> Any:

@@ -21,11 +21,6 @@ from hf_parallel.plans.resolve import Rule
 from hf_parallel.tensor_parallel.replicated import DataParallel
 from hf_parallel.tensor_parallel.validate import Unsplittable, blocks_with_other_inputs
 
-# Optimizers that update each value from its own history alone, and so work on shards as on whole parameters.
-_ELEMENTWISE_OPTIMIZERS = {
-    *("SGD", "Adam", "AdamW", "Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD"),
-    *("Lion", "AdEMAMix", "AdamWScheduleFree", "RAdamScheduleFree", "SGDScheduleFree"),
-}
 _INSTEAD = "dp_shard_size or dp_replicate_size"
 
 
@@ -169,21 +164,9 @@ def check_rules(structure: ModelStructure, rules: Mapping[str, Rule], config: Pa
             )
 
 
-def check_optimizer(
-    optimizer: torch.optim.Optimizer, parameters: Iterable[nn.Parameter], config: ParallelConfig
-) -> None:
+def check_optimizer(optimizer: torch.optim.Optimizer, parameters: Iterable[nn.Parameter]) -> None:
     if not {parameter for group in optimizer.param_groups for parameter in group["params"]} <= {*parameters}:
         raise ValueError(
             "The optimizer holds parameters that are not the model's, and they would get no proper gradient. Make them "
             "part of the model, and give the optimizer to the Trainer as `optimizers`, or build it after the Trainer."
-        )
-    check_optimizer_class(type(optimizer), config)
-
-
-def check_optimizer_class(kind: Any, config: ParallelConfig) -> None:
-    names = {base.__name__ for base in getattr(kind, "__mro__", ())}
-    if config.shards_matrices and not names & _ELEMENTWISE_OPTIMIZERS:
-        raise ValueError(
-            f"{getattr(kind, '__name__', kind)} may look at whole matrices, and a rank holds only shards. "
-            "Use one like AdamW or SGD; or pp_size, cp_size and dp_replicate_size, which keep each parameter whole."
         )

@@ -1,7 +1,7 @@
 """The schedules GPipe, 1F1B, interleaved 1F1B, zero-bubble V and DualPipeV, on `torch.distributed.pipelining`."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +18,7 @@ from hf_parallel.utils import torch_compat
 # Given a stage, the number of a micro-batch and what the stage received, returns an activation or the final result.
 Forward = Callable[[int, int, Tensor | None], Any]
 Sizes = Sequence[Sequence[int]]  # for each micro-batch, the number of values that each stage receives
+AroundBackward = Callable[[int], AbstractContextManager[Any]]  # given the stage
 Action = tuple[int, str, int]  # a stage; F, B, or I and W for the halves of B; and a micro-batch
 
 
@@ -92,7 +93,9 @@ class Pipeline:
         self._schedule = schedule
         self._built: dict[tuple[int, bool], tuple[Any, list[_Stage]]] = {}
 
-    def train(self, forward: Forward, sizes: Sizes, *, split_backward: bool) -> None:
+    def train(
+        self, forward: Forward, sizes: Sizes, *, split_backward: bool, around: AroundBackward = nullcontext
+    ) -> None:
         """Run every micro-batch forward and backward. On the last stage `forward` returns a loss."""
         key, me = (len(sizes), split_backward), self.axis.rank
         if key not in self._built:
@@ -100,7 +103,7 @@ class Pipeline:
             self._built[key] = self._schedule.build(mine, len(sizes)), mine
         schedule, stages = self._built[key]
         for stage in stages:
-            stage.submod.run, stage.sizes = forward, sizes  # type: ignore[assignment]
+            stage.submod.run, stage.sizes, stage.around = forward, sizes, around  # type: ignore[assignment]
         # The schedule splits its arguments evenly, so it is given the numbers of the micro-batches and not their data.
         numbers = torch.arange(len(sizes), device="cpu")
         try:
@@ -161,6 +164,7 @@ class _Stage(torch_compat.PipelineStage):
     """
 
     sizes: Sizes
+    around: AroundBackward
 
     def __init__(self, pipeline: Pipeline, stage: int, split_backward: bool) -> None:
         # Declaring an example spares the extra forward pass that torch would run to find shapes.
@@ -186,6 +190,7 @@ class _Stage(torch_compat.PipelineStage):
         self, bwd_chunk_id: int, loss: Any = None, full_backward: bool = True, last_backward: bool = False
     ) -> None:
         with ExitStack() as stack:
+            stack.enter_context(self.around(self.stage_index))
             postpones = self._split_backward and not full_backward
             work = stack.enter_context(self._pipeline.accumulator.postponing()) if postpones else []
             super().backward_one_chunk(bwd_chunk_id, loss, True, last_backward)

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from hf_parallel.distributed.mesh import Mesh
 from hf_parallel.modeling.introspection import parameter_slots
+from hf_parallel.utils.optimizer_references import optimizers_in, rebind, state_tables
 from hf_parallel.weights import init
 from hf_parallel.weights.lazy_tensor import LazyTensor, realise
 from hf_parallel.weights.sharded import ShardedWeights
@@ -75,14 +76,17 @@ def fill_shards(weights: ShardedWeights, originals: dict[str, Tensor]) -> None:
 def repoint(optimizer: torch.optim.Optimizer, names: Mapping[nn.Parameter, str], weights: ShardedWeights) -> None:
     """Make an optimizer that was built on the whole parameters, named by `names`, work on the shards."""
     parameters = weights.parameters()
-    states = {names[old]: optimizer.state.pop(old) for old in names if old in optimizer.state}
-    for group in optimizer.param_groups:
-        kept = [place for place, old in enumerate(group["params"]) if names[old] in parameters]
-        group["params"] = [parameters[names[group["params"][place]]] for place in kept]
-        if "param_names" in group:
-            group["param_names"] = [group["param_names"][place] for place in kept]
-    for name in states.keys() & parameters.keys():
-        optimizer.state[parameters[name]] = shard_state(states[name], name, parameters[name], weights)
+    for each in optimizers_in(optimizer):
+        for group in each.param_groups:
+            kept = [place for place, old in enumerate(group["params"]) if names[old] in parameters]
+            for key in group.keys() & {"params", "param_names"}:
+                group[key] = [group[key][place] for place in kept]
+    for table in state_tables(optimizer):
+        for old, name in ((old, name) for old, name in names.items() if old in table):
+            state = table.pop(old)
+            if name in parameters:
+                table[old] = shard_state(state, name, parameters[name], weights)
+    rebind(optimizer, {old: parameters[name] for old, name in names.items() if name in parameters})
 
 
 def shard_state(state: Mapping[str, Any], name: str, parameter: Tensor, weights: ShardedWeights) -> dict[str, Any]:

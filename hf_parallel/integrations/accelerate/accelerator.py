@@ -1,6 +1,6 @@
 """An `Accelerator` that sees only the data-parallel ranks, so that loaders, counts and gathers come out right."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
-from hf_parallel.data_parallel.mixed_meshes import step_mesh_by_mesh
+from hf_parallel.data_parallel.sharded_optimizer import shard_optimizer
 from hf_parallel.distributed.collectives import all_gather
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.engine.dataloader import DummyBatch, is_sharded_loader, shard_loader
@@ -23,6 +23,7 @@ from hf_parallel.engine.grad_norm import allow_torch_clipping, gradient_norm, gr
 from hf_parallel.parallelize import validate
 from hf_parallel.parallelize.compile import compile_blocks
 from hf_parallel.parallelize.model import ParallelModel
+from hf_parallel.utils.optimizer_references import parameters_of
 from hf_parallel.utils.padding import pad
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.weights.sharded import ShardedWeights
@@ -68,11 +69,10 @@ class DataParallelAccelerator(Accelerator):
             return super().prepare_model(model, device_placement=False, evaluation_mode=True)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
-        bare = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
-        validate.check_optimizer(bare, self.parallel.module.parameters(), self.parallel.config)
+        bare = _bare(optimizer)
+        validate.check_optimizer(bare, self.parallel.module.parameters())
+        shard_optimizer(bare, self.weights, self.parallel.config, self.parallel.scattered)
         bare.register_step_post_hook(_after_update)
-        if self.parallel.fsdp and self.parallel.experts:
-            step_mesh_by_mesh(bare)
         return super().prepare_optimizer(optimizer, device_placement)
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> DataLoader[Any]:
@@ -105,12 +105,22 @@ class DataParallelAccelerator(Accelerator):
         """Clip by the norm of the whole model, whichever parameters are named."""
         if norm_type != 2:
             raise ValueError(f"A parallel plugin clips by the 2-norm, not by norm_type={norm_type}.")
-        norm = gradient_norm(self.weights, gradients := gradients_of(self.weights))
-        if self.scaler is not None:
-            norm = self._unscale(norm)
-        if max_norm != float("inf"):
-            scale_gradients(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
+        with self.parallel.scattered.bare() as scattered:
+            gradients = gradients_of(self.weights)
+            norm = self._norm(gradients, scattered, self._optimizers)
+            if max_norm != float("inf"):
+                scale_gradients(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
         return norm
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        optimizers = (
+            optimizer if isinstance(optimizer, list | tuple) else [optimizer] if optimizer else self._optimizers
+        )
+        for each in optimizers if self.scaler is not None else ():
+            with self.parallel.scattered.bare() as scattered:
+                own = set(parameters_of(each))
+                gradients = {n: p.grad for n, p in self.weights.parameters().items() if p in own and p.grad is not None}
+                self._norm(gradients, scattered, [each])
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
         if self.weights.is_spread and model is self.parallel.module:
@@ -152,14 +162,21 @@ class DataParallelAccelerator(Accelerator):
         """While a loss is computed. What it gathers for metrics must leave out a dummy batch."""
         return temporarily(self, "real_rows", 0 if isinstance(microbatch, DummyBatch) else None)
 
-    def _unscale(self, norm: Tensor) -> Tensor:
-        """A scaler looks only at this rank's gradients, if it has any. Shown the global norm too, all decide alike."""
+    def _norm(self, gradients: Mapping[str, Tensor], scattered: Container[str], optimizers: list[Any]) -> Tensor:
+        """It unscales too. A scaler sees only this rank's gradients, but shown the global norm all decide alike."""
+        norm = gradient_norm(self.weights, gradients, scattered)
+        if self.scaler is None:
+            return norm
         witness = nn.Parameter(torch.zeros_like(norm))
         witness.grad = norm.clone()
-        for optimizer in self._optimizers:
+        for optimizer in optimizers:
             with temporarily(optimizer, "param_groups", [*optimizer.param_groups, {"params": [witness]}]):
-                self.scaler.unscale_(optimizer.optimizer)
+                self.scaler.unscale_(_bare(optimizer))
         return witness.grad
+
+
+def _bare(optimizer: Optimizer) -> Optimizer:
+    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
 
 
 def _all_gather_rows(ranks: Axis, tensor: Tensor) -> Tensor:
@@ -169,4 +186,4 @@ def _all_gather_rows(ranks: Axis, tensor: Tensor) -> Tensor:
 
 
 def _after_update(optimizer: Optimizer, *_: object) -> None:
-    allow_torch_clipping(parameter for group in optimizer.param_groups for parameter in group["params"])
+    allow_torch_clipping(parameters_of(optimizer))

@@ -1,10 +1,13 @@
 """The `Accelerator` of a hand-written loop: its loaders, schedulers, `save_state` and `load_state`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 from torch import Tensor
+from torch.amp.grad_scaler import OptState
 
 from hf_parallel.checkpoint import atomic, hf_import, sharded_state
 from hf_parallel.checkpoint.rng_state import RANDOM_STATE_NAME, load_random_state, random_state
@@ -20,6 +23,18 @@ class LoopAccelerator(DataParallelAccelerator):
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         return _WatchedLoader(super().skip_first_batches(getattr(dataloader, "loader", dataloader), num_batches), self)
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
+        prepared = super().prepare_optimizer(optimizer, device_placement)
+        if self.scaler is not None and prepared is not optimizer:
+            prepared.step = MethodType(partial(self._step_together, type(prepared).step), prepared)
+        return prepared
+
+    def _step_together(self, step: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """If the loop has not clipped, each rank's scaler would decide on its own whether to skip the step."""
+        if self.scaler._per_optimizer_states[id(optimizer.optimizer)]["stage"] is OptState.READY:
+            self.unscale_gradients(optimizer)
+        step(optimizer, *args, **kwargs)
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         """One step for each of the optimizer's, as in one process. Accelerate would take one for each rank."""

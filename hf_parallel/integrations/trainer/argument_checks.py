@@ -11,8 +11,6 @@ from hf_parallel.distributed import launch
 from hf_parallel.distributed.parallel_dims import ParallelDims
 
 logger = logging.getLogger("hf_parallel")
-# Refused here to fail early. Any optimizer is checked again once it exists.
-_WHOLE_MATRIX_OPTIMIZERS = ("adafactor", "galore", "apollo", "muon", "stable_adamw")
 
 
 def check(args: transformers.TrainingArguments, config: ParallelConfig) -> None:
@@ -48,9 +46,6 @@ def _refused(args: transformers.TrainingArguments, config: ParallelConfig) -> It
     if data_ranks > 1 and args.batch_eval_metrics and "inputs" in args.include_for_metrics:
         option = "batch_eval_metrics with inputs in include_for_metrics"
         yield option, "It would pair one data rank's inputs with the predictions of all. Remove one of the two."
-    if config.shards_matrices and optim.startswith(_WHOLE_MATRIX_OPTIMIZERS):
-        option = f"optim={optim!r} under tp_size, ep_size or dp_shard_size"
-        yield option, "It looks at whole matrices. Use AdamW or SGD; or pp_size, cp_size and dp_replicate_size."
 
 
 def _is_set(variable: str) -> bool:

@@ -13,7 +13,6 @@ from hf_parallel.distributed import launch
 from hf_parallel.estimator.auto import choose_layout
 from hf_parallel.integrations.trainer import argument_checks
 from hf_parallel.integrations.trl.trainers import adapter_of
-from hf_parallel.parallelize import validate
 from hf_parallel.plugin import ParallelPlugin
 
 _SAMPLES_MEASURED = 512
@@ -23,13 +22,10 @@ _TOKEN_COLUMNS = ("input_ids", "labels", "chosen_ids", "rejected_ids")
 def choose(trainer: Any, model: Any) -> ParallelPlugin:
     args, given = trainer.args, trainer._parallel_notes.given
     length = _longest_sequence(given.get("train_dataset"), args, model)
-    optimizer, optimizer_class = (given.get(name) or [None] for name in ("optimizers", "optimizer_cls_and_kwargs"))
 
     def check(layout: ParallelConfig) -> None:
         argument_checks.check(args, layout)
         adapter_of(trainer).check(layout)
-        if kind := optimizer_class[0] or (optimizer[0] and type(optimizer[0])):
-            validate.check_optimizer_class(kind, layout)
 
     try:
         config = choose_layout(

@@ -1,6 +1,7 @@
 """Building a Trainer with a plugin: the model is transformed as soon as the Accelerator exists."""
 
 import inspect
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
@@ -20,6 +21,7 @@ from hf_parallel.integrations.trainer.preemption import checkpoint_together
 from hf_parallel.integrations.trainer.throughput import Throughput
 from hf_parallel.integrations.trl.trainers import adapter_of
 from hf_parallel.utils.patching import temporarily
+from hf_parallel.weights.as_whole import AsWhole
 
 
 @always_override
@@ -74,10 +76,13 @@ def _move_model_to_device(trainer: Any, stock: Stock, model: nn.Module, device: 
 
 @override
 def create_optimizer(trainer: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    """It would give experts groups of their own, which would tie a checkpoint to its layout."""
-    if not trainer._parallel.experts:
-        return stock(*args, **kwargs)
-    with temporarily(transformers.trainer, "has_mixed_dtensor", lambda parameters: False):
+    """A constructor sees whole parameters. Groups for experts would tie a checkpoint to its layout."""
+    parallel = trainer._parallel
+    with ExitStack() as stack:
+        if parallel.experts:
+            stack.enter_context(temporarily(transformers.trainer, "has_mixed_dtensor", lambda parameters: False))
+        if parallel.config.shards_matrices and trainer.optimizer is None and trainer.optimizer_cls_and_kwargs:
+            stack.enter_context(AsWhole(parallel.weights, "the optimizer's constructor"))
         return stock(*args, **kwargs)
 
 

@@ -156,14 +156,6 @@ def test_an_optimizer_of_another_model_is_refused(pool):
     assert "not the model's" in refusal(pool, case, "tp=2")
 
 
-def test_an_optimizer_that_needs_whole_matrices_gets_them_or_is_refused(pool):
-    case = Case(args={"optim": "adafactor", "learning_rate": 0.01})
-    assert "adafactor" in refusal(pool, case, "tp=2")
-    given = Case(trainer_options=lambda model: {"optimizers": (torch.optim.Adafactor(model.parameters()), None)})
-    assert "Adafactor" in refusal(pool, given, "tp=2")
-    assert_parity(pool, case, "pp=2")
-
-
 def _resized(model):
     model.resize_token_embeddings(71, mean_resizing=False)
     return model

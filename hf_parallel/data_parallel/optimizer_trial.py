@@ -1,0 +1,229 @@
+"""Finding out how far an optimizer looks when it updates a value, by stepping a copy of it on small parameters."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hf_parallel.distributed.shard_spec import Box, index, whole
+from hf_parallel.utils.optimizer_references import optimizers_in, parameters_of, rebound, scratch_copy, state_tables
+from hf_parallel.utils.pytree import instances_in, map_tensors, tensors_in
+from hf_parallel.utils.rng import seeded_everywhere
+
+# Of the gradient in each step. They rise, so that clipping and trust ratios come into play.
+_SCALES = (1e-3, 1e-2, 1.0, 1.0, 30.0, 1e3)
+# Optimizers factor or quantize the state of large matrices only, so the largest of each group stays fairly large.
+_MOST_VALUES, _MOST_VALUES_OF_LARGEST = 2**13, 2**18
+_TOLERANCE = 1e-4
+
+
+class Reach(IntEnum):
+    """What the update of a value depends on. Each needs more to be in one place than the one before."""
+
+    VALUE = 0  # AdamW, Lion
+    PARAMETER = 1  # Muon, Adafactor, and state that is quantized in blocks
+    UNKNOWN = 2  # The trial failed.
+    MODEL = 3  # Prodigy, or a global norm
+    OTHER_RANKS = 4  # It runs collectives of its own.
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    reach: Reach
+    needs_gradients: bool = False  # It does not pass over a parameter that has none.
+    state_bytes: Mapping[str, float] = field(default_factory=dict)  # for each value of a parameter
+    failure: str = ""
+
+
+def try_optimizer(
+    optimizer: Optimizer, names: Mapping[Any, str], shapes: Mapping[str, torch.Size], device: torch.device
+) -> Behaviour:
+    """`shapes` are those of the whole parameters. The optimizer itself stays as it is."""
+    if not parameters_of(optimizer):
+        return Behaviour(Reach.VALUE)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"):
+            return _Trial(optimizer, names, shapes, device).behaviour()
+    except _Communicates:
+        return Behaviour(Reach.OTHER_RANKS)
+    except Exception as error:  # It is anyone's code.
+        return Behaviour(Reach.UNKNOWN, failure=f"{type(error).__name__}: {error}")
+
+
+def is_elementwise_state(state: Any, shape: torch.Size) -> bool:
+    """Whether each of its fields is a plain tensor with an entry for each value, or holds only numbers."""
+    return all(
+        (type(value) is Tensor and value.shape == shape) or all(tensor.numel() == 1 for tensor in tensors_in(value))
+        for value in (state or {}).values()
+    )
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    weights: dict[str, Tensor]  # at the start and after each step, along a new first dimension
+    states: dict[str, list[Any]]
+    options: list[float]  # the numbers in the groups
+
+    @property
+    def has_moved(self) -> bool:
+        return not all(torch.equal(weights[0], weights[-1]) for weights in self.weights.values())
+
+    def agrees(self, other: "_Outcome", boxes: Mapping[str, Box]) -> bool:
+        """Whether `other` has, for these boxes, made the same updates and counted the same numbers."""
+        for name, box in boxes.items():
+            ours, theirs = self.weights[name][(slice(None), *index(box))], other.weights[name]
+            for step in range(1, len(ours)):
+                rounding = 4 * torch.finfo().eps * ours[step].abs().max()
+                update = (ours[step] - ours[step - 1]).abs().max()
+                if (ours[step] - theirs[step]).abs().max() > _TOLERANCE * update + step * rounding:
+                    return False
+            if ours[0].ndim and not _are_close(_numbers(self.states[name]), _numbers(other.states[name])):
+                return False
+        return _are_close(self.options, other.options)
+
+
+class _Trial:
+    def __init__(
+        self, optimizer: Optimizer, names: Mapping[Any, str], shapes: Mapping[str, torch.Size], device: torch.device
+    ) -> None:
+        self._optimizer, self._device = optimizer, device
+        self._parameters = {names[parameter]: parameter for parameter in parameters_of(optimizer)}
+        largest = {
+            (number, parameter.ndim): names[parameter]
+            for number, group in enumerate(optimizer.param_groups)
+            for parameter in sorted(group["params"], key=lambda p: (p.requires_grad, shapes[names[p]].numel()))
+        }.values()
+        self._whole_shapes = shapes
+        self._shapes = {
+            name: _shrunk(shapes[name], _MOST_VALUES_OF_LARGEST if name in largest else _MOST_VALUES)
+            for name in self._parameters
+        }
+
+    def behaviour(self) -> Behaviour:
+        wholes = {name: whole(shape) for name, shape in self._shapes.items()}
+        usual = self._run(wholes)
+        if not all(weights.isfinite().all() for weights in usual.weights.values()):
+            raise ArithmeticError("its updates are not finite")
+        if not usual.has_moved:
+            raise ArithmeticError("it updates nothing")
+        state_bytes = {
+            name: sum(tensor.itemsize for tensor in tensors_in(usual.states[name]) if tensor.shape == shape)
+            for name, shape in self._shapes.items()
+        }
+        return Behaviour(self._reach(usual, wholes), self._needs_gradients(wholes), state_bytes)
+
+    def _reach(self, usual: _Outcome, wholes: Mapping[str, Box]) -> Reach:
+        corners = {name: tuple(span[len(span) // 2 :] for span in box) for name, box in wholes.items()}
+        if all(is_elementwise_state(state, self._shapes[name]) for name in wholes for state in usual.states[name]):
+            try:
+                if usual.agrees(self._run(corners), corners):
+                    return Reach.VALUE
+            except (RuntimeError, ValueError, IndexError, AssertionError):  # It counts on the whole shape.
+                pass
+        louder = list(wholes)[1::2]
+        others = {name: box for name, box in wholes.items() if name not in louder}
+        return Reach.PARAMETER if usual.agrees(self._run(wholes, louder=louder), others) else Reach.MODEL
+
+    def _needs_gradients(self, wholes: Mapping[str, Box]) -> bool:
+        try:
+            idle = self._run(wholes, has_gradients=False)
+        except (RuntimeError, TypeError, AttributeError):
+            return True
+        has_more_state = len(tensors_in(idle.states)) > len(tensors_in(self._states_in(self._optimizer)))
+        return has_more_state or idle.has_moved
+
+    @torch.no_grad()
+    def _run(self, boxes: Mapping[str, Box], *, louder: Collection[str] = (), has_gradients: bool = True) -> _Outcome:
+        """Steps on a box of each small parameter. Every run draws the same values, but for those that are `louder`."""
+        optimizer, generator = scratch_copy(self._optimizer), torch.Generator().manual_seed(0)
+
+        def draw(name: str) -> Tensor:
+            values = _uneven_noise(self._shapes[name], generator) * (-50 if name in louder else 1)
+            return values[index(boxes[name])].to(self._device).contiguous()
+
+        small = {name: nn.Parameter(0.1 * draw(name)) for name in boxes}
+        trends, history = {name: draw(name) for name in boxes}, {name: [p.clone()] for name, p in small.items()}
+        self._start_afresh(optimizer, small)
+        with rebound(optimizer, {self._parameters[name]: small[name] for name in small}):
+            for step, scale in enumerate(_SCALES if has_gradients else _SCALES[:1]):
+                for name, parameter in small.items() if has_gradients else ():
+                    parameter.grad = scale * (trends[name] + draw(name))
+                with seeded_everywhere(step, self._device), nullcontext() if step else _NoCollectives():
+                    optimizer.step()
+                for name, parameter in small.items():
+                    history[name].append(parameter.clone())
+        states = self._states_in(optimizer)
+        options = _numbers([{**group, "params": None} for group in optimizer.param_groups])
+        return _Outcome({name: torch.stack(steps) for name, steps in history.items()}, states, options)
+
+    def _states_in(self, optimizer: Optimizer) -> dict[str, list[Any]]:
+        tables = state_tables(optimizer)
+        return {name: [table.get(parameter) for table in tables] for name, parameter in self._parameters.items()}
+
+    def _start_afresh(self, optimizer: Optimizer, small: Mapping[str, Tensor]) -> None:
+        """Keeps what a constructor has noted of each parameter, as far as that can be had in another shape."""
+        for each in optimizers_in(optimizer):
+            for group in each.param_groups:  # A warm-up starts at 0.
+                if (rate := group.get("lr")) is not None:
+                    group["lr"] = torch.full_like(rate, 0.01) if isinstance(rate, Tensor) else 0.01
+        for table in state_tables(optimizer):
+            for name, parameter in self._parameters.items():
+                if parameter in table:
+                    table[parameter] = self._resized(table[parameter], name, small[name])
+        if callable(train := getattr(optimizer, "train", None)):
+            with rebound(optimizer, {self._parameters[name]: small[name] for name in small}):
+                train()
+
+    def _resized(self, state: Any, name: str, small: Tensor) -> Any:
+        like = self._parameters[name].shape, self._whole_shapes[name]
+
+        def resized(tensor: Tensor) -> Tensor:
+            if not tensor.ndim:
+                return tensor
+            if tensor.shape in like:
+                return torch.full_like(small, 0.01)
+            lengths = dict(zip(self._whole_shapes[name], small.shape, strict=True))  # as of a factor for each row
+            return small.new_full([lengths.get(length, length) for length in tensor.shape], 0.01)
+
+        return map_tensors(resized, state)
+
+
+class _Communicates(Exception):
+    pass
+
+
+class _NoCollectives(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise _Communicates
+        return func(*args, **kwargs or {})
+
+
+def _shrunk(shape: torch.Size, most: int) -> torch.Size:
+    sizes = list(shape)
+    while torch.Size(sizes).numel() > most:
+        sizes[sizes.index(max(sizes))] //= 2
+    return torch.Size(sizes)
+
+
+def _uneven_noise(shape: torch.Size, generator: torch.Generator) -> Tensor:
+    """It fades along each dimension, so that no statistic of a corner is that of the whole."""
+    values = torch.randn(shape, generator=generator, device="cpu")
+    for dim, size in enumerate(shape):
+        values.movedim(dim, -1).mul_(torch.logspace(0, -1, size, device="cpu"))
+    return values
+
+
+def _numbers(tree: Any) -> list[float]:
+    return [*instances_in(float, tree), *(float(tensor) for tensor in tensors_in(tree) if not tensor.ndim)]
+
+
+def _are_close(first: list[float], second: list[float]) -> bool:
+    return len(first) == len(second) and torch.allclose(torch.tensor(first), torch.tensor(second), _TOLERANCE, 0)
