@@ -35,6 +35,7 @@ benchmark: $(VENV)/.installed
 	$(BIN)/python benchmarks/hybrid.py
 	$(BIN)/python benchmarks/pipeline.py
 	$(BIN)/python benchmarks/own_loss.py
+	$(BIN)/python benchmarks/optimizer_state.py
 
 models: $(VENV)/.installed
 	$(BIN)/python tools/sweep_models.py

@@ -45,6 +45,7 @@ nav:
       - how-to/own-loss.md
       - how-to/migrate.md
       - how-to/choose-a-layout.md
+      - how-to/optimizers.md
       - how-to/recipes.md
       - how-to/checkpoints.md
       - how-to/whole-weights.md

@@ -1,8 +1,8 @@
 """Finding out how far an optimizer looks when it updates a value, by stepping a copy of it on small parameters."""
 
 import warnings
-from collections.abc import Collection, Mapping
-from contextlib import nullcontext
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -13,7 +13,14 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_parallel.distributed.shard_spec import Box, index, whole
-from hf_parallel.utils.optimizer_references import optimizers_in, parameters_of, rebound, scratch_copy, state_tables
+from hf_parallel.utils.optimizer_references import (
+    optimizers_in,
+    parameters_of,
+    rebound,
+    scratch_copy,
+    state_tables,
+    tables_in,
+)
 from hf_parallel.utils.pytree import instances_in, map_tensors, tensors_in
 from hf_parallel.utils.rng import seeded_everywhere
 
@@ -21,7 +28,10 @@ from hf_parallel.utils.rng import seeded_everywhere
 _SCALES = (1e-3, 1e-2, 1.0, 1.0, 30.0, 1e3)
 # Optimizers factor or quantize the state of large matrices only, so the largest of each group stays fairly large.
 _MOST_VALUES, _MOST_VALUES_OF_LARGEST = 2**13, 2**18
+# Some change their ways after a warm-up, or every so many steps. So counters jump to a late step with many divisors.
+_STEPS_BEFORE_JUMP, _LATE_STEP = 3, 504_000
 _TOLERANCE = 1e-4
+Entry = tuple[dict[Any, Any], Any]  # a dictionary, and a key in it
 
 
 class Reach(IntEnum):
@@ -100,47 +110,53 @@ class _Trial:
             for number, group in enumerate(optimizer.param_groups)
             for parameter in sorted(group["params"], key=lambda p: (p.requires_grad, shapes[names[p]].numel()))
         }.values()
-        self._whole_shapes = shapes
+        self._real_shapes = shapes
         self._shapes = {
             name: _shrunk(shapes[name], _MOST_VALUES_OF_LARGEST if name in largest else _MOST_VALUES)
             for name in self._parameters
         }
+        self._wholes = {name: whole(shape) for name, shape in self._shapes.items()}
 
     def behaviour(self) -> Behaviour:
-        wholes = {name: whole(shape) for name, shape in self._shapes.items()}
-        usual = self._run(wholes)
+        usual = self._run(self._wholes)
         if not all(weights.isfinite().all() for weights in usual.weights.values()):
             raise ArithmeticError("its updates are not finite")
         if not usual.has_moved:
             raise ArithmeticError("it updates nothing")
+        if (reach := self._reach(usual)) == Reach.VALUE:
+            with suppress(ArithmeticError, LookupError, ValueError, RuntimeError):  # It may have a last step.
+                reach = self._reach(self._run(self._wholes, jumps=True), jumps=True)
         state_bytes = {
             name: sum(tensor.itemsize for tensor in tensors_in(usual.states[name]) if tensor.shape == shape)
             for name, shape in self._shapes.items()
+            if self._parameters[name].requires_grad
         }
-        return Behaviour(self._reach(usual, wholes), self._needs_gradients(wholes), state_bytes)
+        return Behaviour(reach, self._needs_gradients(), state_bytes)
 
-    def _reach(self, usual: _Outcome, wholes: Mapping[str, Box]) -> Reach:
+    def _reach(self, usual: _Outcome, *, jumps: bool = False) -> Reach:
+        """Does a corner get the same update without the rest? And a parameter, whatever the values of the others?"""
+        wholes = self._wholes
         corners = {name: tuple(span[len(span) // 2 :] for span in box) for name, box in wholes.items()}
         if all(is_elementwise_state(state, self._shapes[name]) for name in wholes for state in usual.states[name]):
-            try:
-                if usual.agrees(self._run(corners), corners):
+            with suppress(RuntimeError, ValueError, IndexError, AssertionError):  # It counts on the whole shape.
+                if usual.agrees(self._run(corners, jumps=jumps), corners):
                     return Reach.VALUE
-            except (RuntimeError, ValueError, IndexError, AssertionError):  # It counts on the whole shape.
-                pass
-        louder = list(wholes)[1::2]
+        louder = set(list(wholes)[1::2])
         others = {name: box for name, box in wholes.items() if name not in louder}
-        return Reach.PARAMETER if usual.agrees(self._run(wholes, louder=louder), others) else Reach.MODEL
+        return Reach.PARAMETER if usual.agrees(self._run(wholes, louder=louder, jumps=jumps), others) else Reach.MODEL
 
-    def _needs_gradients(self, wholes: Mapping[str, Box]) -> bool:
+    def _needs_gradients(self) -> bool:
         try:
-            idle = self._run(wholes, has_gradients=False)
-        except (RuntimeError, TypeError, AttributeError):
+            idle = self._run(self._wholes, is_idle=True)
+        except Exception:
             return True
         has_more_state = len(tensors_in(idle.states)) > len(tensors_in(self._states_in(self._optimizer)))
         return has_more_state or idle.has_moved
 
     @torch.no_grad()
-    def _run(self, boxes: Mapping[str, Box], *, louder: Collection[str] = (), has_gradients: bool = True) -> _Outcome:
+    def _run(
+        self, boxes: Mapping[str, Box], *, louder: Collection[str] = (), jumps: bool = False, is_idle: bool = False
+    ) -> _Outcome:
         """Steps on a box of each small parameter. Every run draws the same values, but for those that are `louder`."""
         optimizer, generator = scratch_copy(self._optimizer), torch.Generator().manual_seed(0)
 
@@ -152,8 +168,16 @@ class _Trial:
         trends, history = {name: draw(name) for name in boxes}, {name: [p.clone()] for name, p in small.items()}
         self._start_afresh(optimizer, small)
         with rebound(optimizer, {self._parameters[name]: small[name] for name in small}):
-            for step, scale in enumerate(_SCALES if has_gradients else _SCALES[:1]):
-                for name, parameter in small.items() if has_gradients else ():
+            if callable(train := getattr(optimizer, "train", None)):
+                train()
+            counters: list[Entry] = []
+            for step, scale in enumerate(_SCALES[:1] if is_idle else _SCALES):
+                if jumps and step == _STEPS_BEFORE_JUMP - 1:
+                    counters = _reading(step, ((table, key) for table in tables_in(optimizer) for key in table))
+                if jumps and step == _STEPS_BEFORE_JUMP:
+                    for table, key in _reading(step, counters):
+                        table[key] += _LATE_STEP - 1 - step
+                for name, parameter in () if is_idle else small.items():
                     parameter.grad = scale * (trends[name] + draw(name))
                 with seeded_everywhere(step, self._device), nullcontext() if step else _NoCollectives():
                     optimizer.step()
@@ -177,19 +201,16 @@ class _Trial:
             for name, parameter in self._parameters.items():
                 if parameter in table:
                     table[parameter] = self._resized(table[parameter], name, small[name])
-        if callable(train := getattr(optimizer, "train", None)):
-            with rebound(optimizer, {self._parameters[name]: small[name] for name in small}):
-                train()
 
     def _resized(self, state: Any, name: str, small: Tensor) -> Any:
-        like = self._parameters[name].shape, self._whole_shapes[name]
+        like = self._parameters[name].shape, self._real_shapes[name]
 
         def resized(tensor: Tensor) -> Tensor:
             if not tensor.ndim:
                 return tensor
             if tensor.shape in like:
                 return torch.full_like(small, 0.01)
-            lengths = dict(zip(self._whole_shapes[name], small.shape, strict=True))  # as of a factor for each row
+            lengths = dict(zip(self._real_shapes[name], small.shape, strict=True))  # as of a factor for each row
             return small.new_full([lengths.get(length, length) for length in tensor.shape], 0.01)
 
         return map_tensors(resized, state)
@@ -204,6 +225,16 @@ class _NoCollectives(TorchDispatchMode):
         if "c10d" in func.namespace:
             raise _Communicates
         return func(*args, **kwargs or {})
+
+
+def _reading(count: int, entries: Iterable[Entry]) -> list[Entry]:
+    """Those that hold this number. One that does so for two steps in a row counts steps."""
+
+    def reads(value: object) -> bool:
+        is_number = type(value) in (int, float) or (type(value) is Tensor and not value.ndim)
+        return is_number and bool(value == count)
+
+    return [(table, key) for table, key in entries if reads(table.get(key))]
 
 
 def _shrunk(shape: torch.Size, most: int) -> torch.Size:
@@ -226,4 +257,5 @@ def _numbers(tree: Any) -> list[float]:
 
 
 def _are_close(first: list[float], second: list[float]) -> bool:
-    return len(first) == len(second) and torch.allclose(torch.tensor(first), torch.tensor(second), _TOLERANCE, 0)
+    ours, theirs = torch.tensor(first), torch.tensor(second)
+    return ours.shape == theirs.shape and torch.allclose(ours, theirs, _TOLERANCE, 0, equal_nan=True)

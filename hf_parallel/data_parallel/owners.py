@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hf_parallel.data_parallel.portions import Portions
 from hf_parallel.data_parallel.state_placement import Placement, copy_unless_same
+from hf_parallel.distributed import roll_call
 from hf_parallel.distributed.mesh import exchange, wait
 from hf_parallel.distributed.shard_spec import Block, Box, index, local, whole
 from hf_parallel.weights.sharded import ShardedWeights
@@ -79,6 +80,7 @@ class Owned(Placement):
 
     def _move(self, shards: Mapping[str, Tensor], wholes: Mapping[str, Tensor], *, to_owners: bool) -> None:
         world, names = self.weights.mesh.world, iter(shards)
+        roll_call.count(world.group)
         while batch := list(islice(names, _MATRICES_PER_OWNER * len(self._ranks))):
             transfers, arrivals = [], []
             for name in batch:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hf_parallel.distributed import roll_call
 from hf_parallel.distributed.buckets import buckets
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.distributed.shard_spec import Box, balanced, box_shape, index, whole
@@ -69,6 +70,7 @@ def all_gather_(tensors: Portioned) -> None:
     """Fill the other replicas' portions of each tensor. All replicas call this with the same."""
     portions = {id(values): each for values, each in tensors}
     for replicas in dict.fromkeys(each.replicas for each in portions.values() if each.replicas.size > 1):
+        roll_call.count(replicas.group)
         for bucket in buckets(values for values, each in tensors if each.replicas == replicas):
             _all_gather_bucket(replicas, _views(replicas, [(values, portions[id(values)]) for values in bucket]))
 

@@ -24,9 +24,16 @@ from hf_parallel.data_parallel.portions import all_gather_
 from hf_parallel.data_parallel.scattered_grads import ScatteredGradients
 from hf_parallel.data_parallel.state_placement import Placement, Sliced
 from hf_parallel.distributed.shard_spec import local
-from hf_parallel.utils.optimizer_references import HOOK_TABLES, optimizers_in, parameters_of, rebound, state_tables
+from hf_parallel.utils.optimizer_references import (
+    HOOK_TABLES,
+    optimizers_in,
+    parameters_of,
+    rebound,
+    scratch_copy,
+    state_tables,
+)
 from hf_parallel.utils.patching import temporarily
-from hf_parallel.utils.pytree import map_tensors
+from hf_parallel.utils.pytree import map_tensors, tensors_in
 from hf_parallel.weights.sharded import ShardedWeights
 
 logger = logging.getLogger("hf_parallel")
@@ -80,9 +87,13 @@ class ShardedOptimizer:
         self._names = {parameter: name for name, parameter in placement.parameters.items()}
         self._groups, self._scatters, self._is_inside = len(optimizer.param_groups), scatters, False
         self._mode: str | None = None
-        self._place_state()
+        self._place_state(self._all_gather_if_shard)  # That which the constructor has made, or earlier steps.
         self._scatter_gradients()
         self._wrap("step", self._step)
+        self._wrap("load_state_dict", self._load)
+        for inner in optimizers_in(optimizer)[1:]:
+            if hasattr(inner, HOOK_TABLES[0]):
+                inner.register_step_pre_hook(self._check_inside)
         for mode in ("train", "eval"):  # A schedule-free optimizer moves the weights in these.
             if callable(getattr(optimizer, mode, None)):
                 self._wrap(mode, partial(self._switch, mode))
@@ -116,6 +127,19 @@ class ShardedOptimizer:
         for hook in after:
             hook(optimizer, (optimizer,), kwargs)
         return loss
+
+    def _load(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """The state may be this rank's, or one process's."""
+        stock(*args, **kwargs)
+        self._mode = None
+        self._place_state(lambda _, tensor: tensor)
+
+    def _check_inside(self, inner: Optimizer, *_: object) -> None:
+        if not self._is_inside:
+            raise ValueError(
+                f"The {type(inner).__name__} in {type(self._optimizer).__name__} was stepped on its own, and would "
+                "update only this rank's values. Call the outer `step`, or use dp_replicate_size alone."
+            )
 
     def _switch(self, mode: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (mode, args, kwargs) != (self._mode, (), {}):  # The Trainer calls `train` in every step.
@@ -173,9 +197,13 @@ class ShardedOptimizer:
                     raise self._surprise(f"for {self._names[parameter]}")
 
     def _admit_new_groups(self) -> None:
-        self._groups = len(self._optimizer.param_groups)
-        if self._behaviour.reach < _behaviour_of(self._optimizer, self.placement.weights).reach != Reach.UNKNOWN:
+        self._groups, unstepped = len(self._optimizer.param_groups), scratch_copy(self._optimizer)
+        for table in state_tables(unstepped):
+            for parameter in [parameter for parameter, state in table.items() if tensors_in(state)]:
+                del table[parameter]
+        if self._behaviour.reach < _behaviour_of(unstepped, self.placement.weights).reach != Reach.UNKNOWN:
             raise self._surprise("in a group that was added later")
+        self._scatter_gradients()
 
     def _surprise(self, where: str) -> ValueError:
         return ValueError(
@@ -183,19 +211,17 @@ class ShardedOptimizer:
             "only some. Give such parameters an optimizer of their own, or use dp_replicate_size alone."
         )
 
-    def _place_state(self) -> None:
-        """That which the constructor has made, or earlier steps."""
-        weights = self.placement.weights
-
-        def whole(name: str, tensor: Tensor) -> Tensor:
-            is_shard = tensor.ndim and tensor.shape == self.placement.parameters[name].shape
-            return weights.specs[name].all_gather(tensor, weights.mesh) if is_shard else tensor
-
+    def _place_state(self, as_whole: Callable[[str, Tensor], Tensor]) -> None:
         for table in state_tables(self._optimizer):
             for parameter, name in self._names.items():
-                if table.get(parameter):
-                    state = map_tensors(partial(whole, name), table[parameter])
-                    table[parameter] = self.placement.share_of(name, state)
+                state = map_tensors(partial(as_whole, name), table.pop(parameter, {}))
+                if share := self.placement.share_of(name, state):
+                    table[parameter] = share
+
+    def _all_gather_if_shard(self, name: str, state: Tensor) -> Tensor:
+        weights, parameter = self.placement.weights, self.placement.parameters[name]
+        is_shard = state.ndim and state.shape == parameter.shape
+        return weights.specs[name].all_gather(state, weights.mesh) if is_shard else state
 
     def _scatter_gradients(self) -> None:
         portions = self.placement.portions

@@ -62,7 +62,7 @@ class Placement:
             return {key: value for key, value in state.items() if not any(t.ndim for t in tensors_in(value))}
 
         def share(tensor: Tensor) -> Tensor:
-            if not tensor.ndim or tensor.shape != self.weights.specs[name].shape:
+            if isinstance(tensor, DTensor) or not tensor.ndim or tensor.shape != self.weights.specs[name].shape:
                 return tensor
             if self.holds_whole(name):  # It may be quantized, and cannot be copied by blocks then.
                 return tensor

@@ -4,7 +4,7 @@ import copy
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -29,6 +29,11 @@ def state_table(optimizer: Optimizer) -> dict[Any, Any]:
 
 def state_tables(optimizer: Optimizer) -> list[dict[Any, Any]]:
     return [state_table(each) for each in optimizers_in(optimizer)]
+
+
+def tables_in(optimizer: Optimizer) -> list[dict[Any, Any]]:
+    """Its attributes, its groups, each parameter's state, and any other dictionary that it has."""
+    return [node for node in _nodes(optimizer) if isinstance(node, dict)]
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:
@@ -83,7 +88,8 @@ def scratch_copy(optimizer: Optimizer) -> Optimizer:
             new.__dict__ = copies[id(vars(node))]
     for each in (new for new in copies.values() if isinstance(new, Optimizer)):
         vars(each).update({table: {} for table in HOOK_TABLES})
-        vars(each).pop("step", None)  # A scheduler's wrapper, which steps the original.
+        for name in [name for name in vars(each) if isinstance(getattr(type(each), name, None), FunctionType)]:
+            delattr(each, name)  # A wrapper of a method, like a scheduler's of `step`, would call the original's.
     return copies[id(optimizer)]
 
 

@@ -1,5 +1,6 @@
 """Any optimizer gives one process's update, on any layout and after resuming on another."""
 
+import json
 from functools import partial
 from importlib.util import find_spec
 
@@ -14,6 +15,7 @@ from hf_parallel.utils.pytree import tensors_in
 from tests.checkpoint.test_checkpoint import ADAMW, ALONE, STOCK, assert_resumes, train
 from tests.support import models, optimizers
 from tests.support.parity import Case, assert_close, assert_parity, plugin_for, refusal, saved_weights
+from tests.support.pool import RankFailure
 
 ZERO = ",shard_optimizer=true"
 STEPS = {"max_steps": 3, "lr_scheduler_type": "linear", "warmup_steps": 1, "max_grad_norm": 1.0}
@@ -71,6 +73,7 @@ def _torchao(name, *args, **kwargs):
         *(sweep(kind, Reach.PARAMETER) for kind in (torch.optim.Muon, torch.optim.Adafactor, transformers.Adafactor)),
         *(sweep(getattr(optimizers, name), Reach.PARAMETER) for name in ("CentredSGD", "ByFanIn", "ClipsEachTensor")),
         *(sweep(getattr(optimizers, name), Reach.PARAMETER) for name in ("MuonByIdentity", "MuonOfAll", "Noisy")),
+        sweep(optimizers.CentresNowAndThen, Reach.PARAMETER),
         sweep(optimizers.ByGlobalNorm, Reach.MODEL),
         sweep(torch.optim.LBFGS, Reach.UNKNOWN),
     ],
@@ -192,7 +195,7 @@ def _same_gradients(trainer_class):
     [
         sweep(BNB, "tp=2", "dp_shard=2", needs="bitsandbytes"),
         sweep(BNB, "dp_replicate=2" + ZERO, "pp=2", needs="bitsandbytes"),
-        sweep(BNB, "pp=2", "tp=2,dp_shard=2", needs="bitsandbytes"),
+        sweep(BNB, "pp=2", "tp=2,cp=2" + ZERO, needs="bitsandbytes"),
         sweep(BNB, STOCK, "tp=2", needs="bitsandbytes"),
         sweep(TORCHAO, "tp=2", "dp_shard=2", needs="torchao"),
         sweep(TORCHAO, STOCK, "dp_replicate=2" + ZERO, needs="torchao"),
@@ -216,6 +219,48 @@ def test_8_bit_adam_has_the_losses_of_one_process_and_resumes_to_the_bit(pool, t
     assert train(pool, BNB, layout, tmp_path / "second", str(tmp_path / "first/checkpoint-4")) == straight
 
 
+@pytest.mark.sweep
+def test_an_earlier_checkpoint_with_one_ranks_scales_is_refused(pool, tmp_path):
+    train(pool, ADAM, "tp=2", tmp_path)
+    folder = tmp_path / "checkpoint-4"
+    saved = torch.load(path := folder / "parallel_state/optimizer.pt")
+    saved["state"]["model.norm.weight"]["absmax1"] = torch.ones(4)
+    torch.save(saved, path)
+    manifest = json.loads((folder / "parallel_checkpoint.json").read_text())
+    manifest["files"]["parallel_state/optimizer.pt"] = path.stat().st_size
+    (folder / "parallel_checkpoint.json").write_text(json.dumps(manifest))
+    with pytest.raises(RankFailure, match="only one tensor-parallel rank's share"):
+        train(pool, ADAM, "tp=2", tmp_path, str(folder))
+
+
+def _thawing(trainer_class):
+    class Thaw(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, optimizer, **kwargs):
+            if state.global_step == 1:
+                optimizer.add_param_group({"params": [model.lm_head.weight.requires_grad_()], "initial_lr": 0.02})
+
+    class Trainer(trainer_class):
+        def create_scheduler(self, *args, **kwargs):
+            self.lr_scheduler = Constant(self.optimizer)
+
+    class Constant(torch.optim.lr_scheduler.LRScheduler):
+        def get_lr(self):
+            return [group["lr"] for group in self.optimizer.param_groups]
+
+    return partial(Trainer, callbacks=[Thaw()])
+
+
+def _with_frozen_head(model):
+    model.lm_head.requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize(("kind", "layout"), [(optimizers.Muon, "tp=2"), (optimizers.Simple, "cp=2" + ZERO)])
+@pytest.mark.sweep
+def test_a_group_that_is_added_later(pool, kind, layout):
+    assert_parity(pool, by_class(kind, prepare=_with_frozen_head, subclass=_thawing), layout)
+
+
 ADAM = Case(config=TIED, batch=4, args=ADAMW)
 
 
@@ -233,6 +278,12 @@ ADAM = Case(config=TIED, batch=4, args=ADAMW)
         sweep(by_class(optimizers.MuonAndAdam, args=ADAMW), "tp=2", "dp_shard=2"),
         sweep(by_class(torch.optim.Adafactor, "mixtral", args=ADAMW), "ep=2", ALONE),
         sweep(by_class(partial(torch.optim.RAdam, eps=1e-3), args=ADAMW), "dp_shard=2", "tp=2,dp_shard=2"),
+        sweep(
+            by_class(partial(_bitsandbytes, "AdamW32bit", eps=1e-3), args=ADAMW),
+            "dp_shard=2",
+            "cp=2" + ZERO,
+            needs="bitsandbytes",
+        ),
         sweep(Case(batch=4, args=ADAMW | {"optim": "adafactor"}), STOCK, "tp=2"),
         sweep(Case(batch=4, args=ADAMW | {"optim": "adafactor"}), "dp_shard=2", "pp=2"),
     ],

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from hf_parallel.data_parallel import portions
 from hf_parallel.distributed.shard_spec import local
 from hf_parallel.utils.pytree import tensors_in
+from tests.checkpoint.test_checkpoint import train
 from tests.data_parallel.test_optimizers import MUON, STEPS, TIED, ZERO, sweep
 from tests.integrations.trainer.test_trainer import with_scaler
 from tests.support import models, optimizers
@@ -30,6 +31,7 @@ from tests.support.parity import (
     run_case,
     saved_weights,
 )
+from tests.support.pool import RankFailure
 
 ADAMW = STEPS | {"optim": "adamw_torch_fused", "learning_rate": 0.01, "adam_epsilon": 1e-3, "weight_decay": 0.1}
 SGD, ADAM = Case(config=TIED, accumulation=2), Case(config=TIED, batch=4, args=ADAMW)
@@ -180,6 +182,18 @@ def test_the_collectives_that_gpus_use(pool, tmp_path, case):
             return run_case(case, "dp_replicate=4" + ZERO, tmp_path)["gradients"][-1]
 
     assert_blocks_match(pool.run(4, run), run_case(case, None, tmp_path)["gradients"][-1], "gradient")
+
+
+@pytest.mark.sweep
+def test_a_gradient_that_only_one_rank_reads_is_refused(pool, tmp_path):
+    class OnRankZero(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+            if state.is_world_process_zero:
+                model.lm_head.weight.grad.norm()
+
+    case = Case(trainer_options=lambda _: {"callbacks": [OnRankZero()]})
+    with pytest.raises(RankFailure, match="reads a gradient with shard_optimizer must be called on every rank"):
+        train(pool, case, "dp_replicate=2" + ZERO, tmp_path)
 
 
 def _overflowing(case, layout, folder):

@@ -79,8 +79,10 @@ def _chosen(folder, prepare=lambda model: model, data=None, memory=None, **args)
 
 @pytest.mark.sweep
 def test_it_passes_over_layouts_that_the_trainer_would_refuse(pool, tmp_path):
-    for plugin in pool.run(2, _chosen, tmp_path, memory=21 * 2**20, optim="adafactor", per_device_train_batch_size=1):
-        assert plugin.pp_size == 2
+    for plugin in pool.run(
+        2, _chosen, tmp_path, memory=21 * 2**20, debug="underflow_overflow", per_device_train_batch_size=1
+    ):
+        assert plugin.tp_size == 2
 
 
 def test_it_measures_a_stream_and_names_the_length_if_nothing_fits(pool, tmp_path):

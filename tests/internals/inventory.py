@@ -210,6 +210,14 @@ PRIVATE_NAMES = {
         "torch.distributed.fsdp.FSDPModule._get_fsdp_state()",
         "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._fsdp_param_group",
     ],
+    "A script's hooks must see the model's parameters, so they run around the stand-ins, and not in a trial.": [
+        "torch.optim.Optimizer._optimizer_step_pre_hooks",
+        "torch.optim.Optimizer._optimizer_step_post_hooks",
+    ],
+    "A scattered gradient of FSDP must stay a DTensor, and yet notice its first use.": [
+        "torch.distributed.tensor.DTensor._local_tensor",
+    ],
+    "Only this tells whether a loop has unscaled its gradients.": ["torch.amp.GradScaler._per_optimizer_states"],
     "The simulator needs a schedule's order, and placing its transfers is most of the work of building one.": [
         "torch.distributed.pipelining.ScheduleZBVZeroBubble._prepare_schedule_with_comms(actions, format)",
     ],
@@ -302,6 +310,10 @@ PATCHED = {
     "Ranks that used different parameters must reduce the same ones.": [
         "torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup.post_backward",
     ],
+    "A pipeline reduces one unit at a time, in an order that all ranks keep.": [
+        "torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup.reduce_grads",
+    ],
+    "An optimizer passes over the parameters that other ranks update.": ["torch.Tensor.grad"],
     "A script's callbacks run one by one, so that each sees whole weights and an error can name it.": [
         "transformers.trainer_callback.CallbackHandler.call_event(event, args, state, control, kwargs)",
     ],
@@ -338,6 +350,8 @@ TENSOR_SUBCLASSES_AND_MODES = {
     "_Pointwise": "It shows whether a hook treats all values alike, and so may run on a shard.",
     "AsWhole": "A script's callbacks and hooks compute with whole weights, though a rank holds shards.",
     "Reduced": "A callback that was written for FSDP2 calls `full_tensor` on a norm.",
+    "_Scattered": "With `shard_optimizer`, gradients are all-gathered only if a script uses them.",
+    "_NoCollectives": "A trial finds an optimizer that communicates, before it can leave other ranks waiting.",
     "PendingOutput": "Shared experts that a model calls first still run while tokens travel.",
     "RouterTerm": "Each rank has the whole router loss, and takes its share where it is added to a sum.",
     "OpCounter": "The estimator counts FLOPs and activations in a model's own `forward`.",

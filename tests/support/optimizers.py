@@ -81,6 +81,12 @@ class ClipsEachTensor(Simple):
         return parameter.grad / max(parameter.grad.norm().item(), 1)
 
 
+class CentresNowAndThen(Simple):
+    def direction(self, parameter, state):
+        state["step"] = state.get("step", 0) + 1
+        return parameter.grad - (0 if state["step"] % 100 else parameter.grad.mean())
+
+
 class ByGlobalNorm(Simple):
     def step(self, closure=None):
         gradients = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
