@@ -3,7 +3,7 @@
 import io
 import json
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +26,12 @@ MANIFEST = "parallel_checkpoint.json"
 _STATE = "parallel_state"
 
 
-def save_state(weights: ShardedWeights, optimizer: Optimizer, folder: Path) -> None:
+def save_state(weights: ShardedWeights, optimizers: Sequence[Optimizer], folder: Path) -> None:
     """All ranks call this."""
     weights.refresh()
-    world, names, placement = weights.mesh.world, _saved_names(weights), placement_of(optimizer, weights)
+    world, names = weights.mesh.world, _saved_names(weights)
     tensors = {f"model/{name}": (name, tensor) for name, tensor in weights.tensors().items() if name in names}
-    parts = {label: (part, StateToSave.of(part, placement)) for label, part in _labelled(optimizer).items()}
+    parts = {label: (part, StateToSave.of(part, placement)) for label, part, placement in _parts(weights, optimizers)}
     entries = {f"{label}/{key}": each for label, (_, state) in parts.items() for key, each in state.elementwise.items()}
     dcp.save({**_entries(weights, tensors), **entries}, folder / _STATE, world)
 
@@ -82,20 +82,22 @@ class Checkpoint:
         held = {f"model/{name}": (name, tensor) for name, tensor in weights.tensors().items() if name in stored}
         self._reader.load(_entries(weights, held))
 
-    def load_optimizer(self, optimizer: Optimizer) -> None:
+    def load_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        parts = _parts(self._weights, optimizers)
         # The collectives come first, as a rank may meet a bad file alone.
-        parts = [(label, part, group_members(self._weights, part)) for label, part in _labelled(optimizer).items()]
-        for label, part, members in parts:
+        members_of = {label: group_members(self._weights, part) for label, part, _ in parts}
+        if f"{_STATE}/{_label(len(parts))}.pt" in self.facts["files"]:
+            raise ValueError(f"{self._folder} holds the state of more optimizers than this run has.")
+        for label, part, placement in parts:
             saved = read_plain(path := self._folder / _STATE / f"{label}.pt")
             if saved["type"] != (ours := type(part).__name__):
                 raise ValueError(f"{path} holds the state of {saved['type']}, but this run uses {ours}.")
-            if [group["params"] for group in saved["groups"]] != members:
+            if [group["params"] for group in saved["groups"]] != members_of[label]:
                 raise ValueError(
                     f"{path} trains other parameters, or groups them otherwise, than this run's optimizer."
                 )
             self._check_whole(saved["state"], path)
-            states = self._read_states(label, saved, placement_of(optimizer, self._weights))
-            restore_optimizer(part, self._weights, saved["groups"], states)
+            restore_optimizer(part, self._weights, saved["groups"], self._read_states(label, saved, placement))
 
     def _check_whole(self, small: States, path: Path) -> None:
         """The first release kept here all state that is not shaped like its weight, and only that of rank 0."""
@@ -180,9 +182,14 @@ def _saved_names(weights: ShardedWeights) -> set[str]:
     return adapter_names(weights, with_embeddings=False) or set(weights.specs)
 
 
-def _labelled(optimizer: Optimizer) -> dict[str, Optimizer]:
-    """It, and those that it wraps."""
-    return {f"optimizer.{n}" if n else "optimizer": each for n, each in enumerate(optimizers_in(optimizer))}
+def _parts(weights: ShardedWeights, optimizers: Sequence[Optimizer]) -> list[tuple[str, Optimizer, Placement]]:
+    """Each optimizer and those that it wraps, under the label of their keys and files."""
+    parts = [(part, placement_of(each, weights)) for each in optimizers for part in optimizers_in(each)]
+    return [(_label(number), part, placement) for number, (part, placement) in enumerate(parts)]
+
+
+def _label(number: int) -> str:
+    return f"optimizer.{number}" if number else "optimizer"
 
 
 def _whole_state(folder: Path, label: str, rank: int) -> Path:

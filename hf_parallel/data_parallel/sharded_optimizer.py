@@ -5,6 +5,7 @@ The optimizer stays the script's own object, and its groups hold the model's par
 """
 
 import logging
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
@@ -46,7 +47,7 @@ def shard_optimizer(
 ) -> None:
     """All ranks call this. An optimizer that is right as it is stays untouched."""
     for table in HOOK_TABLES:  # A wrapper may not have called the constructor of its base class.
-        vars(optimizer).setdefault(table, {})
+        vars(optimizer).setdefault(table, OrderedDict())
     mesh = weights.mesh
     shards_state = config.shard_optimizer and mesh.replicate.size > 1
     if hasattr(optimizer, _SHARDED) or not (config.shards_weights or shards_state):
@@ -121,7 +122,7 @@ class ShardedOptimizer:
         due = [p for p in parameters_of(optimizer) if p.grad is not None or self._behaviour.needs_gradients]
         with self._gradients.bare(), self._standing_in(due) as has_work, ExitStack() as stack:
             for table in HOOK_TABLES:
-                stack.enter_context(temporarily(optimizer, table, {}))
+                stack.enter_context(temporarily(optimizer, table, OrderedDict()))
             if has_work or self._behaviour.reach <= Reach.PARAMETER:  # It may count steps in its groups.
                 stock(**kwargs)
         for hook in after:

@@ -22,6 +22,7 @@ STEPS = {"max_steps": 3, "lr_scheduler_type": "linear", "warmup_steps": 1, "max_
 TIED = {"tie_word_embeddings": True, "num_key_value_heads": 1}
 # Matrices of 4096 values and more, which 8-bit optimizers quantize.
 WIDE = {"hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2, "vocab_size": 72}
+WIDE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 
 
 def sweep(*values, needs=None):
@@ -29,9 +30,9 @@ def sweep(*values, needs=None):
     return pytest.param(*values, marks=marks)
 
 
-def by_class(kind, family="llama", args=STEPS, **options):
-    given = {"optimizer_cls_and_kwargs": (kind, {"lr": 0.02})}
-    return Case(family, batch=4, args=args, trainer_options=lambda _: given, **options)
+def by_class(kind, family="llama", args=STEPS, options=(), **changes):
+    given = {"optimizer_cls_and_kwargs": (kind, {"lr": 0.02, **dict(options)})}
+    return Case(family, batch=4, args=args, trainer_options=lambda _: given, **changes)
 
 
 def built_before(build, args=STEPS, **options):
@@ -119,9 +120,9 @@ def test_an_optimizer_of_whole_matrices(pool, case, layout):
         pytest.param(make(name), id=f"{name} {how}")
         for how, make, names in [
             ("by class", lambda n: by_class(getattr(optimizers, n)), "MuonByIdentity MuonOfAll CentredSGD ByFanIn"),
-            ("by class", lambda n: by_class(getattr(optimizers, n)), "ByGlobalNorm ScheduleFree MuonAndAdam"),
+            ("by class", lambda n: by_class(getattr(optimizers, n)), "ByGlobalNorm ScheduleFree MuonAndAdam Factory"),
             ("built", lambda n: built_before(partial(_of_all, getattr(optimizers, n))), "MuonByIdentity MuonAndAdam"),
-            ("by class", lambda n: by_class(partial(getattr(torch.optim, n), eps=1e-3)), "Adagrad"),
+            ("by class", lambda n: by_class(getattr(optimizers, n), options={"eps": 1e-3}), "Adagrad"),
         ]
         for name in names.split()
     ],
@@ -277,9 +278,9 @@ ADAM = Case(config=TIED, batch=4, args=ADAMW)
         sweep(by_class(optimizers.MuonByIdentity, args=ADAMW), "tp=2", "dp_replicate=2" + ZERO),
         sweep(by_class(optimizers.MuonAndAdam, args=ADAMW), "tp=2", "dp_shard=2"),
         sweep(by_class(torch.optim.Adafactor, "mixtral", args=ADAMW), "ep=2", ALONE),
-        sweep(by_class(partial(torch.optim.RAdam, eps=1e-3), args=ADAMW), "dp_shard=2", "tp=2,dp_shard=2"),
+        sweep(by_class(optimizers.Adagrad, args=ADAMW, options={"eps": 1e-3}), "dp_shard=2", "tp=2,dp_shard=2"),
         sweep(
-            by_class(partial(_bitsandbytes, "AdamW32bit", eps=1e-3), args=ADAMW),
+            Case(batch=4, args=ADAMW | {"optim": "paged_adamw_32bit"}, prepare=_fresh_manager),
             "dp_shard=2",
             "cp=2" + ZERO,
             needs="bitsandbytes",

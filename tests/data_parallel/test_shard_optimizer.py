@@ -84,6 +84,15 @@ def test_parity_of_a_pipeline_with_fsdp(pool, case, layout):
     assert_parity(pool, case, layout + ZERO)
 
 
+@pytest.mark.parametrize("optim", ["adamw_torch", "adafactor"])
+@pytest.mark.sweep
+def test_with_weights_in_bf16_it_is_bit_equal_to_two_replicas(pool, tmp_path, optim):
+    case = Case(batch=4, args={"optim": optim, "learning_rate": 0.01}, prepare=lambda model: model.bfloat16())
+    train(pool, case, "dp_replicate=2", tmp_path / "plain")
+    train(pool, case, "dp_replicate=2" + ZERO, tmp_path)
+    torch.testing.assert_close(saved_weights(tmp_path), saved_weights(tmp_path / "plain"), rtol=0, atol=0)
+
+
 def _most_blocks_with_whole_gradients(layout, folder):
     trainer, counts = Case().trainer(folder, plugin_for(layout)), []
     blocks = [block for block in trainer.model.modules() if isinstance(block, FSDPModule)]
@@ -252,6 +261,11 @@ def _loop(layout, folder, habit):
             clip(model.parameters(), 1.0)
         for optimizer, scheduler in reversed([*zip(both, schedulers, strict=True)]):
             optimizer.step(), scheduler.step(), optimizer.zero_grad(set_to_none=habit != "accumulates")
+        if habit == "resumes" and plugin and step == 1:
+            accelerator.save_state(folder / "state")
+            for optimizer in both:
+                optimizer.state.clear()
+            accelerator.load_state(folder / "state")
     accelerator.save_model(model, folder) if plugin else model.save_pretrained(folder)
 
 
@@ -260,6 +274,7 @@ def _loop(layout, folder, habit):
     [
         *((layout, "scaler") for layout in ("tp=2", "dp_shard=2", "dp_replicate=2" + ZERO)),
         *((layout, "accumulates") for layout in ("tp=2", "dp_replicate=2" + ZERO, "dp_shard=2,dp_replicate=2" + ZERO)),
+        *((layout, "resumes") for layout in ("tp=2", "dp_replicate=2" + ZERO)),
         ("dp_replicate=2" + ZERO, "torch's clipping"),
         ("dp_shard=2,dp_replicate=2" + ZERO, "torch's clipping"),
     ],

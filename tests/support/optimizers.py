@@ -150,3 +150,14 @@ class MuonAndAdam(Optimizer):
     def load_state_dict(self, state):
         for each, its in zip(self.inner, state["inner"], strict=True):
             each.load_state_dict(its)
+
+
+class Factory:
+    """As the Trainer takes one. It picks Muon's matrices by their size."""
+
+    def __call__(self, model, **options):
+        return Muon([p for p in model.parameters() if p.ndim == 2 and p.numel() > 400 and p.size(0) < 60], **options)
+
+
+class Adagrad(torch.optim.Adagrad):
+    """Its constructor makes its state. Ranks cannot be sent torch's own class."""

@@ -60,7 +60,7 @@ class LoopAccelerator(DataParallelAccelerator):
 
     def save_state(self, output_dir: str | Path) -> Path:
         """In the Trainer's checkpoint format. The folder appears whole or not at all."""
-        folder, optimizer, mesh = Path(output_dir), self._only_optimizer(), self.weights.mesh
+        folder, optimizers, mesh = Path(output_dir), self._bare_optimizers(), self.weights.mesh
         mesh.check_all_call("save_state")
         mesh.world.on_first_rank(_check_replaceable, folder)
         states = {
@@ -68,14 +68,14 @@ class LoopAccelerator(DataParallelAccelerator):
             _OBJECTS_NAME: [each.state_dict() for each in self._stateful_objects()],
         }
         with atomic.saving(folder, mesh.world) as staged:
-            sharded_state.save_state(self.weights, optimizer, staged)
+            sharded_state.save_state(self.weights, optimizers, staged)
             for name, state in states.items():
                 mesh.world.on_first_rank(sharded_state.write_plain, state, staged / name)
             mesh.world.on_first_rank(sharded_state.write_manifest, self.weights, staged)
         return folder
 
     def load_state(self, input_dir: str | Path) -> None:
-        folder, optimizer, mesh = Path(input_dir), self._only_optimizer(), self.weights.mesh
+        folder, optimizers, mesh = Path(input_dir), self._bare_optimizers(), self.weights.mesh
         mesh.check_all_call("load_state")
         mesh.world.on_first_rank(atomic.recover, folder.parent)
         with mesh.world.failing_together():
@@ -83,17 +83,17 @@ class LoopAccelerator(DataParallelAccelerator):
             if len(states := sharded_state.read_plain(folder / _OBJECTS_NAME)) != len(self._stateful_objects()):
                 raise ValueError(f"{folder} was saved with other schedulers, scalers or registered objects than these.")
         with mesh.world.failing_together():
-            saved.load_optimizer(optimizer)
+            saved.load_optimizers(optimizers)
             saved.load_weights()
             hf_import.load_frozen_weights(self.weights, folder)
         for each, state in zip(self._stateful_objects(), states, strict=True):
             each.load_state_dict(state)
         load_random_state(folder, self.process_index)
 
-    def _only_optimizer(self) -> Any:
-        if len(self._optimizers) != 1:
-            raise ValueError(f"A state has one prepared optimizer, and this loop has {len(self._optimizers)}.")
-        return self._optimizers[0].optimizer
+    def _bare_optimizers(self) -> list[Any]:
+        if not self._optimizers:
+            raise ValueError("A state needs an optimizer, and this loop has none. Give it to accelerator.prepare.")
+        return [each.optimizer for each in self._optimizers]
 
     def _stateful_objects(self) -> list[Any]:
         return [*self._schedulers, *filter(None, [self.scaler]), *self._custom_objects]

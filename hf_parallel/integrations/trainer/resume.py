@@ -54,7 +54,7 @@ def _load_optimizer_and_scheduler(trainer: Any, stock: Stock, checkpoint: str | 
         return  # It was saved with `save_only_model`. Like the stock Trainer, start these afresh.
     with weights.mesh.world.failing_together():
         if is_checkpoint(folder):
-            Checkpoint(folder, weights).load_optimizer(optimizer)
+            Checkpoint(folder, weights).load_optimizers([optimizer])
         else:
             hf_import.load_optimizer(weights, optimizer, folder / OPTIMIZER_NAME)
         trainer.lr_scheduler.load_state_dict(read_plain(folder / SCHEDULER_NAME))

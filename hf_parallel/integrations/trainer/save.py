@@ -64,7 +64,7 @@ def _save_checkpoint(trainer: Any, stock: Stock, model: nn.Module, trial: Any) -
 
 @override
 def _save_optimizer_and_scheduler(trainer: Any, stock: Stock, output_dir: str) -> None:
-    sharded_state.save_state(trainer._parallel.weights, trainer.optimizer.optimizer, Path(output_dir))
+    sharded_state.save_state(trainer._parallel.weights, [trainer.optimizer.optimizer], Path(output_dir))
     _write(trainer, output_dir, SCHEDULER_NAME, trainer.lr_scheduler.state_dict())
     _write(trainer, output_dir, OPTIMIZER_NAME, _NOT_FOR_THE_STOCK_TRAINER)
 
