@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, Self
 
 from torch import Tensor
@@ -41,11 +42,18 @@ class StateToSave:
         return cls(elementwise, whole, small)
 
 
-def groups_to_save(weights: ShardedWeights, optimizer: Optimizer) -> list[dict[str, Any]]:
-    """All ranks call this."""
+def groups_to_save(optimizer: Optimizer, placement: Placement) -> list[dict[str, Any]]:
+    """All ranks call this. A group may count steps, so its options are those of a rank that updates some of it."""
+    weights = placement.weights
+    updated = {p for name, p in placement.parameters.items() if p.requires_grad and placement.shape(name) is not None}
+    mine = [
+        (not updated.isdisjoint(group["params"]), {key: group[key] for key in group if key not in _MEMBERS})
+        for group in optimizer.param_groups
+    ]
+    of_ranks = zip(*weights.mesh.world.all_gather_object(map_tensors(Tensor.cpu, mine)), strict=True)
     return [
-        {**{key: value for key, value in group.items() if key not in _MEMBERS}, "params": members}
-        for group, members in zip(optimizer.param_groups, group_members(weights, optimizer), strict=True)
+        {**max(offers, key=itemgetter(0))[1], "params": members}
+        for offers, members in zip(of_ranks, group_members(weights, optimizer), strict=True)
     ]
 
 

@@ -31,18 +31,20 @@ def save_state(weights: ShardedWeights, optimizers: Sequence[Optimizer], folder:
     weights.refresh()
     world, names = weights.mesh.world, _saved_names(weights)
     tensors = {f"model/{name}": (name, tensor) for name, tensor in weights.tensors().items() if name in names}
-    parts = {label: (part, StateToSave.of(part, placement)) for label, part, placement in _parts(weights, optimizers)}
-    entries = {f"{label}/{key}": each for label, (_, state) in parts.items() for key, each in state.elementwise.items()}
+    parts = _parts(weights, optimizers)
+    states = {label: StateToSave.of(part, placement) for label, part, placement in parts}
+    entries = {f"{label}/{key}": each for label, state in states.items() for key, each in state.elementwise.items()}
     dcp.save({**_entries(weights, tensors), **entries}, folder / _STATE, world)
 
-    for label, (part, state) in parts.items():
+    for label, part, placement in parts:
+        state = states[label]
         with world.failing_together():
             if state.whole:
                 write_plain(state.whole, _whole_state(folder, label, world.rank))
         everyone = world.all_gather_object((state.small, list(state.whole)))
         contents = {
             "type": type(part).__name__,
-            "groups": groups_to_save(weights, part),
+            "groups": groups_to_save(part, placement),
             "state": {name: values for small, _ in everyone for name, values in small.items()},
             "writers": {name: rank for rank, (_, written) in enumerate(everyone) for name in written},
         }

@@ -16,10 +16,12 @@ from hf_parallel.distributed.shard_spec import Box, index, whole
 from hf_parallel.utils.optimizer_references import (
     optimizers_in,
     parameters_of,
+    rebind,
     rebound,
     scratch_copy,
     state_tables,
     tables_in,
+    tensors_beside_state,
 )
 from hf_parallel.utils.pytree import instances_in, map_tensors, tensors_in
 from hf_parallel.utils.rng import seeded_everywhere
@@ -49,6 +51,7 @@ class Behaviour:
     reach: Reach
     needs_gradients: bool = False  # It does not pass over a parameter that has none.
     state_bytes: Mapping[str, float] = field(default_factory=dict)  # for each value of a parameter
+    keeps_copies: bool = False  # outside its state, and in the shapes of this rank's shards
     failure: str = ""
 
 
@@ -58,13 +61,18 @@ def try_optimizer(
     """`shapes` are those of the whole parameters. The optimizer itself stays as it is."""
     if not parameters_of(optimizer):
         return Behaviour(Reach.VALUE)
-    try:
-        with warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"):
-            return _Trial(optimizer, names, shapes, device).behaviour()
-    except _Communicates:
-        return Behaviour(Reach.OTHER_RANKS)
-    except Exception as error:  # It is anyone's code.
-        return Behaviour(Reach.UNKNOWN, failure=f"{type(error).__name__}: {error}")
+    shards = {name: parameter.shape for parameter, name in names.items()}
+    may_keep_copies = any(tensor.shape in shards.values() for tensor in tensors_beside_state(optimizer))
+    failure = ""
+    for keeps_copies, tried in [(False, shapes), *[(True, shards)] * may_keep_copies]:
+        try:
+            with warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"):
+                return _Trial(optimizer, names, tried, device, keeps_copies=keeps_copies).behaviour()
+        except _Communicates:
+            return Behaviour(Reach.OTHER_RANKS)
+        except Exception as error:  # It is anyone's code.
+            failure = failure or f"{type(error).__name__}: {error}"
+    return Behaviour(Reach.UNKNOWN, failure=failure)
 
 
 def is_elementwise_state(state: Any, shape: torch.Size) -> bool:
@@ -101,9 +109,15 @@ class _Outcome:
 
 class _Trial:
     def __init__(
-        self, optimizer: Optimizer, names: Mapping[Any, str], shapes: Mapping[str, torch.Size], device: torch.device
+        self,
+        optimizer: Optimizer,
+        names: Mapping[Any, str],
+        shapes: Mapping[str, torch.Size],
+        device: torch.device,
+        *,
+        keeps_copies: bool,
     ) -> None:
-        self._optimizer, self._device = optimizer, device
+        self._optimizer, self._device, self._keeps_copies = optimizer, device, keeps_copies
         self._parameters = {names[parameter]: parameter for parameter in parameters_of(optimizer)}
         largest = {
             (number, parameter.ndim): names[parameter]
@@ -112,7 +126,9 @@ class _Trial:
         }.values()
         self._real_shapes = shapes
         self._shapes = {
-            name: _shrunk(shapes[name], _MOST_VALUES_OF_LARGEST if name in largest else _MOST_VALUES)
+            name: _shrunk(
+                shapes[name], _MOST_VALUES_OF_LARGEST if name in largest and not keeps_copies else _MOST_VALUES
+            )
             for name in self._parameters
         }
         self._wholes = {name: whole(shape) for name, shape in self._shapes.items()}
@@ -131,7 +147,7 @@ class _Trial:
             for name, shape in self._shapes.items()
             if self._parameters[name].requires_grad
         }
-        return Behaviour(reach, self._needs_gradients(), state_bytes)
+        return Behaviour(reach, self._needs_gradients(), state_bytes, self._keeps_copies)
 
     def _reach(self, usual: _Outcome, *, jumps: bool = False) -> Reach:
         """Does a corner get the same update without the rest? And a parameter, whatever the values of the others?"""
@@ -197,6 +213,10 @@ class _Trial:
             for group in each.param_groups:  # A warm-up starts at 0.
                 if (rate := group.get("lr")) is not None:
                     group["lr"] = torch.full_like(rate, 0.01) if isinstance(rate, Tensor) else 0.01
+        if self._keeps_copies:
+            by_shape = {self._real_shapes[name]: parameter for name, parameter in small.items()}
+            copies = [tensor for tensor in tensors_beside_state(optimizer) if tensor.shape in by_shape]
+            rebind(optimizer, {tensor: torch.full_like(by_shape[tensor.shape], 0.01) for tensor in copies})
         for table in state_tables(optimizer):
             for name, parameter in self._parameters.items():
                 if parameter in table:

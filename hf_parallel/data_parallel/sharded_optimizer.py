@@ -8,6 +8,7 @@ import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial, wraps
 from types import MethodType
 from typing import Any
@@ -52,22 +53,16 @@ def shard_optimizer(
     shards_state = config.shard_optimizer and mesh.replicate.size > 1
     if hasattr(optimizer, _SHARDED) or not (config.shards_weights or shards_state):
         return
-    if type(optimizer) in _NEED_NO_TRIAL and not shards_state:
-        if config.uses_fsdp and config.ep_size > 1:
-            step_mesh_by_mesh(optimizer)
-        return
-    behaviour = _agreed(mesh.world.all_gather_object(_behaviour_of(optimizer, weights)))
-    _check(type(optimizer).__name__, behaviour, config, is_first_rank=mesh.world.rank == 0)
-    if not (config.shards_matrices or shards_state):
-        return
-    if behaviour.reach == Reach.VALUE:
-        placement = Sliced(weights) if shards_state else Placement(weights)
-    else:
-        # An owner holds the state, and for a moment the weight and its gradient, whose work is what it is to share.
-        costs = {n: weights.specs[n].shape.numel() * max(size, 1) for n, size in behaviour.state_bytes.items()}
-        placement = Owned(weights, costs, one_owner=behaviour.reach > Reach.PARAMETER and config.pp_size == 1)
-    sharded = ShardedOptimizer(optimizer, behaviour, placement, gradients, scatters=config.shard_optimizer)
-    setattr(optimizer, _SHARDED, sharded)
+    needs_no_trial = type(optimizer) in _NEED_NO_TRIAL
+    behaviour = _behaviour_of(optimizer, weights)
+    behaviour = behaviour if needs_no_trial else _agreed(mesh.world.all_gather_object(behaviour))
+    _check(type(optimizer).__name__, behaviour, config, shards_state=shards_state, warns=mesh.world.rank == 0)
+    if shards_state or (config.shards_matrices and not (needs_no_trial or behaviour.keeps_copies)):
+        placement = _placement(behaviour, weights, shards_state=shards_state)
+        sharded = ShardedOptimizer(optimizer, behaviour, placement, gradients, scatters=config.shard_optimizer)
+        setattr(optimizer, _SHARDED, sharded)
+    elif config.uses_fsdp and config.ep_size > 1:
+        step_mesh_by_mesh(optimizer)
 
 
 def placement_of(optimizer: Optimizer, weights: ShardedWeights) -> Placement:
@@ -230,6 +225,14 @@ class ShardedOptimizer:
             self._gradients.scatter({p: portions[self._names[p]] for p in parameters_of(self._optimizer)})
 
 
+def _placement(behaviour: Behaviour, weights: ShardedWeights, *, shards_state: bool) -> Placement:
+    if behaviour.reach == Reach.VALUE:
+        return Sliced(weights) if shards_state else Placement(weights)
+    # A parameter with next to no state, as under Adafactor, is still work.
+    costs = {name: weights.specs[name].shape.numel() * max(size, 1) for name, size in behaviour.state_bytes.items()}
+    return Owned(weights, costs, one_owner=behaviour.reach > Reach.PARAMETER and weights.mesh.pp.size == 1)
+
+
 def _stand_in(parameter: nn.Parameter, values: Tensor, gradient: Tensor | None) -> nn.Parameter:
     stand_in = nn.Parameter(values, parameter.requires_grad)
     stand_in.grad = gradient
@@ -238,21 +241,24 @@ def _stand_in(parameter: nn.Parameter, values: Tensor, gradient: Tensor | None) 
 
 
 def _behaviour_of(optimizer: Optimizer, weights: ShardedWeights) -> Behaviour:
-    names = {parameter: name for name, parameter in weights.parameters().items()}
     if type(optimizer) in _NEED_NO_TRIAL:
         return Behaviour(Reach.VALUE)
+    names = {parameter: name for name, parameter in weights.parameters().items()}
     shapes = {name: spec.shape for name, spec in weights.specs.items()}
     return try_optimizer(optimizer, names, shapes, weights.mesh.device)
 
 
 def _agreed(behaviours: list[Behaviour]) -> Behaviour:
     """Each stage has tried its own parameters."""
-    widest = max(behaviours, key=lambda each: each.reach)
-    state_bytes = {name: size for each in behaviours for name, size in each.state_bytes.items()}
-    return Behaviour(widest.reach, any(each.needs_gradients for each in behaviours), state_bytes, widest.failure)
+    return replace(
+        max(behaviours, key=lambda each: each.reach),
+        needs_gradients=any(each.needs_gradients for each in behaviours),
+        keeps_copies=any(each.keeps_copies for each in behaviours),
+        state_bytes={name: size for each in behaviours for name, size in each.state_bytes.items()},
+    )
 
 
-def _check(kind: str, behaviour: Behaviour, config: ParallelConfig, *, is_first_rank: bool) -> None:
+def _check(kind: str, behaviour: Behaviour, config: ParallelConfig, *, shards_state: bool, warns: bool) -> None:
     if behaviour.reach == Reach.OTHER_RANKS:
         raise ValueError(
             f"{kind} runs collectives of its own, which take every rank to hold the same weights. Use its version for "
@@ -263,10 +269,15 @@ def _check(kind: str, behaviour: Behaviour, config: ParallelConfig, *, is_first_
             f"{kind} updates each parameter by what it sees of the others, and a pipeline stage holds only some. "
             "Use axes other than pp_size. If it clips by the global norm, leave that to max_grad_norm."
         )
+    if behaviour.keeps_copies and (shards_state or (config.shards_matrices and behaviour.reach > Reach.VALUE)):
+        raise ValueError(
+            f"{kind} keeps a tensor for each parameter outside its `state`, where it cannot follow the parameter to "
+            "the rank that updates it. Keep it in `self.state[parameter]`."
+        )
     if behaviour.reach == Reach.MODEL:
         cause = "updates each parameter by what it sees of the others"
     else:
         cause = f"could not be tried on small parameters ({behaviour.failure})"
-    if behaviour.reach > Reach.PARAMETER and is_first_rank:
+    if behaviour.reach > Reach.PARAMETER and warns:
         outcome = "Rank 0 updates the whole model, and holds all optimizer state."
         logger.warning("%s %s. %s", kind, cause, outcome if config.pp_size == 1 else "Each stage steps on its own.")

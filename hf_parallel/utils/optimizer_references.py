@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hf_parallel.utils.pytree import tensors_in
+
 HOOK_TABLES = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _MOST_COPIED = 2**16
 
@@ -34,6 +36,14 @@ def state_tables(optimizer: Optimizer) -> list[dict[Any, Any]]:
 def tables_in(optimizer: Optimizer) -> list[dict[Any, Any]]:
     """Its attributes, its groups, each parameter's state, and any other dictionary that it has."""
     return [node for node in _nodes(optimizer) if isinstance(node, dict)]
+
+
+def tensors_beside_state(optimizer: Optimizer) -> list[Tensor]:
+    """Those that it keeps in attributes or in its groups, but for the parameters."""
+    in_state = set(map(id, tensors_in([list(table.values()) for table in state_tables(optimizer)])))
+    containers = (node for node in _nodes(optimizer) if isinstance(node, dict | list | tuple))
+    values = (value for each in containers for value in (each.values() if isinstance(each, dict) else each))
+    return [v for v in values if isinstance(v, Tensor) and not isinstance(v, nn.Parameter) and id(v) not in in_state]
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:

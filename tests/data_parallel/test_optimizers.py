@@ -47,6 +47,10 @@ def _matrices(model):
     return [parameter for parameter in model.parameters() if parameter.ndim == 2]
 
 
+def _group_for_each(model):
+    return optimizers.CountsInGroups([{"params": [parameter]} for parameter in model.parameters()])
+
+
 def _bitsandbytes(name, *args, **kwargs):
     import bitsandbytes
 
@@ -142,6 +146,14 @@ def test_optimizers_as_scripts_write_them(pool, case, layout):
 @pytest.mark.sweep
 def test_refusals(pool, kind, layout, message):
     assert message in refusal(pool, by_class(kind), layout)
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "dp_shard=2"])
+@pytest.mark.sweep
+def test_copies_outside_the_state_stay_with_their_shards(pool, layout):
+    case = by_class(optimizers.AveragingSGD)
+    assert_parity(pool, case, layout)
+    assert "outside its `state`" in refusal(pool, case, f"{layout},dp_replicate=2{ZERO}")
 
 
 @pytest.mark.sweep
@@ -276,6 +288,7 @@ ADAM = Case(config=TIED, batch=4, args=ADAMW)
         sweep(Case("mixtral", batch=4, args=ADAMW), "dp_replicate=4,ep=2" + ZERO, "cp=3" + ZERO),
         sweep(by_class(optimizers.Muon, args=ADAMW, config=TIED), "pp=2,tp=2", "dp_shard=2"),
         sweep(by_class(optimizers.MuonByIdentity, args=ADAMW), "tp=2", "dp_replicate=2" + ZERO),
+        sweep(built_before(_group_for_each, args=ADAMW), "tp=2", "dp_shard=2"),
         sweep(by_class(optimizers.MuonAndAdam, args=ADAMW), "tp=2", "dp_shard=2"),
         sweep(by_class(torch.optim.Adafactor, "mixtral", args=ADAMW), "ep=2", ALONE),
         sweep(by_class(optimizers.Adagrad, args=ADAMW, options={"eps": 1e-3}), "dp_shard=2", "tp=2,dp_shard=2"),

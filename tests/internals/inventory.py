@@ -152,6 +152,7 @@ PRIVATE_NAMES = {
         "torch._foreach_copy_",
         "torch._foreach_mul_",
         "torch._foreach_norm",
+        "torch._foreach_zero_",
         "torch._assert_async",
     ],
     "Transformers registers its outputs with this pytree, and the dispatch mode has no other home.": [

@@ -25,7 +25,7 @@ CALLED_BY_SCRIPTS = {
     *("Trainer.__init__", "Trainer.train"),
     "Trainer.prediction_step",  # In an evaluation it runs inside our micro-batching, which the library does call.
     *(f"Accelerator.{name}" for name in ("accumulate", "backward", "get_state_dict", "reduce", "skip_first_batches")),
-    *(f"Accelerator.{name}" for name in ("save_model", "save_state", "load_state")),
+    *(f"Accelerator.{name}" for name in ("save_model", "save_state", "load_state", "unscale_gradients")),
     "Accelerator.clip_grad_norm_",  # In the Trainer, our own `_clip_grad_norm` calls it.
 }
 FOR_OLDER_TORCH = {"PipelineStage._get_init_p2p_neighbors_ops"}

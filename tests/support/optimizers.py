@@ -161,3 +161,28 @@ class Factory:
 
 class Adagrad(torch.optim.Adagrad):
     """Its constructor makes its state. Ranks cannot be sent torch's own class."""
+
+
+class AveragingSGD(torch.optim.SGD):
+    """It pulls the weights towards an average, which is not in its state."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, lr)
+        self.averages = [torch.zeros_like(p) for group in self.param_groups for p in group["params"]]
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        super().step()
+        parameters = (p for group in self.param_groups for p in group["params"])
+        for parameter, average in zip(parameters, self.averages, strict=True):
+            parameter.lerp_(average.lerp_(parameter, 0.5), 0.1)
+
+
+class CountsInGroups(Muon):
+    def step(self, closure=None):
+        for group in self.param_groups:
+            reached = [parameter for parameter in group["params"] if parameter.grad is not None]
+            group["count"] = group.get("count", 0) + bool(reached)
+            for parameter in reached:
+                parameter.grad /= group["count"]
+        super().step()
