@@ -37,6 +37,7 @@ benchmark: $(VENV)/.installed
 	$(BIN)/python benchmarks/pipeline.py
 	$(BIN)/python benchmarks/own_loss.py
 	$(BIN)/python benchmarks/post_training.py
+	$(BIN)/python benchmarks/optimizer_state.py
 
 models: $(VENV)/.installed
 	$(BIN)/python tools/sweep_models.py
