@@ -32,10 +32,13 @@ benchmark: $(VENV)/.installed
 	$(BIN)/python benchmarks/planner.py
 	$(BIN)/python benchmarks/published.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/qlora.py
 	$(BIN)/python benchmarks/context.py
 	$(BIN)/python benchmarks/hybrid.py
 	$(BIN)/python benchmarks/pipeline.py
 	$(BIN)/python benchmarks/own_loss.py
+	$(BIN)/python benchmarks/post_training.py
+	$(BIN)/python benchmarks/optimizer_state.py
 	$(BIN)/python benchmarks/mlp_tiles.py
 
 models: $(VENV)/.installed

@@ -42,11 +42,14 @@ nav:
   - tutorial.md
   - How-to guides:
       - how-to/existing-scripts.md
+      - how-to/trl.md
       - how-to/own-loss.md
       - how-to/migrate.md
       - how-to/choose-a-layout.md
+      - how-to/optimizers.md
       - how-to/activation-memory.md
       - how-to/recipes.md
+      - how-to/quantization.md
       - how-to/checkpoints.md
       - how-to/whole-weights.md
       - how-to/accelerate-loop.md

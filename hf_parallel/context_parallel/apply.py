@@ -17,7 +17,6 @@ from hf_parallel.context_parallel.key_ranges import KeyRanges
 from hf_parallel.context_parallel.load_balance import Split
 from hf_parallel.context_parallel.mixers import SequenceShard
 from hf_parallel.context_parallel.towers import SharedTowers
-from hf_parallel.distributed.collectives import all_gather_scatter_grad
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.modeling.kernels import has_flash_rules
 from hf_parallel.modeling.router_logits import recorded_router_logits
@@ -45,7 +44,7 @@ class ContextParallel:
     ) -> None:
         self._refuse, (blocks,) = refuse, structure.main_stacks
         self._axis, self._method, self._ends = axis, method, (blocks[0], blocks[-1])
-        self._in_step = self._in_body = False
+        self.is_active = self._in_body = False
         self._whole: Mapping[str, Any] | None = None
         self.split: Split | None = None  # of the running pass, if its first block has split a whole batch
         self._shard: SequenceShard | None = None  # of the running pass
@@ -53,7 +52,7 @@ class ContextParallel:
         self._config, self._flash_calls = body.config, flash_calls
         self._stock: str | None = None  # the model's own attention, while ours has its place
         self._has_sinks = any(hasattr(module, "sinks") for module in blocks.modules())
-        self.towers = SharedTowers(structure.model, axis) if structure.towers else None
+        self.towers = SharedTowers(structure, axis) if structure.towers else None
         self.mixers = {layer: kind for layer, kind in structure.mixers.items() if not kind.only_attends}
         self._masked = {block for block in blocks if takes_a_mask(block, structure)}
         for layer, kind in self.mixers.items():
@@ -84,24 +83,24 @@ class ContextParallel:
     @contextmanager
     def active(self, whole: Mapping[str, Any] | None) -> Iterator[None]:
         """`whole` is the batch before the collator split it, or None if it did not."""
-        self._in_step, self._whole = True, whole
+        self.is_active, self._whole = True, whole
         try:
             with self.attending(), self.towers.sharing() if self.towers else nullcontext():
                 yield
         finally:
-            self._in_step, self._whole = False, None
+            self.is_active, self._whole = False, None
 
     def all_gather(self, shard: Tensor) -> Tensor:
         assert self.split is not None
-        return self.split.in_order(all_gather_scatter_grad(shard, self._axis, 1))
+        return SequenceShard(self._axis, self.split).all_gather(shard)
 
     def take(self, whole: Tensor) -> Tensor:
         assert self.split is not None
-        return self.split.take(whole, self._axis.rank)
+        return SequenceShard(self._axis, self.split).take(whole)
 
     def _run_body(self, names: list[str], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.split = self._shard = None
-        if not self._in_step:
+        if not self.is_active:
             return forward(*args, **kwargs)
         if kwargs.get("use_cache") and not self._in_body:
             self._refuse("Under cp_size a cache would hold only one rank's keys. Remove use_cache, or use tp_size.")

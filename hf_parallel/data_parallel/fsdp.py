@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Shard
 from hf_parallel.data_parallel.towers import TowersTogether
 from hf_parallel.data_parallel.unused_parameters import UnusedParameters
 from hf_parallel.distributed.mesh import Axis, Mesh
-from hf_parallel.modeling.introspection import parameter_slots
+from hf_parallel.modeling.introspection import has_layerdrop, parameter_slots
 from hf_parallel.modeling.structure import ModelStructure, is_like_a_transformer_block
 from hf_parallel.utils.patching import around_forward, packages_behind, replace_own_forward, temporarily
 from hf_parallel.utils.pytree import map_input, tensors_in
@@ -85,6 +85,8 @@ class FullySharded:
             )
 
         self._device, self._running, self._frees_ends = mesh.device, False, False
+        self._in_pipeline, self._gathered_itemsize = mesh.pp.size > 1, (autocast or torch.float64).itemsize
+        self.may_gather_once = True  # for a whole call of `generate`, if there is room
         self._root: Any = _Root(model)
         optional = structure.optional_modules()  # A rank that skipped a unit would leave the others waiting for it.
         self.towers = None
@@ -171,6 +173,23 @@ class FullySharded:
         for unit in self._units():
             unit.reshard()
 
+    @contextmanager
+    def gathering_once(self) -> Iterator[None]:
+        """In the body, weights stay gathered from their first forward pass on. `reshard` frees them."""
+        resharding = [] if self._in_pipeline else [unit for block in self.blocks for unit in _units_in(block)]
+        for unit in resharding:
+            unit.set_reshard_after_forward(False, recurse=False)
+        try:
+            yield
+        finally:
+            for unit in resharding:
+                unit.set_reshard_after_forward(True, recurse=False)
+
+    def gathered_bytes(self) -> int:
+        """Of all blocks together."""
+        weights = (weight for block in self.blocks for weight in block.parameters() if isinstance(weight, DTensor))
+        return sum(weight.numel() * min(weight.itemsize, self._gathered_itemsize) for weight in weights)
+
     def expect_forward(self) -> None:
         """Inside a backward pass. FSDP would take a block's next forward for the recomputation of its last."""
         for state in (unit._get_fsdp_state() for unit in self._units() if unit is not self._root):
@@ -215,8 +234,7 @@ def _towers_of(structure: ModelStructure) -> dict[nn.Module, nn.ModuleList]:
     for stack in sorted(structure.towers, key=len):  # The longest stays, as others may lie in a projector.
         body = structure.body(stack)
         if body is not None and structure.main_stacks[0] not in body.modules() and is_like_a_transformer_block(stack):
-            skips_blocks = any(rate for name, rate in vars(body.config).items() if name.endswith("layerdrop"))
-            towers |= {} if skips_blocks else {body: stack}
+            towers |= {} if has_layerdrop(body) else {body: stack}
     return towers
 
 

@@ -15,6 +15,8 @@ from hf_parallel.context_parallel.apply import ContextParallel
 from hf_parallel.context_parallel.collator import SequenceCollator
 from hf_parallel.context_parallel.rope import RopeReach
 from hf_parallel.data_parallel.fsdp import FullySharded, ranks_that_meet
+from hf_parallel.data_parallel.scattered_grads import ScatteredGradients
+from hf_parallel.data_parallel.stage_reduction import StageReduction
 from hf_parallel.data_parallel.unreached_blocks import UnreachedBlocks
 from hf_parallel.distributed import launch
 from hf_parallel.distributed.mesh import Mesh
@@ -25,12 +27,14 @@ from hf_parallel.expert_parallel.router_loss import RouterLoss
 from hf_parallel.modeling.causal_loss import shifts_labels
 from hf_parallel.modeling.introspection import patchers_of
 from hf_parallel.modeling.kernels import LIGER
+from hf_parallel.modeling.quantized import matrix_parameters
 from hf_parallel.modeling.router_logits import has_router_loss
 from hf_parallel.ops.linear import LEAST_BYTES, GradAccumulator
 from hf_parallel.parallelize import validate
 from hf_parallel.parallelize.activation_checkpointing import count_blocks_of_all_stages, keep_attention
 from hf_parallel.parallelize.backbones import Backbones
 from hf_parallel.parallelize.decide import Decisions, decide
+from hf_parallel.parallelize.deepstack import Deepstack
 from hf_parallel.parallelize.hidden_states import HiddenStates
 from hf_parallel.parallelize.hooks import UserHooks
 from hf_parallel.parallelize.meters import Meters
@@ -70,17 +74,16 @@ class ParallelModel:
         # 1. Decide and refuse, while the model is untouched.
         decisions = decide(model, config, launch.world_size(), step)
         if optimizer is not None:
-            validate.check_optimizer(optimizer, model.parameters(), config)
+            validate.check_optimizer(optimizer, model.parameters())
         self.structure = structure = decisions.structure
         inner, assignment = structure.model, decisions.assignment
         schedule = SCHEDULES[assignment.schedule if assignment else "gpipe"]
         self.module, self.config, self.decisions, self.is_running = model, config, decisions, False
+        self.timeout, self.autocast = timeout, autocast
         self._fault: ValueError | None = None
         self.has_router_loss = has_router_loss(inner)
         self.shifts_labels = shifts_labels(inner, is_known_decoder=plan_for(inner).decoder)
-        self.matrix_parameters = (
-            model.num_parameters(exclude_embeddings=True) if hasattr(model, "num_parameters") else 0
-        )
+        self.matrix_parameters = matrix_parameters(model)
         self.mesh = mesh = mesh or Mesh(decisions.dims, device, timeout, last_stage_first=not schedule.v_shaped)
         materialize.start_from_rank_zero(model, mesh)
         _log(decisions)
@@ -115,6 +118,10 @@ class ParallelModel:
         self.hooks = UserHooks(model, structure, self.backbones, sharding, states, mesh, self.refuse, self.defer)
         if self.context and self.context.towers:
             self.context.towers.is_watched = lambda: self.hooks.see_whole and self.hooks.are_inside_backbones()
+        if (self.context or self.sequence) and (text_model := structure.body(structure.main_stacks[0])):
+            Deepstack(structure.main_stacks[0], states).attach(text_model)
+            if structure.towers and text_model not in self.backbones.modules:  # Phi-4's holds its towers.
+                states.attach(text_model)
         for backbone in self.backbones.modules:
             is_tower = backbone in map(structure.body, structure.towers)
             (HiddenStates(None, None, self.stages) if is_tower else states).attach(backbone)
@@ -136,6 +143,10 @@ class ParallelModel:
             self.experts.forget_parameters()
         originals = materialize.to_meta_shards(self.weights, everything=config.uses_fsdp)
         self.fsdp = self._fully_shard(autocast) if config.uses_fsdp else None
+        self.scattered, self.stage_reduction = ScatteredGradients(self.weights), None
+        if self.fsdp and assignment and config.shard_optimizer:
+            blocks_of = [[assignment.flow.blocks[place].module for place in places] for places in assignment.stages]
+            self.stage_reduction = StageReduction(blocks_of)
         self.unreached = None
         if self.data_ranks_meet and not self.stages:  # A pipeline runs every block's backward pass.
             blocks = self.fsdp.blocks if self.fsdp else structure.blocks

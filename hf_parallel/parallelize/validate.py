@@ -10,8 +10,9 @@ from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.context_parallel.flash_rules import FlashCalls, learn_flash_calls
 from hf_parallel.context_parallel.validate import obstacle as context_obstacle
 from hf_parallel.modeling.experts import is_on_interface
-from hf_parallel.modeling.introspection import arguments_of, patchers_of
+from hf_parallel.modeling.introspection import has_layerdrop, patchers_of
 from hf_parallel.modeling.kernels import LIGER, has_flash_rules
+from hf_parallel.modeling.quantized import is_quantized
 from hf_parallel.modeling.router_logits import has_router_loss
 from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.plans.apply import sequence_regions
@@ -21,11 +22,6 @@ from hf_parallel.plans.resolve import Rule
 from hf_parallel.tensor_parallel.replicated import DataParallel
 from hf_parallel.tensor_parallel.validate import Unsplittable, blocks_with_other_inputs
 
-# Optimizers that update each value from its own history alone, and so work on shards as on whole parameters.
-_ELEMENTWISE_OPTIMIZERS = {
-    *("SGD", "Adam", "AdamW", "Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD"),
-    *("Lion", "AdEMAMix", "AdamWScheduleFree", "RAdamScheduleFree", "SGDScheduleFree"),
-}
 _INSTEAD = "dp_shard_size or dp_replicate_size"
 
 
@@ -51,13 +47,6 @@ def check_model(model: Any, structure: ModelStructure, config: ParallelConfig, w
         or len(set(getattr(inner, "hf_device_map", {}).values())) > 1
     ):
         raise ValueError("The model is spread over devices already. Load it without device_map or distributed_config.")
-    if config.shards_weights and getattr(inner, "hf_quantizer", None) is not None:
-        raise ValueError("Quantized weights cannot be sharded. Use dp_replicate_size or cp_size, or load them plainly.")
-    if (config.cp_size > 1 or config.splits_tokens) and (body := _adding_features_inline(structure)):
-        raise ValueError(
-            f"{structure.names[body]} adds image features between its blocks, where cp_size and sequence_parallel have "
-            "split the tokens. Use tp_size alone, or dp_shard_size."
-        )
     if config.cp_size > 1 and (reason := _context_obstacle(structure)):
         raise ValueError(
             f"cp_size does not work for this {kind!r} model: {reason}. Use tp_size, pp_size or dp_shard_size."
@@ -75,8 +64,7 @@ def check_model(model: Any, structure: ModelStructure, config: ParallelConfig, w
         raise ValueError(
             f"Prompt tuning lengthens the sequence, which {axes[0]} does not foresee. Use tp_size, or {_INSTEAD}."
         )
-    has_layerdrop = any(value for name, value in settings.items() if name.endswith("layerdrop"))
-    if has_layerdrop and (axes or config.uses_fsdp or config.ep_size > 1):
+    if has_layerdrop(inner) and (axes or config.uses_fsdp or config.ep_size > 1):
         raise ValueError("With layerdrop, ranks would skip different blocks. Set it to 0, or use dp_replicate_size.")
     norms = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
     splits_batch = world_size > config.tp_size or (config.num_microbatches or 1) > 1
@@ -118,17 +106,10 @@ def _context_obstacle(structure: ModelStructure) -> str | None:
     return None if _is_trusted(structure.model) else context_obstacle(structure)
 
 
-def _adding_features_inline(structure: ModelStructure) -> nn.Module | None:
-    """Qwen3-VL does so in a method, which is given all tokens. Granite 4 Vision does it in its loop."""
-    for body in filter(None, map(structure.body, structure.main_stacks if structure.towers else ())):
-        if any("deepstack" in name for name in arguments_of(body)) and not hasattr(body, "_deepstack_process"):
-            return body
-    return None
-
-
 def _is_trusted(model: Any) -> bool:
-    """Quantized layers cannot run on fake weights."""
-    return getattr(model, "hf_quantizer", None) is not None and is_causal_decoder(model)
+    """The quantized layers of other libraries cannot run on fake weights."""
+    is_foreign = getattr(model, "hf_quantizer", None) is not None and not any(map(is_quantized, model.modules()))
+    return is_foreign and is_causal_decoder(model)
 
 
 def flash_calls_of(structure: ModelStructure) -> FlashCalls | None:
@@ -169,21 +150,9 @@ def check_rules(structure: ModelStructure, rules: Mapping[str, Rule], config: Pa
             )
 
 
-def check_optimizer(
-    optimizer: torch.optim.Optimizer, parameters: Iterable[nn.Parameter], config: ParallelConfig
-) -> None:
+def check_optimizer(optimizer: torch.optim.Optimizer, parameters: Iterable[nn.Parameter]) -> None:
     if not {parameter for group in optimizer.param_groups for parameter in group["params"]} <= {*parameters}:
         raise ValueError(
             "The optimizer holds parameters that are not the model's, and they would get no proper gradient. Make them "
             "part of the model, and give the optimizer to the Trainer as `optimizers`, or build it after the Trainer."
-        )
-    check_optimizer_class(type(optimizer), config)
-
-
-def check_optimizer_class(kind: Any, config: ParallelConfig) -> None:
-    names = {base.__name__ for base in getattr(kind, "__mro__", ())}
-    if config.shards_matrices and not names & _ELEMENTWISE_OPTIMIZERS:
-        raise ValueError(
-            f"{getattr(kind, '__name__', kind)} may look at whole matrices, and a rank holds only shards. "
-            "Use one like AdamW or SGD; or pp_size, cp_size and dp_replicate_size, which keep each parameter whole."
         )

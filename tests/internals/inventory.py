@@ -70,8 +70,39 @@ PRIVATE_NAMES = {
     "TRL's loss records metrics, which only the last stage has.": [
         "trl.SFTTrainer._metrics",
         "trl.SFTTrainer._total_train_tokens",
+        "trl.GRPOTrainer._last_world_entropy",
     ],
-    "A subclass that replaces it is refused.": ["trl.DPOTrainer._compute_loss"],
+    "The loss of a subclass that replaces it is not known.": ["trl.DPOTrainer._compute_loss"],
+    "TRL has no hooks around a rollout, or around its calls of a model.": [
+        "trl.GRPOTrainer._generate_and_score_completions(inputs)",
+        "trl.GRPOTrainer._get_per_token_logps_and_entropies",
+        "trl.DistillationTrainer._get_last_hidden_state",
+    ],
+    "In a rollout, Accelerate's functions gather from one rank of those that share a batch.": [
+        "accelerate.utils.operations._gpu_gather(tensor)",
+        "accelerate.utils.operations._gpu_gather_object(object)",
+    ],
+    "The cache of reference log-probabilities is keyed by the weights of all ranks.": [
+        "trl.DPOTrainer._precompute_ref_logps(dataset, name, batch_size)",
+        "trl.DPOTrainer._precompute_model_hash",
+    ],
+    "KTO's KL estimate is that of a whole round, and is computed before the step.": [
+        "trl.KTOTrainer._prepare_dataset(dataset, processing_class, args, dataset_name)",
+        "trl.KTOTrainer._compute_kl_logps(model, batch)",
+        "trl.KTOTrainer._is_vision_dataset",
+    ],
+    "TRL's fused head runs on shards of the vocabulary and of the tokens.": [
+        "trl.trainer.utils._ChunkedLogProbFunction.forward(ctx, hidden, weight, bias, targets, temperature, "
+        "chunk_size, final_logit_softcapping, logit_scale, outputs, support_ids, score_ids)",
+    ],
+    "vLLM gets whole weights, which TRL merges with their adapters.": [
+        "trl.generation.vllm_generation.VLLMGeneration._iter_named_params()",
+        "trl.generation.vllm_generation.VLLMGeneration._weight_metadata",
+        "trl.generation.vllm_generation._merge_lora(module, weight)",
+    ],
+    "Rows are generated in groups only if the settings, with their defaults, leave the cache alone.": [
+        "transformers.GenerationMixin._prepare_generation_config(generation_config, kwargs)",
+    ],
     # Models
     "A model's class, unlike an auto class, has no public way to be built in a dtype.": [
         "transformers.PreTrainedModel._from_config(config, kwargs)",
@@ -91,14 +122,11 @@ PRIVATE_NAMES = {
     "PEFT must be told how the weights lie when a rank has one expert.": [
         "peft.tuners.lora.layer.ParamWrapper._did_swap_in_out_features",
     ],
+    "It shows where an activation checkpoint begins.": ["torch._C._autograd._top_saved_tensors_default_hooks"],
     "It tells a loss's call of `backward` from one of `grad`.": ["torch.autograd._is_checkpoint_valid"],
     "FSDP must not all-gather these weights in 16 bits.": [
         "transformers.PreTrainedModel._keep_in_fp32_modules",
         "transformers.PreTrainedModel._keep_in_fp32_modules_strict",
-    ],
-    "It adds image features between two blocks, at places in the whole sequence.": [
-        "transformers.models.qwen3_vl.modeling_qwen3_vl.Qwen3VLTextModel._deepstack_process(hidden_states, "
-        "visual_pos_masks, visual_embeds)"
     ],
     "A compiled graph, and what keeps attention's output, go inside a block's checkpoint.": [
         "transformers.PreTrainedModel._gradient_checkpointing_func"
@@ -154,6 +182,7 @@ PRIVATE_NAMES = {
         "torch._foreach_copy_",
         "torch._foreach_mul_",
         "torch._foreach_norm",
+        "torch._foreach_zero_",
         "torch._assert_async",
     ],
     "Transformers registers its outputs with this pytree, and the dispatch mode has no other home.": [
@@ -212,6 +241,14 @@ PRIVATE_NAMES = {
         "torch.distributed.fsdp.FSDPModule._get_fsdp_state()",
         "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._fsdp_param_group",
     ],
+    "A script's hooks must see the model's parameters, so they run around the stand-ins, and not in a trial.": [
+        "torch.optim.Optimizer._optimizer_step_pre_hooks",
+        "torch.optim.Optimizer._optimizer_step_post_hooks",
+    ],
+    "A scattered gradient of FSDP must stay a DTensor, and yet notice its first use.": [
+        "torch.distributed.tensor.DTensor._local_tensor",
+    ],
+    "Only this tells whether a loop has unscaled its gradients.": ["torch.amp.GradScaler._per_optimizer_states"],
     "The simulator needs a schedule's order, and placing its transfers is most of the work of building one.": [
         "torch.distributed.pipelining.ScheduleZBVZeroBubble._prepare_schedule_with_comms(actions, format)",
     ],
@@ -222,6 +259,12 @@ PRIVATE_NAMES = {
         "torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING",
         "torch.distributed.checkpoint.filesystem._StorageInfo",
         "torch.serialization._get_layout",
+    ],
+    "A packed layer has none of the tensors that bitsandbytes would add to a state dict.": [
+        "torch.nn.Module._save_to_state_dict(destination, prefix, keep_vars)",
+    ],
+    "Only here is the torchao config of a layer known, and its weight still lazy.": [
+        "transformers.integrations.torchao.TorchAoQuantize._quantize",
     ],
     "Scripts import `clip_grad_norm_` by name, so what it calls is wrapped, from the backward pass to the update.": [
         "torch.nn.utils.clip_grad._clip_grads_with_norm_(parameters, max_norm, total_norm, foreach)",
@@ -252,10 +295,36 @@ SET_ON_LAYERS_BY |= {"accelerate.accelerator": ["_original_forward", "_is_accele
 
 # Attributes with public names that the package replaces, for a while or on one object.
 PATCHED = {
+    "TRL's code sees the batch of all data ranks, what was computed before the step, and a teacher's whole head.": [
+        "transformers.TrainingArguments.per_device_train_batch_size",
+        "transformers.PreTrainedModel.get_output_embeddings",
+        "trl.DPOTrainer.precompute_ref_logps",
+        "trl.KTOTrainer.calculate_KL",
+    ],
+    "Of the ranks that share a batch, one calls the reward functions and one's rollout counts.": [
+        "trl.GRPOTrainer.reward_funcs",
+        "trl.GRPOTrainer.rollout_func",
+    ],
+    "While a trainer of TRL's is built, no rank reads a whole model, and TRL's additions are fitted to shards.": [
+        "trl.trainer.dpo_trainer.create_model_from_path",
+        "trl.trainer.dpo_trainer.hash_module",
+        "trl.trainer.dpo_trainer.add_fused_lm_head",
+        "trl.trainer.dpo_trainer.get_act_offloading_ctx_manager",
+        "trl.trainer.grpo_trainer.AutoModelForSequenceClassification",
+    ],
     "The only way to make `from_pretrained` and `_init_weights` leave the values for later.": [
         "transformers.modeling_utils.safe_open",
         "transformers.integrations.mxfp4.convert_moe_packed_tensors(blocks, scales, dtype, rows_per_chunk)",
         "transformers.initialization.TORCH_INIT_FUNCTIONS",
+    ],
+    "A weight is quantized, or put together from a quantized file, only when a rank reads its shard.": [
+        "transformers.modeling_utils.get_hf_quantizer",
+        "transformers.integrations.bitsandbytes.Bnb4bitQuantize.convert",
+        "transformers.integrations.bitsandbytes.Bnb8bitQuantize.convert",
+        "transformers.integrations.bitsandbytes.Bnb4bitDeserialize.convert",
+        "transformers.integrations.bitsandbytes.Bnb8bitDeserialize.convert",
+        "transformers.integrations.torchao.TorchAoDeserialize.convert",
+        "transformers.quantizers.base.HfQuantizer.is_serializable",
     ],
     "`install()` must reach subclasses and parsers that exist already. It also replaces each overridden method.": [
         "transformers.Trainer.__init_subclass__",
@@ -304,6 +373,10 @@ PATCHED = {
     "Ranks that used different parameters must reduce the same ones.": [
         "torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup.post_backward",
     ],
+    "A pipeline reduces one unit at a time, in an order that all ranks keep.": [
+        "torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup.reduce_grads",
+    ],
+    "An optimizer passes over the parameters that other ranks update.": ["torch.Tensor.grad"],
     "A script's callbacks run one by one, so that each sees whole weights and an error can name it.": [
         "transformers.trainer_callback.CallbackHandler.call_event(event, args, state, control, kwargs)",
     ],
@@ -324,6 +397,7 @@ PATCHED = {
 
 TENSOR_SUBCLASSES_AND_MODES = {
     "LazyTensor": "Transformers loads and initialises a model as usual, and each rank then reads only its shards.",
+    "_Castable": "PEFT widens each parameter of a quantized model through its `data`, and none is read for that.",
     "LazyLogits": "A model's own `forward` calls its head, and the loss is still computed in chunks.",
     "_SdpaKernels": "Selective checkpointing must hand a kept result to autograd, also from inside a compiled block.",
     "_WithoutDropout": "A dry run in training mode shows whether an MLP treats each token alone, if nothing is drawn.",
@@ -342,6 +416,8 @@ TENSOR_SUBCLASSES_AND_MODES = {
     "_Pointwise": "It shows whether a hook treats all values alike, and so may run on a shard.",
     "AsWhole": "A script's callbacks and hooks compute with whole weights, though a rank holds shards.",
     "Reduced": "A callback that was written for FSDP2 calls `full_tensor` on a norm.",
+    "_Scattered": "With `shard_optimizer`, gradients are all-gathered only if a script uses them.",
+    "_NoCollectives": "A trial finds an optimizer that communicates, before it can leave other ranks waiting.",
     "PendingOutput": "Shared experts that a model calls first still run while tokens travel.",
     "RouterTerm": "Each rank has the whole router loss, and takes its share where it is added to a sum.",
     "OpCounter": "The estimator counts FLOPs and activations in a model's own `forward`.",
@@ -353,5 +429,6 @@ OUR_OWN = {
     *("_parallel", "_parallel_notes", "_takes_layout", "_hf_parallel", "_hf_parallel_compiled"),
     *("_hf_parallel_shard_of", "_derives_from", "_is_count", "_whole_head", "_config"),
     *("_hf_parallel_like", "_hf_parallel_from", "_hf_parallel_other"),
+    *("_parallel_adapter", "_given_generation_sizes"),
     "_hooks",  # a part of a name
 }

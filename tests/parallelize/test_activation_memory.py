@@ -20,6 +20,7 @@ from tests.parallelize.test_compile import EVEN, _compiling
 from tests.support import models
 from tests.support.parity import Case, assert_parity, held_blocks, plugin_for, ranks_for, refusal
 from tests.support.pool import TIME_TO_COMPILE
+from tests.support.quantized import Quantized
 
 SEQUENCE, ULYSSES, ZBV = "tp=2,sequence_parallel=true", "cp=2,cp_method=ulysses", "pp=2,pp_schedule=zbv"
 AXES = ["dp_replicate=2", "dp_shard=2", "tp=2", SEQUENCE, "cp=2", ULYSSES, "pp=2,pp_schedule=1f1b", ZBV]
@@ -73,7 +74,7 @@ def _in_sweep(name, options, *layouts):
         ("checkpointed", f"cp=2,{TILES},{SELECTIVE}"),
         *_in_sweep("plain", TILES, *AXES, "tp=2,dp_shard=2"),
         *_in_sweep("checkpointed", f"{TILES},{SELECTIVE}", "dp_replicate=2", "dp_shard=2", "tp=2", ULYSSES, ZBV),
-        *_in_sweep("checkpointed", f"{TILES},{SELECTIVE}", "cp=2,pp=2"),
+        *_in_sweep("checkpointed", f"{TILES},{SELECTIVE}", "cp=2,pp=2", "pp=2,dp_shard=2,shard_optimizer=true"),
         *_in_sweep("reentrant", f"{TILES},{SELECTIVE}", "dp_shard=2", SEQUENCE, "cp=2", "pp=2"),
         *(pytest.param(name, axis, marks=pytest.mark.sweep) for name in ("every third", "offloaded") for axis in AXES),
         *_in_sweep("offloaded", f"{TILES},{SELECTIVE}", "cp=2"),
@@ -299,3 +300,10 @@ def _with_two_adapters(model):
 @pytest.mark.sweep
 def test_what_tiles_would_change_is_refused(pool, case, words):
     assert words in refusal(pool, case, f"dp_replicate=2,{TILES}")
+
+
+@pytest.mark.parametrize("layout", ["dp_shard=2", SEQUENCE])
+@pytest.mark.sweep
+def test_parity_with_qlora(pool, tmp_path, layout):
+    case = Quantized(format="nf4-double", args=checkpointing()).write(tmp_path)
+    assert_parity(pool, case, f"{layout},{TILES},{SELECTIVE}")

@@ -12,10 +12,12 @@ from tests.support import models
 for name in (
     "hf_parallel.integrations.trainer.trainer",
     "datasets",
+    "tests.support.offline",
     "peft",
     "pytest",
     "tests.support.parity",
     "tests.support.pool",
+    "trl.trainer.grpo_trainer",
 ):
     import_module(name)
 for family in models.CONFIGS:

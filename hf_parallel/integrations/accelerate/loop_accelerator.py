@@ -1,10 +1,13 @@
 """The `Accelerator` of a hand-written loop: its loaders, schedulers, `save_state` and `load_state`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 from torch import Tensor
+from torch.amp.grad_scaler import OptState
 
 from hf_parallel.checkpoint import atomic, hf_import, sharded_state
 from hf_parallel.checkpoint.rng_state import RANDOM_STATE_NAME, load_random_state, random_state
@@ -20,6 +23,18 @@ class LoopAccelerator(DataParallelAccelerator):
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         return _WatchedLoader(super().skip_first_batches(getattr(dataloader, "loader", dataloader), num_batches), self)
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
+        prepared = super().prepare_optimizer(optimizer, device_placement)
+        if self.scaler is not None and prepared is not optimizer:
+            prepared.step = MethodType(partial(self._step_together, type(prepared).step), prepared)
+        return prepared
+
+    def _step_together(self, step: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """If the loop has not clipped, each rank's scaler would decide on its own whether to skip the step."""
+        if self.scaler._per_optimizer_states[id(optimizer.optimizer)]["stage"] is OptState.READY:
+            self.unscale_gradients(optimizer)
+        step(optimizer, *args, **kwargs)
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         """One step for each of the optimizer's, as in one process. Accelerate would take one for each rank."""
@@ -45,22 +60,22 @@ class LoopAccelerator(DataParallelAccelerator):
 
     def save_state(self, output_dir: str | Path) -> Path:
         """In the Trainer's checkpoint format. The folder appears whole or not at all."""
-        folder, optimizer, mesh = Path(output_dir), self._only_optimizer(), self.weights.mesh
+        folder, optimizers, mesh = Path(output_dir), self._bare_optimizers(), self.weights.mesh
         mesh.check_all_call("save_state")
         mesh.world.on_first_rank(_check_replaceable, folder)
         states = {
-            RANDOM_STATE_NAME: mesh.dp.all_gather_object(random_state()),
+            RANDOM_STATE_NAME: mesh.dp.all_gather_object(random_state(self.device)),
             _OBJECTS_NAME: [each.state_dict() for each in self._stateful_objects()],
         }
         with atomic.saving(folder, mesh.world) as staged:
-            sharded_state.save_state(self.weights, optimizer, staged)
+            sharded_state.save_state(self.weights, optimizers, staged)
             for name, state in states.items():
                 mesh.world.on_first_rank(sharded_state.write_plain, state, staged / name)
             mesh.world.on_first_rank(sharded_state.write_manifest, self.weights, staged)
         return folder
 
     def load_state(self, input_dir: str | Path) -> None:
-        folder, optimizer, mesh = Path(input_dir), self._only_optimizer(), self.weights.mesh
+        folder, optimizers, mesh = Path(input_dir), self._bare_optimizers(), self.weights.mesh
         mesh.check_all_call("load_state")
         mesh.world.on_first_rank(atomic.recover, folder.parent)
         with mesh.world.failing_together():
@@ -68,17 +83,17 @@ class LoopAccelerator(DataParallelAccelerator):
             if len(states := sharded_state.read_plain(folder / _OBJECTS_NAME)) != len(self._stateful_objects()):
                 raise ValueError(f"{folder} was saved with other schedulers, scalers or registered objects than these.")
         with mesh.world.failing_together():
-            saved.load_optimizer(optimizer)
+            saved.load_optimizers(optimizers)
             saved.load_weights()
             hf_import.load_frozen_weights(self.weights, folder)
         for each, state in zip(self._stateful_objects(), states, strict=True):
             each.load_state_dict(state)
-        load_random_state(folder, self.process_index)
+        load_random_state(folder, self.process_index, self.device)
 
-    def _only_optimizer(self) -> Any:
-        if len(self._optimizers) != 1:
-            raise ValueError(f"A state has one prepared optimizer, and this loop has {len(self._optimizers)}.")
-        return self._optimizers[0].optimizer
+    def _bare_optimizers(self) -> list[Any]:
+        if not self._optimizers:
+            raise ValueError("A state needs an optimizer, and this loop has none. Give it to accelerator.prepare.")
+        return [each.optimizer for each in self._optimizers]
 
     def _stateful_objects(self) -> list[Any]:
         return [*self._schedulers, *filter(None, [self.scaler]), *self._custom_objects]

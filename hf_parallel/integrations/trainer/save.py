@@ -64,7 +64,7 @@ def _save_checkpoint(trainer: Any, stock: Stock, model: nn.Module, trial: Any) -
 
 @override
 def _save_optimizer_and_scheduler(trainer: Any, stock: Stock, output_dir: str) -> None:
-    sharded_state.save_state(trainer._parallel.weights, trainer.optimizer.optimizer, Path(output_dir))
+    sharded_state.save_state(trainer._parallel.weights, [trainer.optimizer.optimizer], Path(output_dir))
     _write(trainer, output_dir, SCHEDULER_NAME, trainer.lr_scheduler.state_dict())
     _write(trainer, output_dir, OPTIMIZER_NAME, _NOT_FOR_THE_STOCK_TRAINER)
 
@@ -77,7 +77,8 @@ def _save_scaler(trainer: Any, stock: Stock, output_dir: str) -> None:
 
 @override
 def _save_rng_state(trainer: Any, stock: Stock, output_dir: str) -> None:
-    _write(trainer, output_dir, RANDOM_STATE_NAME, trainer._parallel.mesh.dp.all_gather_object(random_state()))
+    mesh = trainer._parallel.mesh
+    _write(trainer, output_dir, RANDOM_STATE_NAME, mesh.dp.all_gather_object(random_state(mesh.device)))
 
 
 def _write(trainer: Any, folder: str, name: str, value: object) -> None:
