@@ -99,7 +99,7 @@ def prepare_like(model: Any, policy: ParallelModel) -> ParallelModel | None:
 
 def _layout_beside(policy: ParallelModel, model: Any) -> ParallelConfig:
     """A model of the same kind gets the same shards, so that one can be averaged into the other."""
-    config = replace(policy.config, sequence_parallel=False, log_throughput=False)
+    config = replace(policy.config, sequence_parallel=False, log_throughput=False, mlp_tiles=1)
     structure, assignment = ModelStructure(model), policy.decisions.assignment
     if type(structure.model) is not type(policy.structure.model) or len(structure.blocks) != len(
         policy.structure.blocks
