@@ -28,6 +28,7 @@ class MicroBatch:
     size: Size
     weight: float = 1.0  # of its loss, in that of the global batch
     turn: Turn = Turn()  # noqa: RUF009 - it is frozen
+    last_position: int | None = None  # for dynamic RoPE, unless it is that of the whole step
 
     @property
     def is_split(self) -> bool:
@@ -87,13 +88,14 @@ def make_microbatches(
                 microbatches.append(MicroBatch(inputs, on_host, Size() if isinstance(batch, DummyBatch) else size))
 
     real = [microbatch for microbatch in chain(*rounds) if microbatch.size.rows]
-    reach = max((_last_position(microbatch.whole) for microbatch in real), default=0) if model.rope.needed else 0
+    reach = [_reach(each) if model.rope.needed else 0 for each in rounds]
     loaded = [reduction.size(counted(batch), shifts_labels=shifts_labels) for batch in whole_step]
     mine = [[microbatch.size for microbatch in each] for each in rounds], len(real), reach, loaded
     sizes, reals, reaches, loads = zip(*data.all_gather_object(mine), strict=True)
     sizes_by_round = list(zip_longest(*sizes, fillvalue=[]))
     totals = [sum(chain(*by_rank), Size()) for by_rank in sizes_by_round]
-    model.rope.last_position, total = max(reaches), sum(totals, Size())
+    last_positions = list(map(max, zip_longest(*reaches, fillvalue=0)))
+    model.rope.last_position, total = max(last_positions), sum(totals, Size())
     share = _share_of_step(total, loads, part.place) if part and reduction.over != "nothing" else 1
     if as_many_on_all:
         spare, counts = replace(rounds[-1][-1], size=Size()), [max(map(len, each)) for each in sizes_by_round]
@@ -104,7 +106,7 @@ def make_microbatches(
         weight = share * reduction.weight(microbatch.size, totals[round_] if by_round else total)
         closes = number == len(rounds[round_]) - 1
         turn = Turn(round_, number, closes, closes and round_ == len(rounds) - 1, weight)
-        return replace(microbatch, weight=weight, turn=turn)
+        return replace(microbatch, weight=weight, turn=turn, last_position=last_positions[round_] if by_round else None)
 
     weighted = [placed(round_, *each) for round_, in_round in enumerate(rounds) for each in enumerate(in_round)]
     return MicroBatches(weighted, total, sum(reals), max(reals))
@@ -148,6 +150,10 @@ def _check(model: ParallelModel, batch: Inputs, *, is_split: bool) -> None:
 def _is_read(tensor: Tensor) -> bool:
     """Tokens, labels, masks and positions are; images and embeddings only have a shape."""
     return tensor.ndim <= (2 if tensor.is_floating_point() else 3)
+
+
+def _reach(microbatches: Sequence[MicroBatch]) -> int:
+    return max((_last_position(microbatch.whole) for microbatch in microbatches if microbatch.size.rows), default=0)
 
 
 def _last_position(inputs: Inputs) -> int:

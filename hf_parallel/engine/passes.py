@@ -33,6 +33,8 @@ class Passes:
             with self.guarding():
                 return function(microbatch)
 
+        if microbatch.last_position is not None:
+            self.model.rope.last_position = microbatch.last_position
         return running.run(
             self.model,
             whole_model,

@@ -21,7 +21,7 @@ class RoundLoss:
     in_evaluation: Reduction | None = None  # if that differs
     spans_step: bool = False  # whether that is a mean over the whole step. Else the step is the sum of its rounds.
     # Adds what the loss would ask of other models, so that it then makes one call, which a pipeline can schedule.
-    scored: Callable[[Inputs], Inputs] = lambda batch: batch
+    scored: Callable[[Sequence[Inputs]], Sequence[Inputs]] = list
     join: Join | None = None  # for batches that no collator can make again
 
 

@@ -228,7 +228,7 @@ class Engine:
         return checked if checked.finder.is_exact else None
 
     def _scored(self, batches: Sequence[Inputs]) -> Sequence[Inputs]:
-        return list(map(self.round_loss.scored, batches)) if self.round_loss else batches
+        return self.round_loss.scored(batches) if self.round_loss else batches
 
     def _learns_from(self, fault: ValueError, checked: CheckedLoss | None) -> bool:
         """Whether another attempt can do better."""

@@ -62,14 +62,14 @@ def write_layout(estimate: Estimate, path: Path) -> None:
 
 
 def _flags_of(estimate: Estimate) -> str:
-    """The training arguments that go with a layout."""
+    """The training arguments that go with a layout. TRL turns two of them on by default, and takes neither bare."""
     batching, job = estimate.setting.batching, estimate.setting.job
     flags = {
         f"--per_device_train_batch_size {batching.per_device}": True,
         f"--gradient_accumulation_steps {batching.accumulation}": True,
-        "--bf16": job.autocast == torch.bfloat16,
+        f"--bf16 {json.dumps(job.autocast == torch.bfloat16)}": True,
         "--fp16": job.autocast == torch.float16,
-        "--activation_checkpointing": job.recomputes,
+        f"--activation_checkpointing {json.dumps(job.recomputes)}": True,
         f"--activation_checkpointing_kwargs '{json.dumps(_checkpointing_kwargs(job))}'": _checkpointing_kwargs(job),
         f"--optim {job.optimizer}": job.optimizer in ("adamw_8bit", "adafactor"),  # The Trainer has no Muon.
         "--torch_compile": job.is_compiled,

@@ -101,9 +101,8 @@ def _layout_beside(policy: ParallelModel, model: Any) -> ParallelConfig:
     """A model of the same kind gets the same shards, so that one can be averaged into the other."""
     config = replace(policy.config, sequence_parallel=False, log_throughput=False, mlp_tiles=1)
     structure, assignment = ModelStructure(model), policy.decisions.assignment
-    if type(structure.model) is not type(policy.structure.model) or len(structure.blocks) != len(
-        policy.structure.blocks
-    ):
+    kinds = {(type(each.model), len(each.blocks)) for each in (structure, policy.structure)}
+    if len(kinds) > 1:
         ep_size = config.ep_size if moe_layers(structure) else 1
         return replace(config, plan=None, pp_schedule="1f1b", pp_partition=None, ep_size=ep_size)
     if assignment is None:

@@ -2,12 +2,16 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 
 import pytest
+import transformers
+import trl
 import yaml
 
+from hf_parallel.cli.main import main
 from hf_parallel.cli.trl import launch_command
 from tests.support import models
 from tests.support.launching import ROOT
@@ -45,6 +49,33 @@ def test_a_file_that_cannot_be_used(tmp_path, text, message):
     (path := tmp_path / "x.yaml").write_text(text)
     with pytest.raises(ValueError, match=message):
         launch_command("sft", ["--config", str(path)])
+
+
+@pytest.mark.parametrize("parser_class", [transformers.HfArgumentParser, trl.TrlParser])
+@pytest.mark.sweep
+def test_the_flags_that_plan_prints_are_taken_by_both_parsers(tmp_path, parser_class):
+    model, path = ROOT / "benchmarks" / "models" / "llama-1b.json", tmp_path / "layout.yaml"
+    assert (
+        main(
+            [
+                "plan",
+                str(model),
+                "--devices",
+                "2",
+                "--memory",
+                "80GB",
+                "--seq-len",
+                "512",
+                "--global-batch",
+                "2",
+                "--output",
+                str(path),
+            ]
+        )
+        == 0
+    )
+    flags = shlex.split(path.read_text().splitlines()[0].partition(" with ")[2])
+    assert parser_class(trl.SFTConfig).parse_args(flags).bf16 is True
 
 
 def _norms(folder, script, layout):

@@ -298,6 +298,7 @@ PATCHED = {
     "TRL's code sees the batch of all data ranks, what was computed before the step, and a teacher's whole head.": [
         "transformers.TrainingArguments.per_device_train_batch_size",
         "transformers.PreTrainedModel.get_output_embeddings",
+        "transformers.Trainer.accelerator",
         "trl.DPOTrainer.precompute_ref_logps",
         "trl.KTOTrainer.calculate_KL",
     ],

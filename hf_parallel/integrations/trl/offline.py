@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -103,11 +104,15 @@ class DPO(Reward, _WithReference):
         unknown = RoundLoss(is_known=False, join=_refuse_to_join_pairs)
         return replace(unknown, scored=self._scored) if self.has_stock_loss else unknown
 
-    def _scored(self, batch: Inputs) -> Inputs:
-        if self.column in batch:
-            return batch
-        chosen, rejected = self.trainer.compute_ref_log_probs(self._reference, batch)
-        return marked_like(batch, {**batch, self.column: chosen, "ref_rejected_logps": rejected})
+    def _scored(self, batches: Sequence[Inputs]) -> Sequence[Inputs]:
+        if self.column in batches[0]:
+            return batches
+        scoring = partial(self.trainer.compute_ref_log_probs, self._reference)
+        scores = other_models.map_batches(self._reference, scoring, batches)
+        return [
+            marked_like(batch, {**batch, self.column: chosen, "ref_rejected_logps": rejected})
+            for batch, (chosen, rejected) in zip(batches, scores, strict=True)
+        ]
 
 
 class KTO(_WithReference):
@@ -118,7 +123,9 @@ class KTO(_WithReference):
 
     @property
     def known_loss(self) -> RoundLoss:
-        return RoundLoss(is_known=True, scored=self._scored) if self.has_stock_loss else RoundLoss(is_known=False)
+        if not self.has_stock_loss:
+            return RoundLoss(is_known=False)
+        return RoundLoss(is_known=True, scored=lambda batches: list(map(self._scored, batches)))
 
     @contextmanager
     def constructing(self, plugin: ParallelPlugin) -> Iterator[None]:

@@ -126,7 +126,9 @@ class Distillation(Online):
         known = replace(super().known_loss, in_evaluation=_OVER_TOKENS)
         # Stages cannot call a teacher from inside the loss, and ranks that meet in one must all call it.
         is_needed = self.parallel.stages or (self.parallel.data_ranks_meet and len(self.trainer.teacher_models) > 1)
-        return replace(known, scored=self._scored) if is_needed and self.has_stock_loss else known
+        if not (is_needed and self.has_stock_loss):
+            return known
+        return replace(known, scored=lambda batches: list(map(self._scored, batches)))
 
     @contextmanager
     def constructing(self, plugin: ParallelPlugin) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Reference, reward and teacher models: loaded a share at a time, and sharded like the policy."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -11,6 +12,9 @@ from torch import nn
 
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.distributed.shard_spec import local
+from hf_parallel.engine.loss_weights import Inputs, Size
+from hf_parallel.engine.microbatches import MicroBatch
+from hf_parallel.engine.passes import Passes
 from hf_parallel.integrations.accelerate.accelerator import DataParallelAccelerator
 from hf_parallel.integrations.prepare import prepare_like, prepared
 from hf_parallel.integrations.trl import fused_head
@@ -66,6 +70,23 @@ def _shard(model: nn.Module, policy: ParallelModel) -> None:
 @torch.no_grad()
 def _reward(model: ParallelModel, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return score(model, partial(forward, *args, **kwargs))
+
+
+def map_batches(model: nn.Module, function: Callable[[Inputs], Any], batches: Sequence[Inputs]) -> list[Any]:
+    """`function` calls the model once, without gradients. In a pipeline the batches follow each other as they are.
+
+    In groups of rows they would be rounded otherwise, and a reference that equals the policy would not seem to.
+    """
+    parallel = prepared(model)
+    if parallel is None or parallel.stages is None or parallel.rope.needed or parallel.hooks.first_in_a_block():
+        return list(map(function, batches))
+    passes, config = Passes(parallel, True, False, math.inf), parallel.structure.model.config.get_text_config()
+    microbatches = [MicroBatch(dict(batch), dict(batch), Size()) for batch in batches]
+    # Stages that were chosen for a router loss send its logits.
+    with temporarily(config, "output_router_logits", True) if parallel.has_router_loss else nullcontext():
+        results = passes.infer(microbatches, lambda each: function(each.inputs), in_lockstep=False)
+    passes.all_reduce_loss([])
+    return results
 
 
 def fingerprint(model: nn.Module, policy: ParallelModel) -> str:

@@ -18,7 +18,11 @@ KINDS = {
     "a reference model": {},
     "adapters": {"lora": {}},
     "QLoRA": {"lora": {}, "config": SIZES, "options": in_four_bits},
-    "precomputed": {"args": {"precompute_ref_log_probs": True}},
+    # With the policy as its reference, the first margins would be rounding errors of either sign, in one process too.
+    "precomputed": {
+        "args": {"precompute_ref_log_probs": True},
+        "options": lambda _: {"ref_model": models.tiny_model(initializer_range=0.1)},
+    },
     "precomputed with adapters": {"args": {"precompute_ref_log_probs": True}, "lora": {}},
     "a reference that follows": {"args": {"sync_ref_model": True, "ref_model_sync_steps": 1}},
 }
@@ -87,7 +91,7 @@ def _shares_held(folder, layout):
     lazy_tensor.realise = lambda x: read_whole.append(x.ndim * isinstance(x, lazy_tensor.LazyTensor)) or realise(x)
     try:
         with installed():
-            trainer = RUNS["DPO", "precomputed"].build(folder, layout, precompute_ref_log_probs=False)
+            trainer = RUNS["DPO", "a reference model"].build(folder, layout)
     finally:
         lazy_tensor.realise = realise
     assert 2 not in read_whole
@@ -134,5 +138,5 @@ def test_our_trainer_may_be_mixed_in_without_install(pool, tmp_path):
         trainer = run.build(tmp_path, layout, max_steps=2)
         return trainer.train().training_loss
 
-    ours = pool.run(2, first_loss, Run("DPO", lora={}, subclass=_mixed_in), "dp_shard=2")[0]
-    assert_close(ours, pool.run(1, first_loss, Run("DPO", lora={}), None)[0], "loss")
+    ours = pool.run(2, first_loss, Run("DPO", lora={}, rows=11, subclass=_mixed_in), "dp_shard=2")[0]
+    assert_close(ours, pool.run(1, first_loss, Run("DPO", lora={}, rows=11), None)[0], "loss")
