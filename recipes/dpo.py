@@ -47,6 +47,6 @@ def build_trainer(source: ModelArguments, data: PreferenceArguments, args: Any) 
 
 
 if __name__ == "__main__":
-    defaults = {"output_dir": "outputs/dpo", "learning_rate": 5e-6, "include_num_input_tokens_seen": "all"}
+    defaults = {"output_dir": "outputs/dpo", "learning_rate": 5e-6, "include_num_input_tokens_seen": True}
     defaults |= {"per_device_train_batch_size": 4}
     post_train(build_trainer, (ModelArguments, PreferenceArguments, Arguments), defaults, steps=10)

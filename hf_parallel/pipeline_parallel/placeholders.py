@@ -44,19 +44,21 @@ class Placeholders:
 
     @contextmanager
     def as_parameters(self) -> Iterator[None]:
-        """In the body the dropped parameters are back, on the meta device."""
-        for owner, name, parameter in self._dropped:
+        """In the body the dropped parameters are back, on the meta device. Borrowed ones stay as they are."""
+        absent = [(owner, name, parameter) for owner, name, parameter in self._dropped if name not in owner._parameters]
+        for owner, name, parameter in absent:
             owner._parameters[name] = parameter
         try:
             yield
         finally:
-            for owner, name, _ in self._dropped:
+            for owner, name, _ in absent:
                 del owner._parameters[name]
 
     @contextmanager
     def with_dtypes(self) -> Iterator[None]:
         """A part's `dtype` and `device` are those of its first parameter, and on this stage it may have none."""
-        emptied = [part for part in self._dtypes if next(nn.Module.named_parameters(part), None) is None]
+        parts = (part for part in self._dtypes if "parameters" not in vars(part))  # An outer call has done the others.
+        emptied = [part for part in parts if next(nn.Module.named_parameters(part), None) is None]
         for part in emptied:
             part.parameters = partial(iter, [self.tensor(torch.Size(), self._dtypes[part])])
         try:
