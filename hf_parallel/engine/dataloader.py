@@ -108,8 +108,9 @@ def samples_if_short(batch: Mapping[str, Any] | list[Any], loader: Any) -> int |
     """The samples in a batch that `loader` has just given, if it is not full. A collator may join them into one row."""
     batches = getattr(loader, "batch_sampler", None)
     if isinstance(batch, list):  # Accelerate goes by the dataset, though TRL's sampler repeats each prompt.
-        is_last = isinstance(batches, _BatchSamplerShard) and loader.end_of_dataloader
-        return batches.my_share_of_remainder(len(loader.dataset)) if batches and is_last else None
+        if not (isinstance(batches, _BatchSamplerShard) and loader.end_of_dataloader):
+            return None
+        return batches.my_share_of_remainder(len(loader.dataset))
     if isinstance(batch, DummyBatch) or not isinstance(batches, _BatchSamplerShard):
         return rows_of(counted(batch))
     return batches.last_size if loader.end_of_dataloader and batches.last_size != batches.batch_size else None

@@ -41,7 +41,10 @@ def prepared(model: Any) -> ParallelModel | None:
 
 
 def check_unsharded_or_same(model: Any, config: ParallelConfig | None) -> None:
-    if (earlier := prepared(model)) and earlier.config != config:
+    """Micro-batches are a matter of each step, and an adapter may have chosen them."""
+    if (earlier := prepared(model)) is None:
+        return
+    if config is None or replace(earlier.config, num_microbatches=config.num_microbatches) != config:
         raise ValueError(
             f"This model is sharded already, as {earlier.mesh.dims}. "
             "Use the same plugin, or save the model and load it again."
@@ -73,6 +76,7 @@ def prepare_model(
             "This model wraps one that a Trainer has prepared already. Add adapters before the first Trainer is "
             "built, or save the model and load it again."
         )
+    parallel.config = config
     parallel.weights.refresh()
     return parallel
 

@@ -75,6 +75,7 @@ PRIVATE_NAMES = {
     "The loss of a subclass that replaces it is not known.": ["trl.DPOTrainer._compute_loss"],
     "TRL has no hooks around a rollout, or around its calls of a model.": [
         "trl.GRPOTrainer._generate_and_score_completions(inputs)",
+        "trl.GRPOTrainer._generate(prompts)",
         "trl.GRPOTrainer._get_per_token_logps_and_entropies",
         "trl.DistillationTrainer._get_last_hidden_state",
     ],
@@ -299,12 +300,13 @@ PATCHED = {
         "transformers.TrainingArguments.per_device_train_batch_size",
         "transformers.PreTrainedModel.get_output_embeddings",
         "transformers.Trainer.accelerator",
+        "trl.trainer.grpo_trainer.pad",
+        "trl.GRPOTrainer.pad_to_multiple_of",
         "trl.DPOTrainer.precompute_ref_logps",
         "trl.KTOTrainer.calculate_KL",
     ],
-    "Of the ranks that share a batch, one calls the reward functions and one's rollout counts.": [
+    "Of the ranks that share a batch, one calls the reward functions.": [
         "trl.GRPOTrainer.reward_funcs",
-        "trl.GRPOTrainer.rollout_func",
     ],
     "While a trainer of TRL's is built, no rank reads a whole model, and TRL's additions are fitted to shards.": [
         "trl.trainer.dpo_trainer.create_model_from_path",

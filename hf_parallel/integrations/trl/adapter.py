@@ -13,6 +13,7 @@ from hf_parallel.engine.dataloader import DummyBatch
 from hf_parallel.engine.loss_weights import Reduction
 from hf_parallel.engine.rounds import RoundLoss, Turn
 from hf_parallel.integrations.overrides import is_overridden
+from hf_parallel.integrations.prepare import prepared
 from hf_parallel.integrations.trl import fused_head, offloading, other_models
 from hf_parallel.integrations.trl.metrics import RoundMetrics
 from hf_parallel.modeling.introspection import without_adapters
@@ -28,7 +29,7 @@ _RECORDS = ("_metrics", "_total_train_tokens", "entropy_coef", "_last_world_entr
 class TrainerAdapter:
     """That of a trainer which is not TRL's. It does nothing."""
 
-    def __init__(self, trainer: Any, classes: tuple[type, ...] = ()) -> None:
+    def __init__(self, trainer: Any, classes: tuple[Any, ...] = ()) -> None:
         self.trainer, self.classes = trainer, classes  # TRL's that it derives from
         self.was_begun = False  # whether the outermost of their constructors was
 
@@ -80,7 +81,7 @@ class TrainerAdapter:
 class TrlAdapter(TrainerAdapter):
     """What TRL's trainers have in common."""
 
-    def __init__(self, trainer: Any, classes: tuple[type, ...]) -> None:
+    def __init__(self, trainer: Any, classes: tuple[Any, ...]) -> None:
         super().__init__(trainer, classes)
         self._metrics = RoundMetrics(trainer)
 
@@ -134,5 +135,5 @@ class TrlAdapter(TrainerAdapter):
 
     def _add_fused_head(self, stock: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
         stock(model, *args, **kwargs)
-        if self.parallel is not None and model is self.parallel.structure.model:
-            fused_head.attach(self.parallel)
+        if parallel := self.parallel if model is self.parallel.structure.model else prepared(model):
+            fused_head.attach(parallel)

@@ -8,15 +8,13 @@ from torch import Tensor
 
 from hf_parallel.distributed.parallel_dims import ParallelDims
 from hf_parallel.engine.loss_weights import Inputs
+from hf_parallel.pipeline_parallel.microbatch import is_media
 from hf_parallel.utils.padding import pad
 from hf_parallel.utils.patching import temporarily
 
 _SIZES = ("generation_batch_size", "steps_per_generation")
 _GIVEN = "_given_generation_sizes"
-# What has an entry for each token of the prompt or the completion, and its padding. Masks hide all but the last.
-_OF_PROMPT = {"prompt_ids": 0, "prompt_mask": 0}
-_OF_COMPLETION = {"completion_ids": 0, "completion_mask": 0, "tool_mask": 1, "sampling_mask": -1}
-_OF_COMPLETION |= dict.fromkeys(["old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps"], 0)
+_CANDIDATES = "sampling_mask"  # vLLM's, for each token. Ranks may have different numbers of them.
 
 
 def derive_sizes(config: Any, stock: Callable[[Any], None], data_ranks: int | None) -> None:
@@ -46,22 +44,20 @@ def settle_sizes(args: Any, dims: ParallelDims) -> None:
 
 
 def can_join(parts: Sequence[Inputs]) -> bool:
-    """Of entries that are not known here, such as images, only those with one value for each row can be."""
-    known, first = _OF_PROMPT | _OF_COMPLETION, parts[0]
-    others = [value for part in parts for name, value in part.items() if name not in known]
-    return all(part.keys() == first.keys() for part in parts) and all(getattr(x, "ndim", 0) < 2 for x in others)
+    """Images are not listed by row."""
+    shapes = [
+        {name: getattr(value, "shape", ())[1 : 3 - (name == _CANDIDATES)] for name, value in part.items()}
+        for part in parts
+    ]
+    return all(each == shapes[0] for each in shapes) and not any(map(is_media, shapes[0]))
 
 
 def join(parts: Sequence[Inputs]) -> dict[str, Any]:
     def joined(name: str, values: list[Any]) -> Any:
+        if name == _CANDIDATES:
+            values = [pad(value, 2, max(each.shape[2] for each in values), -1) for value in values]
         if isinstance(values[0], list):
             return [entry for value in values for entry in value]
-        if not (isinstance(values[0], Tensor) and values[0].ndim):
-            return values[0]
-        for dim in range(1, values[0].ndim):
-            longest, padding = max(value.shape[dim] for value in values), (_OF_PROMPT | _OF_COMPLETION)[name]
-            shifts = [(longest - value.shape[dim]) * (name in _OF_PROMPT) for value in values]
-            values = [pad(x, dim, longest, padding).roll(shift, dim) for x, shift in zip(values, shifts, strict=True)]
-        return torch.cat(values)
+        return torch.cat(values) if isinstance(values[0], Tensor) and values[0].ndim else values[0]
 
     return {name: joined(name, [part[name] for part in parts]) for name in parts[0]}

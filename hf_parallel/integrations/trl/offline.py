@@ -78,7 +78,7 @@ class _WithReference(TrlAdapter):
 
     @property
     def _file(self) -> Any:
-        return sys.modules[type(self.trainer)._precompute_ref_logps.__module__]
+        return sys.modules[self.classes[0]._precompute_ref_logps.__module__]
 
     @property
     def _reference(self) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.distributed import launch
 from hf_parallel.distributed.parallel_dims import ParallelDims
-from hf_parallel.engine.dataloader import DummyBatch, marked_like
+from hf_parallel.engine.dataloader import DummyBatch, agree_on_batches, marked_like
 from hf_parallel.engine.loss_weights import Inputs, Reduction
 from hf_parallel.engine.rounds import RoundLoss, Turn
 from hf_parallel.integrations.prepare import prepared
@@ -23,6 +23,7 @@ from hf_parallel.parallelize.generate import score
 from hf_parallel.pipeline_parallel.microbatch import scatter_inputs
 from hf_parallel.plugin import ParallelPlugin
 from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.pytree import on_meta
 
 _OVER_TOKENS = Reduction("column", "loss_mask")
 _DERIVED = ("input_ids", "attention_mask", "loss_mask")  # for the engine, which knows nothing of completions
@@ -75,7 +76,7 @@ class Online(TrlAdapter):
         data = self.parallel.mesh.dp
         if self._holds_all_completions and self.trainer.model.training:
             inputs = scatter_inputs(inputs, len(inputs["completion_ids"]), data.size)[data.rank]
-        return marked_like(inputs, _with_derived(inputs))
+        return agree_on_batches([marked_like(inputs, _with_derived(inputs))], self.parallel.mesh)[0]
 
     def _roll_out(self, stock: Callable[..., Any], prompts: list[Any]) -> Any:
         trainer, data, rollout = self.trainer, self.parallel.mesh.dp, Rollout(prompts, self.parallel.mesh)
@@ -83,7 +84,7 @@ class Online(TrlAdapter):
             scored = stock(rollout.prompts)
         if not trainer.model.training:
             return DummyBatch(scored) if rollout.is_spare else scored
-        outlines = data.all_gather_object({name: _outline(value) for name, value in scored.items()})
+        outlines = data.all_gather_object(on_meta(dict(scored)))
         self._holds_all_completions = data.size > 1 and generation_batch.can_join(outlines)
         if not self._holds_all_completions:
             return scored
@@ -179,10 +180,6 @@ def _column(teacher: str | None) -> str:
     return f"hidden_states_of_{teacher}"
 
 
-def _outline(value: Any) -> Any:
-    return torch.empty([0] * value.ndim) if isinstance(value, Tensor) else None
-
-
 def _with_derived(batch: Inputs) -> dict[str, Any]:
     tokens, mask = (torch.cat([batch[f"prompt_{kind}"], batch[f"completion_{kind}"]], 1) for kind in ("ids", "mask"))
     derived = tokens, mask, batch["completion_mask"] * batch.get("tool_mask", 1)
@@ -193,7 +190,7 @@ def _join(batches: Sequence[Inputs]) -> dict[str, Any]:
     parts = [{name: value for name, value in batch.items() if name not in _DERIVED} for batch in batches]
     if not generation_batch.can_join(parts):
         raise ValueError(
-            "The loss needs the completions of all data-parallel ranks in one batch, but batches with images, or with "
-            "entries of a subclass's own for each token, cannot be joined. Use tp_size, cp_size or pp_size."
+            "The loss needs the completions of all data-parallel ranks in one batch, but batches with images, or that "
+            "a subclass has padded itself, cannot be joined. Use tp_size, cp_size or pp_size."
         )
     return _with_derived(generation_batch.join(parts))

@@ -47,7 +47,7 @@ def sharding() -> Iterator[None]:
     stock = DataParallelAccelerator.prepare_model
 
     def prepare_model(accelerator: Any, model: Any, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
-        if model is not accelerator.parallel.module and prepared(model) is None:
+        if model is not accelerator.parallel.module:
             _shard(model, accelerator.parallel)
         return stock(accelerator, model, device_placement, evaluation_mode)
 
@@ -56,10 +56,11 @@ def sharding() -> Iterator[None]:
 
 
 def _shard(model: nn.Module, policy: ParallelModel) -> None:
-    if (parallel := prepare_like(model, policy)) is None:
+    is_new = prepared(model) is None
+    if (parallel := prepared(model) or prepare_like(model, policy)) is None:
         for weight in model.parameters():
             realise(weight)
-    elif "trl" in patchers_of(parallel.structure.model):
+    elif is_new and "trl" in patchers_of(parallel.structure.model):
         fused_head.attach(parallel)
     elif parallel.structure.head is None:
         around_forward(parallel.structure.model, partial(_reward, parallel))

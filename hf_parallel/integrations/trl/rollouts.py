@@ -4,11 +4,15 @@ The ranks that share a batch all run it, as the model needs them. The first of t
 it alone calls the reward functions.
 """
 
+import random
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
+import numpy
 import torch
 from accelerate.utils import operations, recursively_apply
 from torch import Tensor, nn
@@ -35,6 +39,7 @@ class Rollout:
         self.is_spare = data.rank >= self._ranks
         self._index = 0 if self.is_spare else data.rank
         self._speaks = mesh.model_parallel.rank == 0 and not self.is_spare
+        self._is_rewarding = False
         if len(set(counts)) > 1:
             everyone, each = (
                 [x for part in data.all_gather_object(self.prompts) for x in part],
@@ -45,7 +50,13 @@ class Rollout:
     def of_all(self, value: Any) -> list[Any]:
         """That of each data-parallel rank, in their order."""
         mine = (self._index, map_tensors(Tensor.cpu, value)) if self._speaks else None
-        values = [value for _, value in sorted(filter(None, self._mesh.world.all_gather_object(mine)))]
+        if self._is_rewarding and self._ranks < self._mesh.dp.size:
+            raise ValueError(
+                "A reward function gathers from all ranks, but some have no prompts in this short batch. Give the "
+                "evaluation a number of completions that the data-parallel ranks divide."
+            )
+        ranks = self._mesh.dp if self._is_rewarding else self._mesh.world
+        values = [value for _, value in sorted(filter(None, ranks.all_gather_object(mine)))]
         return map_tensors(lambda tensor: tensor.to(self._mesh.device), values)
 
     @contextmanager
@@ -58,11 +69,16 @@ class Rollout:
             # Behind Accelerate's functions, which a subclass's file has imported too.
             stack.enter_context(temporarily(operations, "_gpu_gather", self._gather))
             stack.enter_context(temporarily(operations, "_gpu_gather_object", self._gather_object))
-            if hasattr(trainer, "reward_funcs") and not self._speaks:
-                functions = [each if isinstance(each, nn.Module) else _no_reward for each in trainer.reward_funcs]
-                stack.enter_context(temporarily(trainer, "reward_funcs", functions))
-            if function := getattr(trainer, "rollout_func", None):
-                stack.enter_context(temporarily(trainer, "rollout_func", partial(self._as_the_first, function)))
+            if hasattr(trainer, "reward_funcs"):
+                stack.enter_context(temporarily(trainer, "reward_funcs", list(map(self._mine, trainer.reward_funcs))))
+            generate = partial(self._generate, trainer, stack, trainer._generate)
+            stack.enter_context(mock.patch.object(trainer, "_generate", generate))
+            # TRL seeds these for each process.
+            of_python, of_numpy = self._mesh.model_parallel.broadcast_object(
+                (random.getstate(), numpy.random.get_state())
+            )
+            random.setstate(of_python)
+            numpy.random.set_state(of_numpy)
             self._take_first_stream(own=self._mesh.dp.rank)
             yield
         self._take_first_stream(own=0)
@@ -82,9 +98,44 @@ class Rollout:
     def _gather_object(self, entries: Any) -> list[Any]:
         return [entry for part in self.of_all(entries) for entry in part]
 
-    def _as_the_first(self, function: Callable[..., Any], *args: Any) -> Any:
-        """All call it, as it may use the model. It may also sample in a way of its own."""
-        return self._mesh.model_parallel.broadcast_object(function(*args))
+    def _generate(self, trainer: Any, stack: ExitStack, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The first rank's result counts, as a `rollout_func` may sample in a way of its own.
+
+        From here on TRL pads as for the rows of all ranks. It gives no positions, so left padding changes them.
+        """
+        result = stock(*args, **kwargs)
+        theirs = self._mesh.model_parallel.broadcast_object(map_tensors(Tensor.cpu, result))
+        result = result if self._mesh.model_parallel.rank == 0 else theirs
+        if self._mesh.dp.size == 1:
+            return result
+        longest = map(max, zip(*self.of_all([max(map(len, rows)) for rows in result[:2]]), strict=True))
+        multiple, stock_pad = trainer.pad_to_multiple_of or 1, sys.modules["trl.trainer.utils"].pad
+        left, right = (-(-length // multiple) * multiple for length in longest)
+
+        def pad(*args: Any, **kwargs: Any) -> Tensor:
+            if "pad_to_multiple_of" in kwargs:
+                kwargs["pad_to_multiple_of"] = left if kwargs.get("padding_side") == "left" else right
+            return stock_pad(*args, **kwargs)
+
+        stack.enter_context(
+            temporarily(trainer, "pad_to_multiple_of", multiple)
+        )  # Then token types follow the prompts.
+        for file in (sys.modules.get(kind.__module__) for kind in type(trainer).__mro__):
+            if getattr(file, "pad", None) is stock_pad:
+                stack.enter_context(temporarily(file, "pad", pad))
+        return result
+
+    def _mine(self, reward: Any) -> Any:
+        if isinstance(reward, nn.Module) or (
+            self._speaks and sys.modules["trl.trainer.utils"].is_async_callable(reward)
+        ):
+            return reward
+        return partial(self._rewarding, reward) if self._speaks else _no_reward
+
+    def _rewarding(self, function: Callable[..., Any], **kwargs: Any) -> Any:
+        """Its own gathers are among the ranks that call it."""
+        with temporarily(self, "_is_rewarding", True):
+            return function(**kwargs)
 
 
 def _no_reward(prompts: list[Any], **_: Any) -> list[float]:

@@ -1,13 +1,16 @@
 """GRPO, RLOO and distillation log and save what one process does."""
 
+import random
+import statistics
 from dataclasses import replace
 
 import pytest
 import torch
 import trl
+from accelerate.utils import gather_object
 
 from tests.support import models
-from tests.support.parity import installed, plugin_for, ranks_for, saved_weights
+from tests.support.parity import assert_close, installed, plugin_for, ranks_for, saved_weights
 from tests.support.trl_runs import AXES, ONLINE, Run, assert_same, capitals, reference, texts
 
 PLAIN = {name: Run(name) for name in ONLINE}
@@ -75,6 +78,37 @@ def _with_two_teachers(folder):
     return {"teacher_model": teachers, "train_dataset": data, "eval_dataset": data.select(range(5))}
 
 
+def _with_short_completions(trainer_class):
+    class Short(trainer_class):
+        def _generate(self, prompts):
+            result = super()._generate(prompts)
+            for ids in (ids for ids in result[1] if len(ids) % 2):
+                ids[:] = [2] if len(ids) == 3 else [*ids, 2]
+            return result
+
+    return Short
+
+
+def _above_the_mean(completions, log_metric, **_):
+    rewards = capitals(completions, log_metric)
+    mean = statistics.mean(gather_object(rewards))
+    return [max(reward - mean, 0) for reward in rewards]
+
+
+def _with_streams(folder):
+    data = {"train_dataset": texts("prompt", rows=4), "eval_dataset": texts("prompt", rows=5)}
+    return {name: rows.to_iterable_dataset() for name, rows in data.items()}
+
+
+def _rolling_out(prompts, trainer):
+    """Ranks that share a batch come to different results."""
+    prompt_ids, first = trainer.processing_class(prompts)["input_ids"], trainer.accelerator.process_index * len(prompts)
+    offset = trainer._parallel.mesh.model_parallel.rank if trainer._parallel else 0
+    completions = [[5 + 9 * place + offset, *ids[: place % 3]] for place, ids in enumerate(prompt_ids, first)]
+    completions = [[each % 60 for each in ids] for ids in completions]
+    return {"prompt_ids": prompt_ids, "completion_ids": completions, "logprobs": None}
+
+
 OPTIONS = {
     "a mean over tokens": Run("GRPO", {"loss_type": "bnpo", "scale_rewards": "batch"}),
     "a mean over rows": Run("GRPO", {"loss_type": "grpo", "importance_sampling_level": "sequence"}),
@@ -88,6 +122,11 @@ OPTIONS = {
     "a step of its own": Run("RLOO", subclass=_with_a_step_of_its_own),
     "two teachers": Run("Distillation", options=_with_two_teachers),
     "capped logits": Run("GRPO", {"temperature": 0.7, "cast_lm_head_to_fp32": True}, family="gemma2"),
+    "learned positions": Run("GRPO", {"num_iterations": 2}, family="gpt2"),
+    "truncated completions": Run("GRPO", {"mask_truncated_completions": True}, subclass=_with_short_completions),
+    "a reward that gathers": Run("GRPO", options=lambda _: {"reward_funcs": _above_the_mean}, evaluates=False),
+    "a stream": Run("GRPO", {"max_steps": 2}, options=_with_streams),
+    "a rollout function": Run("GRPO", options=lambda _: {"rollout_func": _rolling_out}),
     "a hybrid": Run("GRPO", family="lfm2"),
 }
 
@@ -97,6 +136,45 @@ OPTIONS = {
 @pytest.mark.sampled(every_axis=False)
 def test_an_option(pool, tmp_path, name, layout):
     assert_same(pool, tmp_path, OPTIONS[name], layout)
+
+
+def _shuffling(trainer_class):
+    class Shuffling(trainer_class):
+        def _generate_and_score_completions(self, inputs):
+            scored, order = (
+                super()._generate_and_score_completions(inputs),
+                random.sample(range(len(inputs)), len(inputs)),
+            )
+            return {name: value[order] if value.ndim else value for name, value in scored.items()}
+
+    return Shuffling
+
+
+@pytest.mark.parametrize("layout", ["pp=2", "tp=2"])
+@pytest.mark.sweep
+def test_ranks_that_share_a_batch_share_the_draws_of_a_subclass(pool, tmp_path, layout):
+    assert_same(pool, tmp_path, Run("GRPO", subclass=_shuffling), layout)
+
+
+def _norm_after_sft(folder, layout):
+    with installed(plugin_for(layout) if layout else None):
+        args = trl.SFTConfig(
+            folder, max_steps=1, use_cpu=True, bf16=False, optim="sgd", learning_rate=0.1, report_to=[]
+        )
+        first = trl.SFTTrainer(models.tiny_model(), args, None, texts("text", rows=8), None, models.tiny_tokenizer())
+        first.train()
+        second = Run("GRPO", {"beta": 0, "max_steps": 1}, options=lambda _: {"model": first.model}).build(
+            folder, layout
+        )
+        second.train()
+    return second.state.log_history[0]["grad_norm"]
+
+
+@pytest.mark.parametrize("layout", ["pp=2", "tp=2"])
+@pytest.mark.sweep
+def test_grpo_goes_on_with_the_model_of_sft(pool, tmp_path, layout):
+    ours = pool.run(2, _norm_after_sft, str(tmp_path), layout)[0]
+    assert_close(ours, pool.run(1, _norm_after_sft, str(tmp_path), None)[0], "gradient norm")
 
 
 def _seen_by_the_reward(folder, layout):

@@ -105,6 +105,22 @@ def test_a_rank_reads_and_holds_its_share_of_both_models(pool, tmp_path, layout)
     assert max(map(max, pool.run(2, _shares_held, tmp_path, layout))) < 0.6
 
 
+def _norms_of_two_trainers(folder, layout):
+    def with_own_precomputing(trainer_class):
+        return type("Own", (trainer_class,), {"_precompute_ref_logps": lambda *args: args[1]})
+
+    ref_model = models.tiny_model(initializer_range=0.1)
+    run = Run("DPO", {"max_steps": 1}, subclass=with_own_precomputing, options=lambda _: {"ref_model": ref_model})
+    return [run.results(folder, layout, beta=beta)[0][0]["grad_norm"] for beta in (0.1, 0.5)]
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "pp=2", "dp_shard=2"])
+@pytest.mark.sweep
+def test_a_reference_model_serves_a_second_trainer(pool, tmp_path, layout):
+    ours = pool.run(2, _norms_of_two_trainers, tmp_path, layout)[0]
+    assert_close(ours, pool.run(1, _norms_of_two_trainers, tmp_path, None)[0], "gradient norms")
+
+
 def _orpo_losses(folder, layout):
     ranks = torch.distributed.get_world_size()
     with installed():
