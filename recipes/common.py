@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import resource
 import sys
 import time
@@ -18,6 +19,9 @@ from transformers import AutoTokenizer, HfArgumentParser
 import hf_parallel
 
 log = logging.getLogger("hf_parallel")
+_DETAILS = re.compile(
+    "time$|per_second|std|num_tokens|completions/|clip_ratio/|logits/|logps/"
+)  # left out of the report
 
 
 @dataclass
@@ -116,7 +120,7 @@ def run(trainer: hf_parallel.Trainer) -> None:
 
     memory = gather_object([peak_memory(args.device)])
     for key in after:
-        if key.startswith("eval_") and not key.endswith(("time", "_per_second")):
+        if key.startswith("eval_") and not _DETAILS.search(key):
             name = key.removeprefix("eval_").replace("_", " ")
             log.info("Held-out %s: %.4f before, %.4f after", name, before[key], after[key])
     log.info("Tokens per second: %.0f", tokens / seconds)

@@ -56,6 +56,5 @@ def test_grpo_raises_the_reward_of_a_real_model(tmp_path):
     flags = "--parallel_config", "dp_shard=2", "--output_dir", tmp_path
     code, output = launch("recipes/grpo.py", *flags, time_limit=1500)
     assert code == 0, output
-    print(output)
     before, after = map(float, re.search(r"Held-out reward: ([\d.]+) before, ([\d.]+) after", output).groups())
-    assert after > before + 0.3
+    assert after > 2 * before
