@@ -23,8 +23,9 @@ from hf_parallel.utils.optimizer_references import (
     tables_in,
     tensors_beside_state,
 )
+from hf_parallel.utils.parameter_attributes import attributes_of
 from hf_parallel.utils.pytree import instances_in, map_tensors, tensors_in
-from hf_parallel.utils.rng import seeded_everywhere
+from hf_parallel.utils.rng import default_generators, seeded_everywhere
 
 # Of the gradient in each step. They rise, so that clipping and trust ratios come into play.
 _SCALES = (1e-3, 1e-2, 1.0, 1.0, 30.0, 1e3)
@@ -52,6 +53,7 @@ class Behaviour:
     needs_gradients: bool = False  # It does not pass over a parameter that has none.
     state_bytes: Mapping[str, float] = field(default_factory=dict)  # for each value of a parameter
     keeps_copies: bool = False  # outside its state, and in the shapes of this rank's shards
+    draws: bool = False  # random numbers, so that two ranks would update their copies of a value differently
     failure: str = ""
 
 
@@ -88,6 +90,7 @@ class _Outcome:
     weights: dict[str, Tensor]  # at the start and after each step, along a new first dimension
     states: dict[str, list[Any]]
     options: list[float]  # the numbers in the groups
+    draws: bool
 
     @property
     def has_moved(self) -> bool:
@@ -142,12 +145,21 @@ class _Trial:
         if (reach := self._reach(usual)) == Reach.VALUE:
             with suppress(ArithmeticError, LookupError, ValueError, RuntimeError):  # It may have a last step.
                 reach = self._reach(self._run(self._wholes, jumps=True), jumps=True)
+        if draws := usual.draws or self._draws_in_real_dtypes():
+            reach = max(reach, Reach.PARAMETER)
         state_bytes = {
             name: sum(tensor.itemsize for tensor in tensors_in(usual.states[name]) if tensor.shape == shape)
             for name, shape in self._shapes.items()
             if self._parameters[name].requires_grad
         }
-        return Behaviour(reach, self._needs_gradients(), state_bytes, self._keeps_copies)
+        return Behaviour(reach, self._needs_gradients(), state_bytes, self._keeps_copies, draws)
+
+    def _draws_in_real_dtypes(self) -> bool:
+        """Stochastic rounding does so only for 16-bit weights."""
+        dtypes = {name: p.dtype for name, p in self._parameters.items() if p.is_floating_point() and p.itemsize == 2}
+        with suppress(RuntimeError):  # The state that its constructor has made may be in fp32.
+            return bool(dtypes) and self._run(self._wholes, dtypes=dtypes).draws
+        return False
 
     def _reach(self, usual: _Outcome, *, jumps: bool = False) -> Reach:
         """Does a corner get the same update without the rest? And a parameter, whatever the values of the others?"""
@@ -171,22 +183,30 @@ class _Trial:
 
     @torch.no_grad()
     def _run(
-        self, boxes: Mapping[str, Box], *, louder: Collection[str] = (), jumps: bool = False, is_idle: bool = False
+        self,
+        boxes: Mapping[str, Box],
+        *,
+        louder: Collection[str] = (),
+        jumps: bool = False,
+        is_idle: bool = False,
+        dtypes: Mapping[str, torch.dtype] | None = None,
     ) -> _Outcome:
         """Steps on a box of each small parameter. Every run draws the same values, but for those that are `louder`."""
         optimizer, generator = scratch_copy(self._optimizer), torch.Generator().manual_seed(0)
 
         def draw(name: str) -> Tensor:
             values = _uneven_noise(self._shapes[name], generator) * (-50 if name in louder else 1)
-            return values[index(boxes[name])].to(self._device).contiguous()
+            return values[index(boxes[name])].to(self._device, (dtypes or {}).get(name)).contiguous()
 
         small = {name: nn.Parameter(0.1 * draw(name)) for name in boxes}
+        for name, parameter in small.items():
+            vars(parameter).update(attributes_of(self._parameters[name]))
         trends, history = {name: draw(name) for name in boxes}, {name: [p.clone()] for name, p in small.items()}
         self._start_afresh(optimizer, small)
         with rebound(optimizer, {self._parameters[name]: small[name] for name in small}):
             if callable(train := getattr(optimizer, "train", None)):
                 train()
-            counters: list[Entry] = []
+            counters, draws = list[Entry](), False
             for step, scale in enumerate(_SCALES[:1] if is_idle else _SCALES):
                 if jumps and step == _STEPS_BEFORE_JUMP - 1:
                     counters = _reading(step, ((table, key) for table in tables_in(optimizer) for key in table))
@@ -195,13 +215,16 @@ class _Trial:
                         table[key] += _LATE_STEP - 1 - step
                 for name, parameter in () if is_idle else small.items():
                     parameter.grad = scale * (trends[name] + draw(name))
-                with seeded_everywhere(step, self._device), nullcontext() if step else _NoCollectives():
-                    optimizer.step()
+                with seeded_everywhere(step, self._device):
+                    before = _random_state(self._device)
+                    with nullcontext() if step else _NoCollectives():
+                        optimizer.step()
+                    draws |= not torch.equal(_random_state(self._device), before)
                 for name, parameter in small.items():
                     history[name].append(parameter.clone())
         states = self._states_in(optimizer)
         options = _numbers([{**group, "params": None} for group in optimizer.param_groups])
-        return _Outcome({name: torch.stack(steps) for name, steps in history.items()}, states, options)
+        return _Outcome({name: torch.stack(steps) for name, steps in history.items()}, states, options, draws)
 
     def _states_in(self, optimizer: Optimizer) -> dict[str, list[Any]]:
         tables = state_tables(optimizer)
@@ -245,6 +268,10 @@ class _NoCollectives(TorchDispatchMode):
         if "c10d" in func.namespace:
             raise _Communicates
         return func(*args, **kwargs or {})
+
+
+def _random_state(device: torch.device) -> Tensor:
+    return torch.cat([generator.get_state() for generator in default_generators(device)])
 
 
 def _reading(count: int, entries: Iterable[Entry]) -> list[Entry]:

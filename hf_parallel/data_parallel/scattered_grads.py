@@ -29,9 +29,12 @@ class ScatteredGradients:
         self.portions: dict[Any, Portions] = {}
 
     def scatter(self, portions: Mapping[Any, Portions]) -> None:
-        """From the next step on."""
-        self._make_whole()
-        self.portions |= {parameter: each for parameter, each in portions.items() if each.replicas.size > 1}
+        """From the next step on. Gradients that are there in other portions become whole."""
+        if changed := {
+            p: each for p, each in portions.items() if each.replicas.size > 1 and self.portions.get(p) != each
+        }:
+            self._make_whole()
+            self.portions |= changed
 
     def start_sum(self, replicas: Axis, parameters: Sequence[Tensor]) -> Callable[[], None]:
         """Reduce-scatter the gradients that have portions, and all-reduce the others."""
@@ -129,6 +132,14 @@ class _Scattered(Tensor):
         return self.portion
 
     # These do not pass the dispatcher.
+
+    @property
+    def data(self) -> Tensor:
+        return self._whole().data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        self._whole().data = values
 
     def numpy(self, *, force: bool = False) -> Any:
         return self._whole().numpy(force=force)

@@ -14,6 +14,7 @@ from types import MethodType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
@@ -34,6 +35,7 @@ from hf_parallel.utils.optimizer_references import (
     scratch_copy,
     state_tables,
 )
+from hf_parallel.utils.parameter_attributes import attributes_of
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.pytree import map_tensors, tensors_in
 from hf_parallel.weights.sharded import ShardedWeights
@@ -63,6 +65,8 @@ def shard_optimizer(
         setattr(optimizer, _SHARDED, sharded)
     elif config.uses_fsdp and config.ep_size > 1:
         step_mesh_by_mesh(optimizer)
+    if behaviour.draws and config.pp_size > 1:
+        optimizer.register_step_post_hook(partial(_keep_tied, weights))
 
 
 def placement_of(optimizer: Optimizer, weights: ShardedWeights) -> Placement:
@@ -114,6 +118,7 @@ class ShardedOptimizer:
             loss = closure() if closure else None
         if len(optimizer.param_groups) != self._groups:
             self._admit_new_groups()
+        self._scatter_gradients()  # Another optimizer of the same parameters may have dealt them out otherwise.
         due = [p for p in parameters_of(optimizer) if p.grad is not None or self._behaviour.needs_gradients]
         with self._gradients.bare(), self._standing_in(due) as has_work, ExitStack() as stack:
             for table in HOOK_TABLES:
@@ -199,7 +204,6 @@ class ShardedOptimizer:
                 del table[parameter]
         if self._behaviour.reach < _behaviour_of(unstepped, self.placement.weights).reach != Reach.UNKNOWN:
             raise self._surprise("in a group that was added later")
-        self._scatter_gradients()
 
     def _surprise(self, where: str) -> ValueError:
         return ValueError(
@@ -233,10 +237,21 @@ def _placement(behaviour: Behaviour, weights: ShardedWeights, *, shards_state: b
     return Owned(weights, costs, one_owner=behaviour.reach > Reach.PARAMETER and weights.mesh.pp.size == 1)
 
 
+@torch.no_grad()
+def _keep_tied(weights: ShardedWeights, optimizer: Optimizer, *_: object) -> None:
+    """Stages draw different numbers for their copies of a tied weight, so all take the first one's update."""
+    parameters, updated = weights.parameters(), set(parameters_of(optimizer))
+    for name in weights.parameter_names:
+        if len(stages := weights.specs[name].pp_ranks) > 1:
+            holders = weights.mesh.among(stages)
+            if parameters.get(name) in updated:
+                dist.broadcast(local(parameters[name]).detach(), group=holders.group, group_src=0)
+
+
 def _stand_in(parameter: nn.Parameter, values: Tensor, gradient: Tensor | None) -> nn.Parameter:
     stand_in = nn.Parameter(values, parameter.requires_grad)
     stand_in.grad = gradient
-    vars(stand_in).update({key: mark for key, mark in vars(parameter).items() if not key.startswith("_")})
+    vars(stand_in).update(attributes_of(parameter))
     return stand_in
 
 
@@ -254,6 +269,7 @@ def _agreed(behaviours: list[Behaviour]) -> Behaviour:
         max(behaviours, key=lambda each: each.reach),
         needs_gradients=any(each.needs_gradients for each in behaviours),
         keeps_copies=any(each.keeps_copies for each in behaviours),
+        draws=any(each.draws for each in behaviours),
         state_bytes={name: size for each in behaviours for name, size in each.state_bytes.items()},
     )
 

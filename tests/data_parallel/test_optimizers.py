@@ -161,6 +161,33 @@ def test_a_wrapper_in_a_pipeline(pool):
     assert_parity(pool, built_before(partial(_of_all, optimizers.MuonAndAdam)), "pp=2,tp=2")
 
 
+def _with_attributes(model):
+    for matrix in _matrices(model):
+        matrix._is_normalized = True
+    return model
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "dp_shard=2", "dp_replicate=2" + ZERO])
+@pytest.mark.sweep
+def test_an_optimizer_that_goes_by_attributes_of_parameters(pool, layout):
+    assert_parity(pool, by_class(optimizers.ByAttribute, prepare=_with_attributes), layout)
+
+
+def _trained_weight(case, layout, folder, name):
+    trainer = case.trainer(folder, plugin_for(layout))
+    trainer.train()
+    return trainer._parallel.weights.parameters()[name].detach()
+
+
+@pytest.mark.parametrize(
+    ("layout", "name"), [("tp=2", "model.norm.weight"), ("pp=2,pp_schedule=1f1b", "model.embed_tokens.weight")]
+)
+@pytest.mark.sweep
+def test_a_random_update_leaves_copies_of_a_weight_equal(pool, tmp_path, layout, name):
+    case = by_class(optimizers.RoundsAtRandom, config=TIED, prepare=lambda model: model.bfloat16())
+    assert torch.equal(*pool.run(2, _trained_weight, case, layout, tmp_path, name))
+
+
 def _state_bytes(case, layout, folder):
     trainer = case.trainer(folder, layout and plugin_for(layout))
     trainer.train()

@@ -1,6 +1,7 @@
 """ZeRO-1: one process's result, for no more traffic, whatever a script does with the gradients."""
 
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -51,10 +52,20 @@ def _own_step(trainer_class):
     return OwnStep
 
 
+def _assigning_to_data(trainer_class):
+    class Halving(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+            for gradient in [parameter.grad for parameter in model.parameters()]:
+                gradient.data = gradient.data / 2
+
+    return partial(trainer_class, callbacks=[Halving()])
+
+
 @pytest.mark.parametrize(
     ("case", "layout"),
     [
         (ADAM, "dp_replicate=2"),
+        sweep(Case(subclass=_assigning_to_data), "dp_replicate=2"),
         *(sweep(SGD, layout) for layout in ("dp_replicate=2", "cp=3", "tp=2,dp_replicate=2", "pp=2,cp=2")),
         *(sweep(ADAM, layout) for layout in ("cp=2,dp_replicate=2", "dp_shard=2,dp_replicate=2", "tp=2,cp=2", "tp=2")),
         *(sweep(MOE, layout) for layout in ("ep=2", "dp_replicate=4,ep=2", "dp_shard=2,dp_replicate=2,ep=2")),
@@ -233,8 +244,9 @@ def test_an_overflow_makes_all_ranks_skip_the_step(pool, tmp_path, case, layout)
     assert_blocks_match(weights, expected, "weight")
 
 
-def _two_optimizers(model):
+def _two_optimizers(model, *, overlap):
     matrices, others = ([p for p in model.parameters() if (p.ndim == 2) == wanted] for wanted in (True, False))
+    others += matrices if overlap else []
     both = optimizers.Muon(matrices), torch.optim.AdamW(others, 0.01, eps=1e-3)
     return both, [torch.optim.lr_scheduler.ExponentialLR(each, 0.5) for each in both]
 
@@ -245,7 +257,7 @@ def _loop(layout, folder, habit):
     accelerator.scaler = torch.amp.GradScaler("cpu") if habit == "scaler" else None
     plugin = layout and plugin_for(layout)
     loop = plugin and plugin.prepare(accelerator, model)
-    both, schedulers = _two_optimizers(model)
+    both, schedulers = _two_optimizers(model, overlap=habit == "takes turns")
     loader = DataLoader(
         rows, 4 // (data_ranks(plugin, dist.get_world_size()) if plugin else 1), collate_fn=models.collate
     )
@@ -259,8 +271,11 @@ def _loop(layout, folder, habit):
         if habit != "scaler":
             clip = torch.nn.utils.clip_grad_norm_ if habit == "torch's clipping" else accelerator.clip_grad_norm_
             clip(model.parameters(), 1.0)
-        for optimizer, scheduler in reversed([*zip(both, schedulers, strict=True)]):
+        pairs = [*zip(both, schedulers, strict=True)]
+        for optimizer, scheduler in [pairs[step < 2]] if habit == "takes turns" else reversed(pairs):
             optimizer.step(), scheduler.step(), optimizer.zero_grad(set_to_none=habit != "accumulates")
+        if habit == "takes turns":
+            model.zero_grad()
         if habit == "resumes" and plugin and step == 1:
             accelerator.save_state(folder / "state")
             for optimizer in both:
@@ -275,6 +290,7 @@ def _loop(layout, folder, habit):
         *((layout, "scaler") for layout in ("tp=2", "dp_shard=2", "dp_replicate=2" + ZERO)),
         *((layout, "accumulates") for layout in ("tp=2", "dp_replicate=2" + ZERO, "dp_shard=2,dp_replicate=2" + ZERO)),
         *((layout, "resumes") for layout in ("tp=2", "dp_replicate=2" + ZERO)),
+        ("dp_replicate=2" + ZERO, "takes turns"),
         ("dp_replicate=2" + ZERO, "torch's clipping"),
         ("dp_shard=2,dp_replicate=2" + ZERO, "torch's clipping"),
     ],

@@ -102,6 +102,18 @@ class Noisy(Simple):
         return parameter.grad + 0.1 * torch.randn_like(parameter)
 
 
+class RoundsAtRandom(Simple):
+    """Only 16-bit weights."""
+
+    def direction(self, parameter, state):
+        return parameter.grad * (1 + torch.rand_like(parameter) if parameter.itemsize == 2 else 1)
+
+
+class ByAttribute(Simple):
+    def direction(self, parameter, state):
+        return parameter.grad / (parameter.grad.norm() if getattr(parameter, "_is_normalized", False) else 1)
+
+
 class Communicates(Simple):
     def direction(self, parameter, state):
         torch.distributed.all_reduce(parameter.grad)
