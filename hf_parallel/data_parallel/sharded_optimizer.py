@@ -125,9 +125,24 @@ class ShardedOptimizer:
                 stack.enter_context(temporarily(optimizer, table, OrderedDict()))
             if has_work or self._behaviour.reach <= Reach.PARAMETER:  # It may count steps in its groups.
                 stock(**kwargs)
+        if isinstance(self.placement, Owned):
+            self._share_figures_of_first_parameters()
         for hook in after:
             hook(optimizer, (optimizer,), kwargs)
         return loss
+
+    def _share_figures_of_first_parameters(self) -> None:
+        """A scheduler may read the step or a norm from the state of each group's first, as Adafactor's does."""
+        placement, state = self.placement, self._optimizer.state
+        firsts = {self._names[p]: p for group in self._optimizer.param_groups for p in group["params"][:1]}
+        mine = {
+            name: {key: map_tensors(Tensor.cpu, x) for key, x in state[first].items() if _is_figure(x)}
+            for name, first in firsts.items()
+            if placement.shape(name) is not None and first in state
+        }
+        for theirs in placement.weights.mesh.world.all_gather_object(mine):
+            for name in (name for name in theirs.keys() & firsts.keys() if placement.shape(name) is None):
+                state[firsts[name]].update(theirs[name])
 
     def _load(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         """The state may be this rank's, or one process's."""
@@ -246,6 +261,10 @@ def _keep_tied(weights: ShardedWeights, optimizer: Optimizer, *_: object) -> Non
             holders = weights.mesh.among(stages)
             if parameters.get(name) in updated:
                 dist.broadcast(local(parameters[name]).detach(), group=holders.group, group_src=0)
+
+
+def _is_figure(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.ndim == 0)
 
 
 def _stand_in(parameter: nn.Parameter, values: Tensor, gradient: Tensor | None) -> nn.Parameter:

@@ -331,3 +331,14 @@ ADAM = Case(config=TIED, batch=4, args=ADAMW)
 )
 def test_resuming_on_another_layout(pool, tmp_path, case, first, second):
     assert_resumes(pool, tmp_path, case, first, second)
+
+
+def _with_its_own_schedule(model):
+    optimizer = transformers.Adafactor(model.parameters(), warmup_init=True)
+    return {"optimizers": (optimizer, transformers.optimization.AdafactorSchedule(optimizer))}
+
+
+@pytest.mark.parametrize("layout", ["dp_shard=2", "tp=2", "dp_replicate=2,shard_optimizer=true"])
+@pytest.mark.sweep
+def test_a_scheduler_may_read_the_state_of_the_first_parameter(pool, layout):
+    assert_parity(pool, Case(trainer_options=_with_its_own_schedule), layout)

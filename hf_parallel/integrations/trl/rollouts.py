@@ -41,10 +41,8 @@ class Rollout:
         self._speaks = mesh.model_parallel.rank == 0 and not self.is_spare
         self._is_rewarding = False
         if len(set(counts)) > 1:
-            everyone, each = (
-                [x for part in data.all_gather_object(self.prompts) for x in part],
-                sum(counts) // self._ranks,
-            )
+            everyone = [prompt for part in data.all_gather_object(self.prompts) for prompt in part]
+            each = len(everyone) // self._ranks
             self.prompts = everyone[self._index * each :][:each]
 
     def of_all(self, value: Any) -> list[Any]:
@@ -73,15 +71,16 @@ class Rollout:
                 stack.enter_context(temporarily(trainer, "reward_funcs", list(map(self._mine, trainer.reward_funcs))))
             generate = partial(self._generate, trainer, stack, trainer._generate)
             stack.enter_context(mock.patch.object(trainer, "_generate", generate))
-            # TRL seeds these for each process.
-            of_python, of_numpy = self._mesh.model_parallel.broadcast_object(
-                (random.getstate(), numpy.random.get_state())
-            )
-            random.setstate(of_python)
-            numpy.random.set_state(of_numpy)
+            self._share_host_streams()
             self._take_first_stream(own=self._mesh.dp.rank)
             yield
         self._take_first_stream(own=0)
+
+    def _share_host_streams(self) -> None:
+        """TRL seeds them for each process, and a subclass may draw from them."""
+        python, of_numpy = self._mesh.model_parallel.broadcast_object((random.getstate(), numpy.random.get_state()))
+        random.setstate(python)
+        numpy.random.set_state(of_numpy)
 
     def _take_first_stream(self, own: int) -> None:
         """Rank 0 draws what one process would. Other data ranks sample from their `own` streams, derived from that."""
@@ -109,7 +108,7 @@ class Rollout:
         if self._mesh.dp.size == 1:
             return result
         longest = map(max, zip(*self.of_all([max(map(len, rows)) for rows in result[:2]]), strict=True))
-        multiple, stock_pad = trainer.pad_to_multiple_of or 1, sys.modules["trl.trainer.utils"].pad
+        multiple, stock_pad = trainer.pad_to_multiple_of or 1, _trl_utils().pad
         left, right = (-(-length // multiple) * multiple for length in longest)
 
         def pad(*args: Any, **kwargs: Any) -> Tensor:
@@ -117,18 +116,15 @@ class Rollout:
                 kwargs["pad_to_multiple_of"] = left if kwargs.get("padding_side") == "left" else right
             return stock_pad(*args, **kwargs)
 
-        stack.enter_context(
-            temporarily(trainer, "pad_to_multiple_of", multiple)
-        )  # Then token types follow the prompts.
+        # Only with a multiple does TRL pad token types like the prompts.
+        stack.enter_context(temporarily(trainer, "pad_to_multiple_of", multiple))
         for file in (sys.modules.get(kind.__module__) for kind in type(trainer).__mro__):
             if getattr(file, "pad", None) is stock_pad:
                 stack.enter_context(temporarily(file, "pad", pad))
         return result
 
     def _mine(self, reward: Any) -> Any:
-        if isinstance(reward, nn.Module) or (
-            self._speaks and sys.modules["trl.trainer.utils"].is_async_callable(reward)
-        ):
+        if isinstance(reward, nn.Module) or (self._speaks and _trl_utils().is_async_callable(reward)):
             return reward
         return partial(self._rewarding, reward) if self._speaks else _no_reward
 
@@ -136,6 +132,10 @@ class Rollout:
         """Its own gathers are among the ranks that call it."""
         with temporarily(self, "_is_rewarding", True):
             return function(**kwargs)
+
+
+def _trl_utils() -> Any:
+    return sys.modules["trl.trainer.utils"]
 
 
 def _no_reward(prompts: list[Any], **_: Any) -> list[float]:
