@@ -8,7 +8,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from hf_parallel.data_parallel import grad_overlap
+from hf_parallel.data_parallel import scattered_grads
 from hf_parallel.distributed import buckets
 from hf_parallel.engine import rebalance
 from hf_parallel.ops.linear import GradAccumulator
@@ -132,14 +132,14 @@ def test_a_loss_may_take_gradients_for_its_own_ends(pool):
 
 
 def _sums_started_in_backward(case, layout):
-    started, start_all_reduce = [], grad_overlap.start_all_reduce
+    started, start_all_reduce = [], scattered_grads.start_all_reduce
 
     def noting(*args):
         started.append(torch._C._current_graph_task_id() != -1)
         return start_all_reduce(*args)
 
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
-        patch.setattr(grad_overlap, "start_all_reduce", noting)
+        patch.setattr(scattered_grads, "start_all_reduce", noting)
         patch.setattr(buckets, "_SENT_ALONE", 1)
         case.trainer(folder, plugin_for(layout)).train()
     return started

@@ -69,7 +69,7 @@ class Rollout:
             stack.enter_context(temporarily(operations, "_gpu_gather_object", self._gather_object))
             if hasattr(trainer, "reward_funcs"):
                 stack.enter_context(temporarily(trainer, "reward_funcs", list(map(self._mine, trainer.reward_funcs))))
-            generate = partial(self._generate, trainer, stack, trainer._generate)
+            generate = partial(self._generate_together, trainer, stack, trainer._generate)
             stack.enter_context(mock.patch.object(trainer, "_generate", generate))
             self._share_host_streams()
             self._take_first_stream(own=self._mesh.dp.rank)
@@ -97,7 +97,9 @@ class Rollout:
     def _gather_object(self, entries: Any) -> list[Any]:
         return [entry for part in self.of_all(entries) for entry in part]
 
-    def _generate(self, trainer: Any, stack: ExitStack, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _generate_together(
+        self, trainer: Any, stack: ExitStack, stock: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         """The first rank's result counts, as a `rollout_func` may sample in a way of its own.
 
         From here on TRL pads as for the rows of all ranks. It gives no positions, so left padding changes them.

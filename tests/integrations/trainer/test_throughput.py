@@ -160,7 +160,7 @@ def _off_and_on(layout, folder):
         case = replace(MIXTRAL, config={"attention_dropout": 0.1}, args=IN_ORDER)
         trainer = case.trainer(folder, plugin_for(spec))
         trainer.train()
-        wrapped = sum("forward" in vars(module) for module in trainer.model.modules())
+        wrapped = sum(("forward" in vars(each)) + len(each._forward_pre_hooks) for each in trainer.model.modules())
         runs.append((held_blocks(trainer), FIGURES & _logs(trainer)[0].keys(), wrapped))
     return runs
 
