@@ -126,6 +126,7 @@ class FullySharded:
 
         `around` takes a function that runs all blocks, and calls it.
         """
+        _check_outside_backward()
         if self.towers:
             function = partial(self.towers.run, function, stock_loss=stock_loss)
         if around:
@@ -219,6 +220,15 @@ class FullySharded:
             return self.run(lambda: forward(*args, **kwargs))
         finally:
             self.reshard()
+
+
+def _check_outside_backward() -> None:
+    is_recomputed = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None  # by a checkpoint
+    if torch._C._current_graph_task_id() != -1 and torch.is_grad_enabled() and not is_recomputed:
+        raise ValueError(
+            "The loss runs the model again inside its backward pass, as sentence-transformers' Cached losses do, and "
+            "FSDP cannot follow that. Use the plain loss with accumulation, or another axis than dp_shard_size."
+        )
 
 
 def ranks_that_meet(mesh: Mesh) -> Axis:

@@ -82,3 +82,9 @@ def test_a_loss_that_runs_the_model_again_in_its_backward_pass(pool, tmp_path, l
     (expected,) = pool.run(1, _train, None, source, tmp_path / "alone", False, cached=True)
     for losses in pool.run(2, _train, layout, source, tmp_path / "parallel", False, cached=True):
         assert_close(torch.tensor(losses), torch.tensor(expected), "losses")
+
+
+@pytest.mark.sweep
+def test_fsdp_refuses_such_a_loss_by_name(pool, tmp_path):
+    source = _saved_encoder(tmp_path)
+    assert "Cached losses" in pool.refusal(2, _train, "dp_shard=2", source, tmp_path / "out", False, cached=True)
