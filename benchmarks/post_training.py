@@ -3,6 +3,7 @@
 import random
 import string
 import tempfile
+import time
 from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any
@@ -56,14 +57,22 @@ def shares_held(folder: str, layout: str) -> list[float]:
     return [sum(local(p).numel() for p in model.parameters()) / whole for model in (trainer.model, trainer.ref_model)]
 
 
-def step_seconds(folder: str, layout: str, rows: int, is_plain: bool) -> float:
-    """Of the fastest step."""
+def seconds(folder: str, layout: str, rows: int, is_plain: bool) -> tuple[float, float]:
+    """Of the fastest step, and of the fastest call of `generate`."""
     args: dict[str, Any] = {"per_device_train_batch_size": rows, "max_completion_length": NEW_TOKENS}
     args |= {"ds3_gather_for_generation": not is_plain, "generation_kwargs": {"min_new_tokens": NEW_TOKENS}}
     trainer = _trainer("GRPO", folder, layout, args, reward_funcs=_lengths, callbacks=[clock := Clock()])
+    stock, calls = trainer.model.generate, []
+
+    def timed(**inputs: Any) -> Any:
+        start, tokens = time.perf_counter(), stock(**inputs)
+        calls.append(time.perf_counter() - start)
+        return tokens
+
+    trainer.model.generate = timed
     with mock.patch.object(generate, "can_be_grouped", lambda _: False) if is_plain else nullcontext():
         trainer.train()
-    return min(end - start for start, end in pairwise(clock.ends))
+    return min(end - start for start, end in pairwise(clock.ends)), min(calls)
 
 
 def _lengths(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -80,11 +89,10 @@ def main() -> None:
         print(table(["DPO under", "of the policy", "of the reference"], rows), flush=True)
         rows = []
         for layout, batch in (("dp_shard=2", 8), ("pp=2", 64)):
-            plain, ours = (
-                max(on_ranks(2, "post_training.step_seconds", folder, layout, batch, x)) for x in (True, False)
-            )
-            rows.append([f"`{layout}`", str(batch), f"{plain:.2f}", f"{ours:.2f}", f"{plain / ours:.2f} x"])
-        print(table(["GRPO under", "rows", "plain: s", "ours: s", "as fast"], rows))
+            plain, ours = (max(on_ranks(2, "post_training.seconds", folder, layout, batch, x)) for x in (True, False))
+            cells = (f"{a:.2f}, {b:.2f} ({a / b:.2f} x)" for a, b in zip(plain, ours, strict=True))
+            rows.append([f"`{layout}`", str(batch), *cells])
+        print(table(["GRPO under", "rows", "step: plain s, our s", "`generate`: plain s, our s"], rows))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 import torch
 from torch import nn
+from transformers import Cache
 from transformers.generation import GenerationMode
 
 from hf_parallel.modeling.introspection import without_adapters
@@ -18,7 +19,7 @@ from hf_parallel.parallelize.row_groups import RowGroups, can_be_grouped
 from hf_parallel.pipeline_parallel.lockstep import NeedsLockstep
 from hf_parallel.utils.free_memory import free_bytes
 from hf_parallel.utils.patching import around_forward, temporarily
-from hf_parallel.utils.pytree import checksum
+from hf_parallel.utils.pytree import checksum, instances_in
 from hf_parallel.utils.rng import default_generators, own_stream
 from hf_parallel.weights.as_whole import as_shards
 
@@ -115,7 +116,7 @@ def _inferring(model: ParallelModel, *, in_groups: bool) -> AbstractContextManag
 
 def _only_extends_its_cache(model: ParallelModel, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether this call of `generate` neither reorders nor crops it, and no script sees it."""
-    if args[1:] or any(kwargs.get(name) is not None for name in ("past_key_values", "custom_generate")):
+    if args[1:] or instances_in(Cache, kwargs) or kwargs.get("custom_generate"):
         return False
     options = {name: value for name, value in kwargs.items() if name != "generation_config"}
     settings, _ = model.structure.model._prepare_generation_config(kwargs.get("generation_config"), **options)

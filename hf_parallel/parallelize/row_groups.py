@@ -20,9 +20,8 @@ from hf_parallel.modeling.rows import rows_if_separable, take_rows
 from hf_parallel.parallelize import running
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.pipeline_parallel.lockstep import Lockstep
-from hf_parallel.utils.pytree import map_tensors, tensors_in
+from hf_parallel.utils.pytree import instances_in, map_tensors, tensors_in
 
-_CACHE = "past_key_values"
 _MORE_OUTPUTS = ("output_hidden_states", "output_attentions")
 # On a GPU a token of fewer rows takes no less time, as most of it goes to reading the weights.
 _LEAST_ROWS_TO_DECODE = 32
@@ -50,8 +49,10 @@ class RowGroups:
         if backbone is not structure.body(structure.main_stacks[0]):
             return forward(*args, **kwargs)
         inputs = dict(zip(list(inspect.signature(type(backbone).forward).parameters)[1:], args, strict=False), **kwargs)
-        cache = inputs.pop(_CACHE, None)
-        rows = rows_if_separable(backbone, inputs | {"use_cache": inputs.get("use_cache") and cache is None})
+        cache = next(iter(instances_in(Cache, inputs)), None)
+        # The positions of `generate` mark no packed documents.
+        checked = _with_cache(inputs, None) | ({} if cache is None else {"use_cache": False, "position_ids": None})
+        rows = rows_if_separable(backbone, checked)
         is_begun = id(cache) in self._caches
         if not (is_begun or (rows and _is_plain(backbone, inputs, cache))):
             return forward(*args, **kwargs)
@@ -81,12 +82,11 @@ class RowGroups:
         lockstep.note_caches(caches)
 
         def run_stage(stage: int, number: int, received: Tensor | None) -> Any:
-            given = {}
-            if cache is not None:  # Masks are read off the cache, which an earlier stage of this rank has lengthened.
-                given[_CACHE] = view = copy(caches[number])
+            view = copy(caches[number])
+            if view is not None:  # Masks are read off the cache, which an earlier stage of this rank has lengthened.
                 view.layers = lockstep.layers_as_noted(number, view.layers)
             running.expect_tokens(model, groups[number])
-            call = partial(forward, **groups[number], **given)
+            call = partial(forward, **_with_cache(groups[number], view))
             return stages.run(stage, call, shapes[number], received, custom_loss=False)
 
         sizes = [[each.packed_size(places.start) for places in stages.assignment.stages] for each in shapes]
@@ -98,16 +98,22 @@ class RowGroups:
             cache.layers = lockstep.hollow_layers(caches[0].layers)
         joined = None
         if model.mesh.pp.rank == pipeline.ranks[-1]:
-            parts = [{name: value for name, value in output.items() if name != _CACHE} for output in outputs]
+            parts = [_with_cache(dict(output), DynamicCache()) for output in outputs]  # An empty one marks its place.
             columns = zip(*map(tensors_in, parts), strict=True)
             joined = type(outputs[0]), map_tensors(lambda _: torch.cat(next(columns)), parts[0])
         kind, entries = lockstep.broadcast(joined, pipeline.ranks[-1])
-        return kind(**entries, **{} if cache is None else {_CACHE: cache})
+        return kind(**_with_cache(entries, cache))
+
+
+def _with_cache(entries: dict[str, Any], cache: Cache | None) -> dict[str, Any]:
+    """In place of the one that they have, under whichever name."""
+    return {name: cache if isinstance(value, Cache) else value for name, value in entries.items()}
 
 
 def _is_plain(backbone: Any, inputs: dict[str, Any], cache: Any) -> bool:
     """Whether the call starts a sequence, and asks for nothing but the last hidden states."""
     wants_more = any(inputs.get(name) or getattr(backbone.config, name) for name in _MORE_OUTPUTS)
-    is_new = cache is None or (type(cache) is DynamicCache and cache.layers and not cache.get_seq_length())
+    is_usual = type(cache) is DynamicCache and cache.layers and not cache.offloading
+    is_new = cache is None or (is_usual and not cache.get_seq_length())
     returns_dict = inputs.get("return_dict") is not False and backbone.config.return_dict
     return bool(is_new and returns_dict and not wants_more)

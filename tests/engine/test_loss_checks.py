@@ -27,7 +27,7 @@ def _penalised(penalty):
 @pytest.mark.parametrize("name", PENALTIES)
 @pytest.mark.sampled
 def test_a_penalty_on_shards_is_refused(pool, name, layout):
-    assert re.search("loss (reads|needs a weight)", refusal(pool, _penalised(PENALTIES[name]), layout))
+    assert re.search("loss reads|needs a weight", refusal(pool, _penalised(PENALTIES[name]), layout))
 
 
 @pytest.mark.parametrize("layout", ["tp=2", "pp=2", "dp_shard=2"])

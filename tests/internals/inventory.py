@@ -101,6 +101,7 @@ PRIVATE_NAMES = {
         "trl.generation.vllm_generation.VLLMGeneration._weight_metadata",
         "trl.generation.vllm_generation._merge_lora(module, weight)",
     ],
+    "FSDP cannot follow a model that runs inside a backward pass.": ["torch._C._current_graph_task_id"],
     "Rows are generated in groups only if the settings, with their defaults, leave the cache alone.": [
         "transformers.GenerationMixin._prepare_generation_config(generation_config, kwargs)",
     ],

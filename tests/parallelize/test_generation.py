@@ -62,6 +62,36 @@ def test_other_families(pool, family, layout):
     _assert_same_tokens(pool, Case(family), layout, {name: WAYS[name] for name in ("greedy", "beams")})
 
 
+def _sample_in_groups(case, layout):
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = case.trainer(folder, layout and plugin_for(layout))
+    logits, groups = [], []
+    if pipeline := layout and trainer._parallel.pipeline:
+        infer = pipeline.infer
+        pipeline.infer = lambda forward, sizes: groups.append(len(sizes)) or infer(forward, sizes)
+    torch.manual_seed(0)
+    options = {"do_sample": True, "logits_processor": [lambda _, scores: logits.append(scores.clone()) or scores]}
+    tokens = trainer.model.eval().generate(PROMPTS, attention_mask=PROMPTS.ne(3).long(), max_new_tokens=6, **options)
+    return tokens, torch.stack(logits), groups
+
+
+@pytest.mark.parametrize("layout", ["pp=2,pp_schedule=zbv", "pp=2,pp_schedule=1f1b"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("gemma2", "llama", "gpt2", "opt", "falcon", "gpt_neox", "mixtral", "gpt_oss", "deepseek_v3", "llama4_text"),
+        *("qwen3_5_text", "nemotron_h", "lfm2", "falcon_h1", "jamba", "llava", "gemma3", "qwen3_vl"),
+    ],
+)
+@pytest.mark.sampled(every_axis=False)
+def test_groups_of_rows_follow_each_other_through_a_pipeline(pool, family, layout):
+    expected, expected_logits, _ = _sample_in_groups(case := Case(family), None)
+    for tokens, logits, groups in pool.run(2, _sample_in_groups, case, layout):
+        assert torch.equal(tokens, expected)
+        assert_close(logits, expected_logits, "logits")
+        assert groups == [2] * len(logits)
+
+
 def _generate_own_lengths(layout):
     rank = torch.distributed.get_rank() if layout else None
     with tempfile.TemporaryDirectory() as folder:
