@@ -22,7 +22,9 @@ import hf_parallel
 from hf_parallel.distributed.shard_spec import local
 from hf_parallel.parallelize import generate
 
-SHAPE = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8, "num_hidden_layers": 8}
+# Llama 3 8B at a sixteenth of its width, as the number of blocks decides how evenly stages can be filled.
+FOR_DPO = {"hidden_size": 256, "intermediate_size": 896, "num_hidden_layers": 32, "vocab_size": 8016}
+FOR_GRPO = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 8, "vocab_size": 4096}
 NEW_TOKENS, STEPS = 32, 3
 
 
@@ -79,20 +81,30 @@ def _lengths(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [len(set(ids)) + ids[0] / 1000 for ids in completion_ids]
 
 
+def print_shares(folder: str) -> None:
+    config = transformers.LlamaConfig(num_attention_heads=8, num_key_value_heads=2, **FOR_DPO)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    rows = []
+    for layout in ("tp=2", "pp=2"):
+        by_model = zip(*on_ranks(2, "post_training.shares_held", folder, layout), strict=True)
+        rows.append([f"`{layout}`", *(f"{max(shares):.1%}" for shares in by_model)])
+    print(table(["DPO under", "of the policy", "of the reference"], rows), flush=True)
+
+
+def print_speeds(folder: str) -> None:
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=8, **FOR_GRPO)).save_pretrained(folder)
+    rows = []
+    for layout, batch in (("dp_shard=2", 8), ("pp=2", 64)):
+        plain, ours = (max(on_ranks(2, "post_training.seconds", folder, layout, batch, x)) for x in (True, False))
+        cells = (f"{a:.2f}, {b:.2f} ({a / b:.2f} x)" for a, b in zip(plain, ours, strict=True))
+        rows.append([f"`{layout}`", str(batch), *cells])
+    print(table(["GRPO under", "rows", "step: plain s, our s", "`generate`: plain s, our s"], rows))
+
+
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=4096, **SHAPE)).save_pretrained(folder)
-        rows = []
-        for layout in ("tp=2", "pp=2"):
-            by_model = zip(*on_ranks(2, "post_training.shares_held", folder, layout), strict=True)
-            rows.append([f"`{layout}`", *(f"{max(shares):.1%}" for shares in by_model)])
-        print(table(["DPO under", "of the policy", "of the reference"], rows), flush=True)
-        rows = []
-        for layout, batch in (("dp_shard=2", 8), ("pp=2", 64)):
-            plain, ours = (max(on_ranks(2, "post_training.seconds", folder, layout, batch, x)) for x in (True, False))
-            cells = (f"{a:.2f}, {b:.2f} ({a / b:.2f} x)" for a, b in zip(plain, ours, strict=True))
-            rows.append([f"`{layout}`", str(batch), *cells])
-        print(table(["GRPO under", "rows", "step: plain s, our s", "`generate`: plain s, our s"], rows))
+    for part in (print_shares, print_speeds):
+        with tempfile.TemporaryDirectory() as folder:
+            part(folder)
 
 
 if __name__ == "__main__":
