@@ -9,8 +9,10 @@ import torch
 import trl
 from accelerate.utils import gather_object
 
+from hf_parallel.integrations.trainer.plugin_selection import plugin_from
 from tests.support import models
 from tests.support.parity import assert_close, installed, plugin_for, ranks_for, saved_weights
+from tests.support.pool import TIME_TO_COMPILE
 from tests.support.trl_runs import AXES, ONLINE, Run, assert_same, capitals, reference, texts
 
 PLAIN = {name: Run(name) for name in ONLINE}
@@ -136,6 +138,29 @@ OPTIONS = {
 @pytest.mark.sampled(every_axis=False)
 def test_an_option(pool, tmp_path, name, layout):
     assert_same(pool, tmp_path, OPTIONS[name], layout)
+
+
+@pytest.mark.parametrize("layout", ["dp_shard=3", "dp_replicate=3"])
+@pytest.mark.sweep
+def test_a_group_may_span_data_ranks(pool, tmp_path, layout):
+    assert_same(pool, tmp_path, Run("GRPO", batch=6, rows=6, evaluates=False), layout)
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "pp=2", "dp_shard=2"])
+@pytest.mark.sweep
+def test_with_compiled_blocks(pool, tmp_path, layout):
+    assert_same(pool, tmp_path, PLAIN["GRPO"], layout, torch_compile_backend="aot_eager", time_limit=TIME_TO_COMPILE)
+
+
+def _first_step_under_auto(name, folder):
+    with installed(plugin_from("auto")):
+        return Run(name, samples=True).build(folder, None, max_steps=1).train().global_step
+
+
+@pytest.mark.parametrize("name", ["GRPO", "DPO", "KTO"])
+@pytest.mark.sweep
+def test_auto_finds_a_layout(pool, tmp_path, name):
+    assert pool.run(2, _first_step_under_auto, name, tmp_path) == [1, 1]
 
 
 def _shuffling(trainer_class):
