@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache
 
 from hf_parallel.modeling.introspection import has_users_hook, is_library_layer
 from hf_parallel.parallelize.model import ParallelModel
@@ -63,12 +64,19 @@ def compile_blocks(model: ParallelModel, **options: Any) -> None:
                 layer.forward = _as_function(layer.forward)
         run = partial(_run, block, compiled)
         run = partial(guard.run_block, run) if guard else run
-        replace_own_forward(block, partial(partial, run))
+        replace_own_forward(block, partial(partial, _unless_generating, run))
         setattr(block, _COMPILED, True)
 
 
 def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
+
+
+def _unless_generating(run: Callable[..., Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Each block has its own place in a cache, and would need graphs of its own."""
+    if not torch.is_grad_enabled() and any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
+        return forward(*args, **kwargs)
+    return run(forward, *args, **kwargs)
 
 
 def _run(block: Any, compiled: Callable[..., Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
