@@ -54,6 +54,7 @@ class Behaviour:
     state_bytes: Mapping[str, float] = field(default_factory=dict)  # for each value of a parameter
     keeps_copies: bool = False  # outside its state, and in the shapes of this rank's shards
     draws: bool = False  # random numbers, so that two ranks would update their copies of a value differently
+    keeps_figures: bool = True  # in its state, such as a step or a norm
     failure: str = ""
 
 
@@ -75,6 +76,10 @@ def try_optimizer(
         except Exception as error:  # It is anyone's code.
             failure = failure or f"{type(error).__name__}: {error}"
     return Behaviour(Reach.UNKNOWN, failure=failure)
+
+
+def is_figure(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.ndim == 0)
 
 
 def is_elementwise_state(state: Any, shape: torch.Size) -> bool:
@@ -152,7 +157,9 @@ class _Trial:
             for name, shape in self._shapes.items()
             if self._parameters[name].requires_grad
         }
-        return Behaviour(reach, self._needs_gradients(), state_bytes, self._keeps_copies, draws)
+        states = (state for each in usual.states.values() for state in each if isinstance(state, Mapping))
+        keeps_figures = any(is_figure(value) for state in states for value in state.values())
+        return Behaviour(reach, self._needs_gradients(), state_bytes, self._keeps_copies, draws, keeps_figures)
 
     def _draws_in_real_dtypes(self) -> bool:
         """Stochastic rounding does so only for 16-bit weights."""

@@ -21,7 +21,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from hf_parallel.config.parallel_config import ParallelConfig
 from hf_parallel.data_parallel.mixed_meshes import step_mesh_by_mesh
-from hf_parallel.data_parallel.optimizer_trial import Behaviour, Reach, is_elementwise_state, try_optimizer
+from hf_parallel.data_parallel.optimizer_trial import Behaviour, Reach, is_elementwise_state, is_figure, try_optimizer
 from hf_parallel.data_parallel.owners import Owned
 from hf_parallel.data_parallel.portions import all_gather_
 from hf_parallel.data_parallel.scattered_grads import ScatteredGradients
@@ -125,7 +125,7 @@ class ShardedOptimizer:
                 stack.enter_context(temporarily(optimizer, table, OrderedDict()))
             if has_work or self._behaviour.reach <= Reach.PARAMETER:  # It may count steps in its groups.
                 stock(**kwargs)
-        if isinstance(self.placement, Owned):
+        if isinstance(self.placement, Owned) and self._behaviour.keeps_figures:
             self._share_figures_of_first_parameters()
         for hook in after:
             hook(optimizer, (optimizer,), kwargs)
@@ -136,7 +136,7 @@ class ShardedOptimizer:
         placement, state = self.placement, self._optimizer.state
         firsts = {self._names[p]: p for group in self._optimizer.param_groups for p in group["params"][:1]}
         mine = {
-            name: {key: map_tensors(Tensor.cpu, x) for key, x in state[first].items() if _is_figure(x)}
+            name: {key: map_tensors(Tensor.cpu, x) for key, x in state[first].items() if is_figure(x)}
             for name, first in firsts.items()
             if placement.shape(name) is not None and first in state
         }
@@ -263,10 +263,6 @@ def _keep_tied(weights: ShardedWeights, optimizer: Optimizer, *_: object) -> Non
                 dist.broadcast(local(parameters[name]).detach(), group=holders.group, group_src=0)
 
 
-def _is_figure(value: Any) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.ndim == 0)
-
-
 def _stand_in(parameter: nn.Parameter, values: Tensor, gradient: Tensor | None) -> nn.Parameter:
     stand_in = nn.Parameter(values, parameter.requires_grad)
     stand_in.grad = gradient
@@ -289,6 +285,7 @@ def _agreed(behaviours: list[Behaviour]) -> Behaviour:
         needs_gradients=any(each.needs_gradients for each in behaviours),
         keeps_copies=any(each.keeps_copies for each in behaviours),
         draws=any(each.draws for each in behaviours),
+        keeps_figures=any(each.keeps_figures for each in behaviours),
         state_bytes={name: size for each in behaviours for name, size in each.state_bytes.items()},
     )
 
