@@ -41,6 +41,7 @@ class ParallelPlugin(ParallelConfig):
             training logs, and `expert_imbalance` for a MoE model.
         shard_optimizer: Whether ranks that hold copies of a weight (`dp_replicate_size`, `cp_size`) shard its optimizer
             state and its update (ZeRO-1). In a pipeline with FSDP, it also keeps the blocks' gradients sharded.
+        async_save: Whether training goes on while a checkpoint is written. It waits only for a copy to host memory.
     """
 
     def __post_init__(self) -> None:

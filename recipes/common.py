@@ -70,7 +70,7 @@ def layout(args: TrainingArguments) -> hf_parallel.ParallelPlugin | None:
     """Data parallelism if no layout was given. None for "auto", which the Trainer settles once it has the model."""
     spec = args.parallel_config or os.environ.get("HF_PARALLEL_CONFIG") or ""
     if spec.partition(",")[0].strip().lower() == "auto":
-        args.parallel_config = spec if "," in spec else "auto,log_throughput=true"
+        args.parallel_config = spec if "log_throughput" in spec else f"{spec.rstrip(', ')},log_throughput=true"
         return None
     return replace(hf_parallel.ParallelPlugin.from_spec(spec or {}), log_throughput=True)
 

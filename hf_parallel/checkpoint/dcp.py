@@ -1,10 +1,9 @@
 """Blocks of tensors in and out of `torch.distributed.checkpoint`, and a reader that runs no code from the files."""
 
 import pickle
-import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -16,11 +15,14 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from hf_parallel.checkpoint.manifest import DamagedCheckpoint
+from hf_parallel.checkpoint.writes import Writes
 from hf_parallel.distributed.mesh import Axis
-from hf_parallel.distributed.shard_spec import Block, Box, box_shape, index, slabs
+from hf_parallel.distributed.shard_spec import Block, Box, box_shape, index, slabs, whole
 
 # For each key: the shape of the whole tensor, and this rank's blocks of it.
 Entries = Mapping[str, tuple[torch.Size, Sequence[Block]]]
+_COPY_AHEAD_BYTES = 2**25
 _METADATA = "torch.distributed.checkpoint.metadata"
 _METADATA_CLASSES = ("Metadata", "MetadataIndex", "StorageMeta", "ChunkStorageMetadata", "TensorStorageMetadata")
 _ALLOWED_IN_METADATA = {
@@ -31,12 +33,45 @@ _ALLOWED_IN_METADATA = {
 }
 
 
-def save(entries: Entries, folder: Path, world: Axis) -> None:
+def save(entries: Entries, folder: Path, writes: Writes) -> None:
     """All ranks call this. Each writes the blocks of which it is the primary holder."""
-    writer, planner = dcp.FileSystemWriter(folder), _Saver(entries)
-    with _plain_errors():
-        dcp.save({}, storage_writer=writer, planner=planner, process_group=world.group, no_dist=world.size == 1)
-    world.on_first_rank(Reader, folder)  # It finds now, and not when the run resumes, that a rank used another disk.
+    writes.run(partial(_write, _Saver(entries, writes.keep), folder))
+
+
+def _write(planner: "_Saver", folder: Path, world: Axis) -> None:
+    """The ranks' lists of what they wrote meet on the disk, since a thread has no process group to send them by."""
+    with world.failing_together():
+        # Copying ahead would use the current GPU even with nothing to copy, and in a new thread that is the first.
+        writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=_COPY_AHEAD_BYTES * planner.is_on_device)
+        writer.set_up_storage_writer(True, rank=world.rank, use_collectives=False)
+        (plan,), metadata = planner.create_global_plan([writer.prepare_local_plan(planner.create_local_plan())])
+        try:
+            writer.finish(metadata, [writer.write_data(plan, planner).wait()])
+        except RuntimeError as error:  # `torch.save` hides a full disk behind its failure to end the archive.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+    world.on_first_rank(_merge_metadata, folder, world.size)
+
+
+def _merge_metadata(folder: Path, ranks: int) -> None:
+    paths = [folder / f"__{rank}.metadata" for rank in range(ranks)]
+    if absent := [rank for rank, path in enumerate(paths) if not path.exists()]:
+        raise ValueError(f"What rank {absent[0]} wrote is not in {folder}. All ranks must save to one file system.")
+    merged, *others = map(_read_metadata, paths)
+    for part in others:
+        merged.storage_data.update(part.storage_data)
+        for key, tensor in part.state_dict_metadata.items():
+            if merged.state_dict_metadata.setdefault(key, tensor) is not tensor:
+                merged.state_dict_metadata[key].chunks += tensor.chunks
+    for key, tensor in merged.state_dict_metadata.items():
+        assert sum(chunk.sizes.numel() for chunk in tensor.chunks) == tensor.size.numel(), f"{key} is not whole."
+    (folder / ".metadata").write_bytes(pickle.dumps(merged))
+    for path in paths:
+        path.unlink()
+
+
+def _read_metadata(path: Path) -> Any:
+    with path.open("rb") as stream:
+        return _MetadataUnpickler(stream).load()
 
 
 class Reader(dcp.FileSystemReader):
@@ -46,38 +81,33 @@ class Reader(dcp.FileSystemReader):
         super().__init__(folder)
         path = folder / ".metadata"
         try:
-            with path.open("rb") as stream:
-                self._metadata = _MetadataUnpickler(stream).load()
+            self._metadata = _read_metadata(path)
             files = {info.relative_path for info in self._metadata.storage_data.values()}
             self.tensors = {key: (t.size, t.properties.dtype) for key, t in self._metadata.state_dict_metadata.items()}
         except Exception as error:  # Unpickling bad bytes can raise anything.
-            raise ValueError(f"Cannot read {path}: {error}") from None
+            raise DamagedCheckpoint(f"Cannot read {path}: {error}") from None
         for file in files:
             if Path(file).name != file or not (folder / file).is_file():
-                raise ValueError(
-                    f"{path} refers to {file}, which is not a file in its folder. "
-                    "All ranks must save to one file system."
-                )
+                raise DamagedCheckpoint(f"{path} refers to {file}, which is not a file in its folder.")
+        self.set_up_storage_reader(self._metadata, True)
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        return self._metadata
-
-    def read_data(self, plan: LoadPlan, planner: dcp.LoadPlanner) -> Any:
+    def load(self, entries: Entries) -> None:
         """One file at a time, to know which is damaged."""
-        by_file = defaultdict(list)
-        for item in plan.items:
+        planner, by_file = _Loader(entries), defaultdict(list)
+        for item in planner.read_items(self._metadata):
             by_file[self.storage_data[item.storage_index].relative_path].append(item)
         for file, items in by_file.items():
             try:
-                super().read_data(LoadPlan(items), planner).wait()
+                self.read_data(LoadPlan(items), planner).wait()
             except (RuntimeError, EOFError, pickle.UnpicklingError):
                 path = Path(self.path, file)
-                raise ValueError(f"{path} is damaged. Restore it, or use another checkpoint.") from None
-        return super().read_data(LoadPlan([]), planner)
+                raise DamagedCheckpoint(f"{path} is damaged. Restore it, or use another checkpoint.") from None
 
-    def load(self, entries: Entries) -> None:
-        with _plain_errors():
-            dcp.load({}, storage_reader=self, planner=_Loader(entries), no_dist=True)
+    def whole(self, key: str) -> Tensor:
+        shape, dtype = self.tensors[key]
+        values = torch.empty(shape, dtype=dtype, device="cpu")
+        self.load({key: (shape, [Block(whole(shape), values, copies=1, primary=True)])})
+        return values
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -95,7 +125,7 @@ def _chunk(box: Box) -> ChunkStorageMetadata:
 
 
 class _Saver(dcp.DefaultSavePlanner):
-    def __init__(self, entries: Entries) -> None:
+    def __init__(self, entries: Entries, keep: Callable[[Tensor], Tensor]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._items: list[WriteItem] = []
         self._values: dict[tuple[str, torch.Size], Tensor] = {}
@@ -105,7 +135,8 @@ class _Saver(dcp.DefaultSavePlanner):
                 data = TensorWriteData(_chunk(box), TensorProperties(dtype=block.values.dtype), shape)
                 place = MetadataIndex(key, data.chunk.offsets)
                 self._items.append(WriteItem(place, WriteItemType.SHARD, tensor_data=data))
-                self._values[key, data.chunk.offsets] = block.values[index(box, block.box)]
+                self._values[key, data.chunk.offsets] = keep(block.values[index(box, block.box)])
+        self.is_on_device = any(not values.is_cpu for values in self._values.values())
 
     def create_local_plan(self) -> SavePlan:
         self.plan = SavePlan(self._items)
@@ -123,26 +154,13 @@ class _Loader(dcp.DefaultLoadPlanner):
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._entries = entries
 
-    def create_local_plan(self) -> LoadPlan:
-        assert self.metadata is not None
-        stored: Any = self.metadata.state_dict_metadata
+    def read_items(self, metadata: dcp.Metadata) -> list[ReadItem]:
+        stored: Any = metadata.state_dict_metadata
         chunks = {key: [_chunk(block.box) for block in blocks] for key, (_, blocks) in self._entries.items()}
         items = (create_read_items_for_chunk_list(key, stored[key], chunks[key]) for key in chunks)
-        return LoadPlan([*chain.from_iterable(items)])
+        return [*chain.from_iterable(items)]
 
     def resolve_tensor(self, read_item: ReadItem) -> Tensor:
         assert read_item.dest_index.index is not None
         block = self._entries[read_item.dest_index.fqn][1][read_item.dest_index.index]
         return self.transform_tensor(read_item, block.values)
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    """Raise the first cause, and not the wrapper that `except Exception` would miss."""
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            yield
-    except dcp.CheckpointException as error:
-        cause, _ = next(iter(error.failures.values()))
-        raise cause from None

@@ -1,7 +1,6 @@
 """Saving sharded weights as an ordinary Hugging Face folder. No rank holds more than one whole tensor at a time."""
 
 import inspect
-import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,25 +8,26 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch
 from accelerate.utils import convert_file_size_to_int
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
-from hf_parallel.checkpoint import atomic
-from hf_parallel.distributed.mesh import exchange, wait
-from hf_parallel.distributed.shard_spec import box_shape, index
-from hf_parallel.modeling.introspection import embedding_of, modules_by_prefix
+from hf_parallel.checkpoint import atomic, dcp
+from hf_parallel.checkpoint.gather import whole_tensors
+from hf_parallel.checkpoint.manifest import STATE
+from hf_parallel.checkpoint.model_files import FILE_BYTES, ModelFiles
+from hf_parallel.checkpoint.original_format import OriginalFormat, StateDict
+from hf_parallel.checkpoint.replace_model import replace_model
+from hf_parallel.checkpoint.sharded_state import adapter_names
+from hf_parallel.checkpoint.shared_disk import host, ranks_sharing
+from hf_parallel.checkpoint.writes import LaterWrites
+from hf_parallel.distributed.mesh import Axis
+from hf_parallel.modeling.introspection import modules_by_prefix
 from hf_parallel.modeling.quantized import check_has_adapters, is_packed
 from hf_parallel.utils.patching import temporarily
-from hf_parallel.weights import safetensors_files
 from hf_parallel.weights.sharded import ShardedWeights
 
-FILE_BYTES = 50 * 10**9  # as in Transformers
-_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-StateDict = dict[str, Tensor]
-Stream = Iterator[tuple[str, Tensor]]
+_STAGING = f"{atomic.STAGING}_model"  # A checkpoint may be on its way beside it.
 
 
 class _Gathered(StateDict):
@@ -41,38 +41,84 @@ def export(
     *,
     writes: bool,
     file_bytes: int = FILE_BYTES,
+    later: LaterWrites | None = None,
 ) -> None:
     """All ranks call this. Those that `writes` run `write_rest`, the usual way to save with a given state dict.
 
-    It is given no weights, which are streamed afterwards, or the adapters if the model has some.
+    It is given the adapters if the model has some, and else no weights: all ranks that see the folder write those. With
+    `later` they do so in the background, from the sharded state, which must then be saved in the same folder.
     """
     weights.refresh()
     world, adapters = weights.mesh.world, adapter_names(weights, with_embeddings=True)
-    writers = [rank for rank, it_writes in enumerate(world.all_gather_object(writes)) if it_writes]
-    skeleton = _without_ties(weights)
-    names = adapters or {weights.names[name] for name in skeleton}
-    tensors = _whole_tensors(weights, weights.tensors(), names, writers)
+    with _staging(folder, world, writes=writes) as (staged, teams):
+        is_leader = world.rank in teams
+        wanted = [[name for name in weights.specs if name in adapters and rank in teams] for rank in range(world.size)]
+        gathered = dict(whole_tensors(weights, wanted)) if adapters else {}
+        with world.failing_together():
+            if is_leader:
+                _write_rest(weights, partial(write_rest, staged), gathered)
+        if later and not adapters:
+            later.after_state.append(partial(_write_from_state, OriginalFormat(weights), folder, file_bytes))
+        elif not adapters:
+            _write_weights(weights, staged, teams, file_bytes)
+        with world.failing_together():
+            if is_leader:
+                replace_model(staged, folder)
+
+
+@contextmanager
+def _staging(folder: Path, world: Axis, *, writes: bool) -> Iterator[tuple[Path, dict[int, list[int]]]]:
+    """An empty folder on each disk that a rank which `writes` has. By the first such rank, all that see each one."""
+    staged, teams = folder / _STAGING, dict[int, list[int]]()
+    try:
+        for leader, it_writes in enumerate(world.all_gather_object(writes)):
+            if it_writes and not any(leader in team for team in teams.values()):
+                teams[leader] = []
+                with world.failing_together():
+                    if world.rank == leader:
+                        atomic.make_empty(staged)
+                teams[leader] = ranks_sharing(staged, world, leader)
+        yield staged, teams
+    finally:
+        if world.rank in teams:
+            atomic.discard(staged)
+
+
+def _write_rest(weights: ShardedWeights, write: Callable[[StateDict], None], adapters: StateDict) -> None:
+    with weights.all_modules():
+        if any(map(is_packed, weights.model.modules())):
+            check_has_adapters(weights.model)
+        if not adapters:
+            return write(_Gathered())
+        whole = {name: adapters.get(weights.names[name], tensor) for name, tensor in weights.skeleton().items()}
+        # PEFT saves a prompt by running its encoder, and passes over the state dict that it is given.
+        encoder = {name: t.to(weights.mesh.device) for name, t in whole.items() if name.startswith("prompt_enc")}
+        with _holding_whole(weights, encoder):
+            write(_Gathered(whole))
+
+
+def _write_weights(weights: ShardedWeights, staged: Path, teams: dict[int, list[int]], file_bytes: int) -> None:
+    world, stored = weights.mesh.world, OriginalFormat(weights)
+    hosts = world.all_gather_object(host())
+    copies = [(team, ModelFiles(stored, {rank: hosts[rank] for rank in team}, file_bytes)) for team in teams.values()]
+    files_of = {rank: files for team, files in copies for rank in team}
+    tensors = whole_tensors(weights, [files_of[r].wanted_by(r) if r in files_of else [] for r in range(world.size)])
     with world.failing_together():
         try:
-            if writes:
-                with atomic.staging(folder) as staged, weights.all_modules():
-                    if any(map(is_packed, weights.model.modules())):
-                        check_has_adapters(weights.model)
-                    if adapters:
-                        gathered = dict(tensors)
-                        whole = {n: gathered.get(weights.names[n], t) for n, t in weights.skeleton().items()}
-                        # PEFT saves a prompt by running its encoder, and passes over the state dict that it is given.
-                        encoder = {n: t.to(weights.mesh.device) for n, t in whole.items() if n.startswith("prompt_enc")}
-                        with _holding_whole(weights, encoder):
-                            write_rest(staged, _Gathered(whole))
-                    else:
-                        write_rest(staged, _Gathered())
-                        _write_weights(weights, staged, skeleton, tensors, file_bytes)
-                    _replace_files(staged, folder)
+            if world.rank in files_of:
+                files_of[world.rank].write(staged, world.rank, tensors)
         finally:
             # The others keep sending, whatever happened here.
             for _ in tensors:
                 pass
+
+
+def _write_from_state(stored: OriginalFormat, folder: Path, file_bytes: int, world: Axis) -> None:
+    """So training waits for no transfer between ranks, and the host holds no second copy of the weights."""
+    files = ModelFiles(stored, dict(enumerate(world.all_gather_object(host()))), file_bytes)
+    with world.failing_together():
+        state = dcp.Reader(folder / STATE)
+        files.write(folder, world.rank, ((name, state.whole(f"model/{name}")) for name in files.wanted_by(world.rank)))
 
 
 def save_pretrained_collectively(weights: ShardedWeights) -> None:
@@ -118,19 +164,6 @@ def _refuse_to_save_a_part(*args: object, **kwargs: object) -> None:
     )
 
 
-def adapter_names(weights: ShardedWeights, *, with_embeddings: bool) -> set[str]:
-    """If the model has PEFT adapters: their weights and all that is trained. PEFT may also save the embeddings."""
-    model: Any = weights.model
-    adapters = set(getattr(model, "peft_config", ()))
-    if not adapters:
-        return set()
-    ends = [embedding_of(model, "input"), embedding_of(model, "output")] if with_embeddings else []
-    prefixes = tuple(f"{name}." for name, module in model.named_modules() if any(module is end for end in ends))
-    trained = {name for name, parameter in weights.parameters().items() if parameter.requires_grad}
-    named = (name for name in weights.names if adapters & {*name.split(".")} or name.startswith(prefixes))
-    return {weights.names[name] for name in named}.union(*weights.mesh.pp.all_gather_object(trained))
-
-
 def _takes_state_dict(save: Callable[..., None]) -> bool:
     return any(p.name == "state_dict" or p.kind is p.VAR_KEYWORD for p in inspect.signature(save).parameters.values())
 
@@ -138,10 +171,9 @@ def _takes_state_dict(save: Callable[..., None]) -> bool:
 def _save_whole_model(weights: ShardedWeights, folder: Path, save: Callable[[str], None]) -> None:
     """For a wrapper that saves its parts in its own way, as a SentenceTransformer does. One host holds all weights."""
     weights.refresh()
-    world, gathered = weights.mesh.world, dict(_whole_tensors(weights, weights.tensors(), {*weights.specs}, [0]))
-    with world.failing_together(), ExitStack() as stack:
+    world, gathered = weights.mesh.world, dict(whole_tensors(weights, [[*weights.specs]]))
+    with _staging(folder, world, writes=world.rank == 0) as (staged, _), world.failing_together(), ExitStack() as stack:
         if world.rank == 0:
-            staged = stack.enter_context(atomic.staging(folder))
             stack.enter_context(weights.all_modules())
             stack.enter_context(
                 _holding_whole(weights, {name: gathered[first] for name, first in weights.names.items()})
@@ -151,7 +183,7 @@ def _save_whole_model(weights: ShardedWeights, folder: Path, save: Callable[[str
             # It may try the model out for its card, while the other ranks wait.
             stack.enter_context(mock.patch.object(weights.mesh, "check_all_call", _refuse_to_run))
             save(str(staged))
-            _replace_files(staged, folder)
+            replace_model(staged, folder)
 
 
 def _refuse_to_run(*args: object, **kwargs: object) -> None:
@@ -167,83 +199,3 @@ def _holding_whole(weights: ShardedWeights, whole: StateDict) -> Iterator[None]:
             mine = {name: nn.Parameter(whole[prefix + name], requires_grad=False) for name in names}
             swaps.enter_context(temporarily(layer, "_parameters", layer._parameters | mine))
         yield
-
-
-def _without_ties(weights: ShardedWeights) -> StateDict:
-    """Of a tied weight, Transformers stores the name that it ties the others to."""
-    model = weights.model
-    derived = {*getattr(model, "all_tied_weights_keys", ())}
-    ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
-    kept = {weights.names[name] for name in weights.names if name not in derived}
-    return {
-        name: tensor
-        for name, tensor in weights.skeleton().items()
-        if name not in ignored and (name not in derived or (weights.names[name] == name and name not in kept))
-    }
-
-
-def _write_weights(weights: ShardedWeights, folder: Path, skeleton: StateDict, tensors: Stream, limit: int) -> None:
-    def converted() -> Stream:
-        for first, tensor in tensors:
-            for name in skeleton:
-                if weights.names[name] == first:
-                    yield from convert({name: tensor}).items()
-            del tensor
-
-    with _holding_whole(weights, weights.skeleton()):  # A conversion may go by the shape of the model's parameter.
-        convert = _original_format(weights.model, skeleton)
-        safetensors_files.write(folder, convert(skeleton), converted(), file_bytes=limit)
-
-
-def _original_format(model: Any, skeleton: StateDict) -> Callable[[StateDict], StateDict]:
-    """Like Transformers, undo the conversions of loading, unless one joins tensors. It reads both formats."""
-
-    def convert(tensors: StateDict) -> StateDict:
-        return revert_weight_conversion(model, dict(tensors))
-
-    if not isinstance(model, PreTrainedModel):
-        return dict
-    try:
-        if all(tensor is skeleton.get(name) for name, tensor in convert(skeleton).items()):
-            return dict  # Each call would look at the whole model.
-        singly = {key: value for name in skeleton for key, value in convert({name: skeleton[name]}).items()}
-    except (RuntimeError, ValueError, KeyError):
-        return dict
-    one_by_one, at_once = ({name: t.shape for name, t in each.items()} for each in (singly, convert(skeleton)))
-    return convert if one_by_one == at_once else dict
-
-
-def _replace_files(staged: Path, folder: Path) -> None:
-    new = {path.name for path in staged.iterdir()}
-    atomic.move_files(staged, folder)
-    if any(map(_WEIGHT_FILE.fullmatch, new)):
-        for path in folder.iterdir():
-            if _WEIGHT_FILE.fullmatch(path.name) and path.name not in new:
-                path.unlink()
-
-
-def _whole_tensors(weights: ShardedWeights, held: StateDict, names: set[str], writers: list[int]) -> Stream:
-    """Send the blocks of each tensor to the writers, which yield it on the CPU. All ranks must exhaust this."""
-    mesh, world = weights.mesh, weights.mesh.world
-    mine = {name: [block for block in weights.blocks(name, held[name]) if block.primary] for name in names & {*held}}
-    everyone = world.all_gather_object({name: [block.box for block in blocks] for name, blocks in mine.items()})
-    for name, spec in weights.specs.items():
-        if name not in names:
-            continue
-        whole = torch.empty(spec.shape if world.rank in writers else 0, dtype=spec.dtype, device="cpu")
-        for sender, boxes in enumerate(everyone):
-            for number, box in enumerate(boxes.get(name, ())):
-                if sender == world.rank:
-                    values = mine[name][number].values
-                    wait(exchange([world.send(values.contiguous(), writer) for writer in writers if writer != sender]))
-                    if world.rank in writers:
-                        whole[index(box)] = values
-                elif world.rank in writers:
-                    place = whole[index(box)]
-                    direct = mesh.device.type == "cpu" and place.is_contiguous()
-                    values = place if direct else torch.empty(box_shape(box), dtype=spec.dtype, device=mesh.device)
-                    wait(exchange([world.receive(values, sender)]))
-                    place.copy_(values)
-        if world.rank in writers:
-            yield name, whole
-        whole = place = values = torch.empty(0)

@@ -9,9 +9,8 @@ from torch.optim import Optimizer
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME, SAFE_WEIGHTS_NAME
 
-from hf_parallel.checkpoint.hf_export import adapter_names
 from hf_parallel.checkpoint.optimizer_state import group_members, restore_optimizer
-from hf_parallel.checkpoint.sharded_state import check_shapes, read_plain
+from hf_parallel.checkpoint.sharded_state import adapter_names, check_shapes, read_plain
 from hf_parallel.data_parallel.sharded_optimizer import placement_of
 from hf_parallel.utils.rng import seeded
 from hf_parallel.weights.from_pretrained import from_pretrained

@@ -1,6 +1,6 @@
 """An optimizer's state by parameter name, in terms that no layout changes, and the way back into an optimizer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, Self
@@ -30,7 +30,7 @@ class StateToSave:
     small: States  # step counts and the like
 
     @classmethod
-    def of(cls, optimizer: Optimizer, placement: Placement) -> Self:
+    def of(cls, optimizer: Optimizer, placement: Placement, keep: Callable[[Tensor], Tensor]) -> Self:
         table, elementwise, whole, small = state_table(optimizer), {}, States(), States()
         for name, parameter in placement.parameters.items():
             for key, value in table.get(parameter, {}).items() if placement.is_primary(name) else ():
@@ -38,7 +38,7 @@ class StateToSave:
                     elementwise[f"{name}/{key}"] = placement.weights.specs[name].shape, placement.blocks(name, value)
                 else:
                     kind = whole if any(tensor.numel() > 1 for tensor in tensors_in(value)) else small
-                    kind.setdefault(name, {})[key] = map_tensors(Tensor.cpu, value)
+                    kind.setdefault(name, {})[key] = map_tensors(keep if kind is whole else Tensor.cpu, value)
         return cls(elementwise, whole, small)
 
 

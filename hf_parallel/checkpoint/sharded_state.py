@@ -1,9 +1,9 @@
 """A checkpoint's sharded weights and optimizer state, by parameter name. See docs/reference/checkpoint-format.md."""
 
 import io
-import json
 import pickle
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,36 +11,34 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hf_parallel.checkpoint import dcp
-from hf_parallel.checkpoint.hf_export import adapter_names
+from hf_parallel.checkpoint import dcp, manifest
+from hf_parallel.checkpoint.atomic import flush
+from hf_parallel.checkpoint.manifest import MANIFEST, STATE
 from hf_parallel.checkpoint.optimizer_state import States, StateToSave, group_members, groups_to_save, restore_optimizer
+from hf_parallel.checkpoint.writes import Writes
 from hf_parallel.data_parallel.sharded_optimizer import placement_of
 from hf_parallel.data_parallel.state_placement import Placement
-from hf_parallel.modeling.introspection import without_adapters
+from hf_parallel.distributed.mesh import Axis
+from hf_parallel.modeling.introspection import embedding_of, without_adapters
 from hf_parallel.utils.optimizer_references import optimizers_in
-from hf_parallel.utils.pytree import tensors_in
+from hf_parallel.utils.pytree import map_tensors, tensors_in
 from hf_parallel.weights.sharded import ShardedWeights
 
-FORMAT_VERSION = 1
-MANIFEST = "parallel_checkpoint.json"
-_STATE = "parallel_state"
 
-
-def save_state(weights: ShardedWeights, optimizers: Sequence[Optimizer], folder: Path) -> None:
+def save_state(weights: ShardedWeights, optimizers: Sequence[Optimizer], folder: Path, writes: Writes) -> None:
     """All ranks call this."""
     weights.refresh()
     world, names = weights.mesh.world, _saved_names(weights)
     tensors = {f"model/{name}": (name, tensor) for name, tensor in weights.tensors().items() if name in names}
     parts = _parts(weights, optimizers)
-    states = {label: StateToSave.of(part, placement) for label, part, placement in parts}
+    states = {label: StateToSave.of(part, placement, writes.keep) for label, part, placement in parts}
     entries = {f"{label}/{key}": each for label, state in states.items() for key, each in state.elementwise.items()}
-    dcp.save({**_entries(weights, tensors), **entries}, folder / _STATE, world)
+    world.on_first_rank(lambda: (folder / STATE).mkdir(parents=True, exist_ok=True))
+    dcp.save({**_entries(weights, tensors), **entries}, folder / STATE, writes)
 
     for label, part, placement in parts:
         state = states[label]
-        with world.failing_together():
-            if state.whole:
-                write_plain(state.whole, _whole_state(folder, label, world.rank))
+        writes.run(partial(_write_whole_state, state.whole, _whole_state(folder, label, world.rank)))
         everyone = world.all_gather_object((state.small, list(state.whole)))
         contents = {
             "type": type(part).__name__,
@@ -48,28 +46,35 @@ def save_state(weights: ShardedWeights, optimizers: Sequence[Optimizer], folder:
             "state": {name: values for small, _ in everyone for name, values in small.items()},
             "writers": {name: rank for rank, (_, written) in enumerate(everyone) for name in written},
         }
-        world.on_first_rank(write_plain, contents, folder / _STATE / f"{label}.pt")
+        world.on_first_rank(write_plain, contents, folder / STATE / f"{label}.pt")
 
 
-def write_manifest(weights: ShardedWeights, folder: Path, **facts: object) -> None:
-    """One rank calls this, when all else is written."""
-    sizes = {str(path.relative_to(folder)): path.stat().st_size for path in sorted(folder.rglob("*")) if path.is_file()}
-    # The Trainer rewrites its JSON files, and so may a person.
-    files = {name: sizes[name] for name in sizes if name.startswith(_STATE) or name.endswith((".safetensors", ".pt"))}
-    manifest = {"format_version": FORMAT_VERSION, "architecture": _architecture(weights), **facts}
-    manifest |= {"layout": weights.mesh.dims.degrees, "files": files}
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+def _write_whole_state(states: States, path: Path, world: Axis) -> None:
+    with world.failing_together():
+        if states:
+            write_plain(map_tensors(_alone_in_its_storage, states), path)
+            flush(path)
+
+
+def _alone_in_its_storage(tensor: Tensor) -> Tensor:
+    """`torch.save` writes all of the storage that a view is of."""
+    return tensor.to("cpu", copy=type(tensor) is Tensor and tensor.untyped_storage().nbytes() > tensor.nbytes)
+
+
+def facts_of(weights: ShardedWeights) -> dict[str, object]:
+    """For the manifest."""
+    return {"architecture": _architecture(weights), "layout": weights.mesh.dims.degrees}
 
 
 class Checkpoint:
-    """Building one checks that the folder is whole and is of this model, before anything is loaded."""
+    """Building one checks that the files are there and are of this model. `manifest.verify` checks what is in them."""
 
     def __init__(self, folder: Path, weights: ShardedWeights) -> None:
         self._folder, self._weights = folder, weights
-        self.facts = _read_manifest(folder)
+        self.facts = manifest.read(folder)
         if (theirs := self.facts["architecture"]) != _architecture(weights):
             raise ValueError(f"{folder / MANIFEST} is a checkpoint of {theirs}, not of {_architecture(weights)}.")
-        self._reader = dcp.Reader(folder / _STATE) if f"{_STATE}/.metadata" in self.facts["files"] else None
+        self._reader = dcp.Reader(folder / STATE) if f"{STATE}/.metadata" in self.facts["files"] else None
 
     @property
     def has_state(self) -> bool:
@@ -80,7 +85,7 @@ class Checkpoint:
         assert self._reader is not None
         weights, shapes = self._weights, {key: shape for key, (shape, _) in self._reader.tensors.items()}
         stored = {key.removeprefix("model/"): shapes[key] for key in shapes if key.startswith("model/")}
-        check_shapes(stored, weights, _saved_names(weights), self._folder / _STATE / ".metadata")
+        check_shapes(stored, weights, _saved_names(weights), self._folder / STATE / ".metadata")
         held = {f"model/{name}": (name, tensor) for name, tensor in weights.tensors().items() if name in stored}
         self._reader.load(_entries(weights, held))
 
@@ -88,10 +93,10 @@ class Checkpoint:
         parts = _parts(self._weights, optimizers)
         # The collectives come first, as a rank may meet a bad file alone.
         members_of = {label: group_members(self._weights, part) for label, part, _ in parts}
-        if f"{_STATE}/{_label(len(parts))}.pt" in self.facts["files"]:
+        if f"{STATE}/{_label(len(parts))}.pt" in self.facts["files"]:
             raise ValueError(f"{self._folder} holds the state of more optimizers than this run has.")
         for label, part, placement in parts:
-            saved = read_plain(path := self._folder / _STATE / f"{label}.pt")
+            saved = read_plain(path := self._folder / STATE / f"{label}.pt")
             if saved["type"] != (ours := type(part).__name__):
                 raise ValueError(f"{path} holds the state of {saved['type']}, but this run uses {ours}.")
             if [group["params"] for group in saved["groups"]] != members_of[label]:
@@ -128,9 +133,17 @@ class Checkpoint:
         return states
 
 
-def is_checkpoint(folder: Path) -> bool:
-    """Whether `folder` is one of ours, and not the stock Trainer's."""
-    return (folder / MANIFEST).exists() or (folder / _STATE).exists()
+def adapter_names(weights: ShardedWeights, *, with_embeddings: bool) -> set[str]:
+    """If the model has PEFT adapters: their weights and all that is trained. PEFT may also save the embeddings."""
+    model: Any = weights.model
+    adapters = set(getattr(model, "peft_config", ()))
+    if not adapters:
+        return set()
+    ends = [embedding_of(model, "input"), embedding_of(model, "output")] if with_embeddings else []
+    prefixes = tuple(f"{name}." for name, module in model.named_modules() if any(module is end for end in ends))
+    trained = {name for name, parameter in weights.parameters().items() if parameter.requires_grad}
+    named = (name for name in weights.names if adapters & {*name.split(".")} or name.startswith(prefixes))
+    return {weights.names[name] for name in named}.union(*weights.mesh.pp.all_gather_object(trained))
 
 
 def check_shapes(stored: Mapping[str, torch.Size], weights: ShardedWeights, needed: set[str], source: Path) -> None:
@@ -156,29 +169,6 @@ def read_plain(path: Path, **options: Any) -> Any:
         raise ValueError(f"Cannot read {path}: it is missing, cut short, or holds more than data.") from None
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    path = folder / MANIFEST
-    try:
-        facts = json.loads(path.read_bytes())
-        if facts["format_version"] > FORMAT_VERSION:
-            raise NotImplementedError(
-                f"it has format version {facts['format_version']}, and this release reads up to {FORMAT_VERSION}. "
-                "Upgrade hf_parallel."
-            )
-        sizes, _ = dict(facts["files"]), facts["architecture"]
-    except (OSError, ValueError, KeyError, TypeError, NotImplementedError) as error:
-        raise ValueError(f"Cannot read {path}: {error}") from None
-    for name, size in sizes.items():
-        if not (folder / name).is_file():
-            raise ValueError(f"{folder / name} is missing. Restore it, or resume from an earlier checkpoint.")
-        if (found := (folder / name).stat().st_size) != size:
-            raise ValueError(
-                f"{folder / name} is truncated or was changed: it has {found} bytes, and had {size} when it was saved. "
-                "Restore it, or resume from an earlier checkpoint."
-            )
-    return facts
-
-
 def _saved_names(weights: ShardedWeights) -> set[str]:
     """A frozen base model under adapters is loaded from where it came from."""
     return adapter_names(weights, with_embeddings=False) or set(weights.specs)
@@ -195,7 +185,7 @@ def _label(number: int) -> str:
 
 
 def _whole_state(folder: Path, label: str, rank: int) -> Path:
-    return folder / _STATE / f"{label}.rank{rank:d}.pt"
+    return folder / STATE / f"{label}.rank{rank:d}.pt"
 
 
 def _architecture(weights: ShardedWeights) -> str:

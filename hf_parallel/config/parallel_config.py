@@ -40,6 +40,7 @@ class ParallelConfig:
     ep_size: int = 1
     log_throughput: bool = False
     shard_optimizer: bool = False
+    async_save: bool = False
 
     def __post_init__(self) -> None:
         for name in (*_SIZES, "ep_size", "num_microbatches", "mlp_tiles"):

@@ -6,6 +6,7 @@ An override has the name of the method, and takes the trainer, then the method t
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import wraps
+from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -36,6 +37,8 @@ class Notes:
     # While a micro-batch is evaluated, the items of its global batch.
     predicting: tuple[Tensor | None] | None = None
     evaluated_rows: int = 0
+    verified: Path | None = None  # the checkpoint whose checksums `train` has just compared
+    run_names: list[str] = field(default_factory=list)  # by which this run knows its checkpoints after a restart
     throughput: Mapping[str, float] = field(default_factory=dict)  # for the training log that is being written
 
 

@@ -1,8 +1,6 @@
-"""Safetensors files, read by boxes and written one tensor at a time."""
+"""Safetensors files, read by boxes."""
 
-import json
-import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -12,7 +10,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.modeling_utils import str_to_torch_dtype
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from hf_parallel.distributed.shard_spec import Box, index
 from hf_parallel.weights.lazy_tensor import LazyTensor
@@ -57,41 +54,3 @@ class SafetensorsFile(AbstractContextManager["SafetensorsFile"]):
 
     def _current_version(self) -> tuple[int, int] | None:
         return (self._path.stat().st_size, self._path.stat().st_mtime_ns) if self._path.exists() else None
-
-
-def write(folder: Path, skeleton: Mapping[str, Tensor], tensors: Iterator[tuple[str, Tensor]], file_bytes: int) -> None:
-    """The library's writer wants a whole file in memory. `skeleton` describes all that `tensors` will yield."""
-    groups: list[dict[str, Tensor]] = [{}]
-    for name, tensor in skeleton.items():
-        if groups[-1] and sum(other.nbytes for other in groups[-1].values()) + tensor.nbytes > file_bytes:
-            groups.append({})
-        groups[-1][name] = tensor
-    several = [f"model-{number + 1:05d}-of-{len(groups):05d}.safetensors" for number in range(len(groups))]
-    places: dict[str, tuple[Path, int]] = {}
-    for file, group in zip(several if len(groups) > 1 else [SAFE_WEIGHTS_NAME], groups, strict=True):
-        places.update(_write_header(folder / file, group))
-    if len(groups) > 1:
-        size = sum(tensor.nbytes for tensor in skeleton.values())
-        contents = {"metadata": {"total_size": size}, "weight_map": {name: at[0].name for name, at in places.items()}}
-        (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(contents, indent=2, sort_keys=True) + "\n")
-
-    for name, tensor in tensors:
-        path, offset = places.pop(name)
-        with path.open("r+b") as stream:
-            stream.seek(offset)
-            stream.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
-        del tensor
-    assert not places, f"Never written: {list(places)}"
-
-
-def _write_header(path: Path, group: Mapping[str, Tensor]) -> dict[str, tuple[Path, int]]:
-    codes = {dtype: code for code, dtype in DTYPES.items()}
-    entries, starts, end = {}, {}, 0
-    # Widest elements first, so that each tensor is aligned.
-    for name, tensor in sorted(group.items(), key=lambda entry: -entry[1].element_size()):
-        starts[name], end = end, end + tensor.nbytes
-        entries[name] = {"dtype": codes[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [starts[name], end]}
-    header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
-    header += b" " * (-len(header) % 8)
-    path.write_bytes(struct.pack("<Q", len(header)) + header)
-    return {name: (path, 8 + len(header) + start) for name, start in starts.items()}

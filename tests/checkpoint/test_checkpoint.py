@@ -242,11 +242,13 @@ def _edit_manifest(checkpoint, **changes):
 
 
 def _same_size(name, write):
+    """A checksum is no defence against whoever wrote the manifest, and the first release wrote none."""
+
     def damage(checkpoint):
         path, size = checkpoint / name, (checkpoint / name).stat().st_size
         write(path, Payload(checkpoint / "ran"))
         files = json.loads((checkpoint / "parallel_checkpoint.json").read_text())["files"]
-        _edit_manifest(checkpoint, files={**files, name: path.stat().st_size or size})
+        _edit_manifest(checkpoint, files={**files, name: path.stat().st_size or size}, checksums={})
 
     return damage
 

@@ -1,7 +1,6 @@
-"""Ranks that raise, die, stall or are killed."""
+"""Ranks that raise, die or stall."""
 
 import os
-import random
 import signal
 import time
 import traceback
@@ -15,9 +14,8 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hf_parallel
-from hf_parallel.checkpoint.sharded_state import Checkpoint
 from tests.support import models
-from tests.support.parity import Case, plugin_for, ranks_for, run_case, saved_weights
+from tests.support.parity import Case, plugin_for, ranks_for, run_case
 from tests.support.pool import RankFailure
 
 PROMISED_SECONDS = 30
@@ -54,7 +52,7 @@ def _raise():
     raise ValueError("the first cause")
 
 
-def _wait_for(condition, time_limit):
+def wait_for(condition, time_limit):
     deadline = time.monotonic() + time_limit
     while not condition():
         assert time.monotonic() < deadline, "It did not happen in time."
@@ -62,8 +60,8 @@ def _wait_for(condition, time_limit):
 
 
 def _assert_all_fail(processes, folder):
-    _wait_for((folder / "struck").exists, 120)
-    _wait_for(lambda: not any(process.is_alive() for process in processes), PROMISED_SECONDS)
+    wait_for((folder / "struck").exists, 120)
+    wait_for(lambda: not any(process.is_alive() for process in processes), PROMISED_SECONDS)
     assert all(process.exitcode != 0 for process in processes)
 
 
@@ -117,7 +115,7 @@ def _stock_arguments_first(folder, with_plugin):
 @pytest.mark.parametrize("with_plugin", [True, False])
 def test_processes_that_believe_they_are_alone_are_joined_or_refused(pool, tmp_path, with_plugin):
     processes = pool.start_alone(2, _recording_errors, tmp_path, _stock_arguments_first, tmp_path, with_plugin)
-    _wait_for(lambda: not any(process.is_alive() for process in processes), 120)
+    wait_for(lambda: not any(process.is_alive() for process in processes), 120)
     errors = [path.read_text() for path in tmp_path.glob("error*")]
     assert len(errors) == (0 if with_plugin else 2), errors
     assert all("each believes it is alone" in error for error in errors)
@@ -127,57 +125,6 @@ def test_a_world_size_without_a_meeting_place_is_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match=r"MASTER_ADDR.*each believes it is alone"):
         hf_parallel.ParallelPlugin()
-
-
-SAVING = {"optim": "adamw_torch", "save_strategy": "steps", "save_steps": 1, "save_total_limit": 1, "max_steps": 10**4}
-
-
-def _saving_run(folder, last_step=None):
-    trainer = Case(config={"hidden_size": 240}).trainer(folder, plugin_for("tp=2"), **SAVING)
-    for checkpoint in folder.glob("checkpoint-*"):
-        Checkpoint(checkpoint, trainer._parallel.weights)  # It raises if the folder is not whole.
-
-    class Reporter(transformers.TrainerCallback):
-        def on_step_end(self, args, state, control, **kwargs):
-            control.should_training_stop = state.global_step == last_step
-            (folder / f"saving-{state.global_step}").touch()
-
-        def on_save(self, args, state, control, **kwargs):
-            (folder / f"saved-{state.global_step}").touch()
-
-    trainer.add_callback(Reporter())
-    trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))
-    trainer.save_model()
-
-
-def _newest(folder, prefix):
-    return max((int(path.name.removeprefix(prefix)) for path in folder.glob(f"{prefix}*")), default=0)
-
-
-@pytest.mark.parametrize("kills", [6, pytest.param(20, marks=pytest.mark.sweep)])
-def test_kills_lose_no_complete_checkpoint(pool, tmp_path, kills):
-    folder, moments, interrupted = tmp_path / "killed", random.Random(0), 0
-    folder.mkdir()
-    for _ in range(kills):
-        step = _newest(folder, "checkpoint-") + 2
-        processes = pool.start_alone(2, _saving_run, folder)
-        _wait_for((folder / f"saving-{step}").exists, 60)
-        one_save = (folder / f"saved-{step - 1}").stat().st_mtime - (folder / f"saving-{step - 1}").stat().st_mtime
-        time.sleep(moments.uniform(0, 1.2 * one_save))
-        for process in processes:
-            process.kill()
-        for process in processes:
-            process.join()
-        interrupted += _newest(folder, "saving-") > _newest(folder, "saved-")
-        assert _newest(folder, "checkpoint-") >= _newest(folder, "saved-")
-        for marker in folder.glob("sav*-*"):
-            marker.unlink()
-    assert interrupted >= kills // 4, "Too few kills fell into a save for this test to mean anything."
-
-    last_step = _newest(folder, "checkpoint-") + 1
-    pool.run(2, _saving_run, folder, last_step)
-    pool.run(2, _saving_run, tmp_path, last_step)
-    torch.testing.assert_close(saved_weights(folder), saved_weights(tmp_path), rtol=0, atol=0)
 
 
 class Calls(TorchDispatchMode):

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
+from hf_parallel.checkpoint.saver import Saver
 from hf_parallel.data_parallel.sharded_optimizer import shard_optimizer
 from hf_parallel.distributed.collectives import all_gather
 from hf_parallel.distributed.mesh import Axis
@@ -38,6 +39,10 @@ class DataParallelAccelerator(Accelerator):
     @property
     def weights(self) -> ShardedWeights:
         return self.parallel.weights
+
+    @cached_property
+    def saver(self) -> Saver:
+        return Saver()
 
     @property
     def loss_scale(self) -> float:

@@ -87,6 +87,7 @@ class Loop:
                 "backward takes a list of batches: those of one step, such as `loop.windows(loader)` gives."
             )
         model, accelerator = self._model, self._accelerator
+        accelerator.saver.poll()
         batches = self._agreed(batches, self._window)
         count = self._count(batches)
         split = model.splitting_collator(dict, stock_loss=loss_function is None and count is not None)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.amp.grad_scaler import OptState
 
-from hf_parallel.checkpoint import atomic, hf_import, sharded_state
+from hf_parallel.checkpoint import atomic, hf_import, manifest, sharded_state
 from hf_parallel.checkpoint.rng_state import RANDOM_STATE_NAME, load_random_state, random_state
 from hf_parallel.engine.dataloader import samples_if_short
 from hf_parallel.integrations.accelerate.accelerator import DataParallelAccelerator
@@ -62,22 +62,28 @@ class LoopAccelerator(DataParallelAccelerator):
         """In the Trainer's checkpoint format. The folder appears whole or not at all."""
         folder, optimizers, mesh = Path(output_dir), self._bare_optimizers(), self.weights.mesh
         mesh.check_all_call("save_state")
+        self.saver.wait()
         mesh.world.on_first_rank(_check_replaceable, folder)
         states = {
             RANDOM_STATE_NAME: mesh.dp.all_gather_object(random_state(self.device)),
             _OBJECTS_NAME: [each.state_dict() for each in self._stateful_objects()],
         }
-        with atomic.saving(folder, mesh.world) as staged:
-            sharded_state.save_state(self.weights, optimizers, staged)
+        timeout = self.parallel.timeout if self.parallel.config.async_save else None
+        with self.saver.saving(
+            folder, mesh, sharded_state.facts_of(self.weights), background_timeout=timeout
+        ) as staged:
+            assert self.saver.writes is not None
+            sharded_state.save_state(self.weights, optimizers, staged, self.saver.writes)
             for name, state in states.items():
                 mesh.world.on_first_rank(sharded_state.write_plain, state, staged / name)
-            mesh.world.on_first_rank(sharded_state.write_manifest, self.weights, staged)
         return folder
 
     def load_state(self, input_dir: str | Path) -> None:
         folder, optimizers, mesh = Path(input_dir), self._bare_optimizers(), self.weights.mesh
         mesh.check_all_call("load_state")
+        self.saver.wait()
         mesh.world.on_first_rank(atomic.recover, folder.parent)
+        manifest.verify(folder, mesh.world)
         with mesh.world.failing_together():
             saved = sharded_state.Checkpoint(folder, self.weights)
             if len(states := sharded_state.read_plain(folder / _OBJECTS_NAME)) != len(self._stateful_objects()):
@@ -90,6 +96,15 @@ class LoopAccelerator(DataParallelAccelerator):
             each.load_state_dict(state)
         load_random_state(folder, self.process_index, self.device)
 
+    def wait_for_everyone(self) -> None:
+        """And for a state that is being written, which a script may go on to look at."""
+        self.saver.wait()
+        super().wait_for_everyone()
+
+    def end_training(self) -> None:
+        self.saver.close()
+        super().end_training()
+
     def _bare_optimizers(self) -> list[Any]:
         if not self._optimizers:
             raise ValueError("A state needs an optimizer, and this loop has none. Give it to accelerator.prepare.")
@@ -100,7 +115,7 @@ class LoopAccelerator(DataParallelAccelerator):
 
 
 def _check_replaceable(folder: Path) -> None:
-    if folder.exists() and not sharded_state.is_checkpoint(folder) and any(folder.iterdir()):
+    if folder.exists() and not manifest.is_checkpoint(folder) and any(folder.iterdir()):
         raise ValueError(f"{folder} holds other files, which saving would remove. Give a folder of its own.")
 
 

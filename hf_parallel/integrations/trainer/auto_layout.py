@@ -49,7 +49,8 @@ def choose(trainer: Any, model: Any) -> ParallelPlugin:
             f"`auto` finds no layout for rows of {length} tokens. {refusal} For another length, run "
             "`hf-parallel plan`. Data parallelism, as dp_replicate=N or dp_shard=N, needs no plan."
         ) from None
-    return ParallelPlugin(**asdict(config) | {"log_throughput": trainer.parallel_plugin.log_throughput})
+    asked = trainer.parallel_plugin
+    return ParallelPlugin(**asdict(config) | {"log_throughput": asked.log_throughput, "async_save": asked.async_save})
 
 
 def _optimizer_name(args: Any, given: Mapping[str, Any]) -> str:

@@ -1,11 +1,12 @@
-"""A script's own callbacks, which take the weights and gradients to be whole."""
+"""A script's own callbacks, which take the weights and gradients to be whole, and a saved checkpoint to be there."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from copy import copy
 from functools import partial
 from typing import Any
 
 from hf_parallel.integrations.overrides import Stock, override
+from hf_parallel.utils.first_call import before_any_call
 from hf_parallel.weights.as_whole import AsWhole
 
 _LIBRARIES = ("transformers.", "trl.", "peft.", "accelerate.", "hf_parallel.")
@@ -19,15 +20,19 @@ def add_callback(trainer: Any, stock: Stock, callback: Any) -> None:
 
 
 def _call_event(trainer: Any, handler: Any, event: str, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
-    parallel, stock = trainer._parallel, type(handler).call_event
+    parallel, stock, saver = trainer._parallel, type(handler).call_event, trainer.accelerator.saver
     may_see_shards = parallel.weights.is_spread and not parallel.is_running
-    if not (may_see_shards and any(_is_own(callback, event) for callback in handler.callbacks)):
+    may_look_for_files = event == "on_save" and saver.is_writing
+    if not (may_look_for_files or (may_see_shards and any(_is_own(callback, event) for callback in handler.callbacks))):
         return stock(handler, event, args, state, control, **kwargs)
     for callback in handler.callbacks:
         of_one, who = copy(handler), f"{type(callback).__name__}.{event}"
         of_one.callbacks = [callback]
-        with AsWhole(parallel.weights, who, trainer.optimizer) if _is_own(callback, event) else nullcontext():
-            control = stock(of_one, event, args, state, control, **kwargs)
+        with ExitStack() as stack:
+            if may_see_shards and _is_own(callback, event):
+                stack.enter_context(AsWhole(parallel.weights, who, trainer.optimizer))
+            call = partial(stock, of_one, event, args, state, control, **kwargs)
+            control = before_any_call(call, saver.wait_alone, ("call_event", event)) if may_look_for_files else call()
     return control
 
 

@@ -31,8 +31,10 @@ def plugin_from(spec: str | Mapping[str, Any]) -> ParallelPlugin:
     if first.strip().lower() != "auto":
         return ParallelPlugin.from_spec(spec)
     plugin = Automatic.from_spec(rest.strip() or {})
-    if plugin != Automatic(log_throughput=plugin.log_throughput):
-        raise ValueError(f"`auto` chooses the whole layout, so only log_throughput may follow it, not {rest!r}.")
+    if plugin != Automatic(log_throughput=plugin.log_throughput, async_save=plugin.async_save):
+        raise ValueError(
+            f"`auto` chooses the whole layout, so only async_save and log_throughput may follow it, not {rest!r}."
+        )
     return plugin
 
 

@@ -1,24 +1,17 @@
 """Resuming from our checkpoints, on any layout or none, and from the stock Trainer's."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from hf_parallel.checkpoint import atomic, hf_import
+from hf_parallel.checkpoint import hf_import, newest
+from hf_parallel.checkpoint.manifest import MANIFEST, is_checkpoint
 from hf_parallel.checkpoint.rng_state import RANDOM_STATE_NAME, load_random_state
-from hf_parallel.checkpoint.sharded_state import MANIFEST, Checkpoint, is_checkpoint, read_plain
+from hf_parallel.checkpoint.sharded_state import Checkpoint, read_plain
 from hf_parallel.distributed.mesh import Mesh
-from hf_parallel.integrations.overrides import Stock, always_override, override
+from hf_parallel.integrations.overrides import Stock, always_override
 from hf_parallel.weights.sharded import ShardedWeights
-
-
-@override
-def train(trainer: Any, stock: Stock, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if resume_from_checkpoint:
-        trainer._parallel.mesh.world.on_first_rank(atomic.recover, Path(trainer.args.output_dir))
-    return stock(resume_from_checkpoint, *args, **kwargs)
 
 
 @always_override
@@ -26,6 +19,8 @@ def _load_from_checkpoint(trainer: Any, stock: Stock, resume_from_checkpoint: st
     folder = Path(resume_from_checkpoint)
     if _is_stock(trainer, folder):
         return stock(resume_from_checkpoint, model)
+    if folder != trainer._parallel_notes.verified:
+        newest.verify(folder, _weights(trainer).mesh.world)
     if is_checkpoint(folder) and not trainer.args.ignore_data_skip:
         saved = Checkpoint(folder, _weights(trainer)).facts["global_batch_size"]
         if saved != (batch := trainer.get_total_train_batch_size(trainer.args)):
@@ -40,6 +35,7 @@ def _load_from_checkpoint(trainer: Any, stock: Stock, resume_from_checkpoint: st
 def _load_best_model(trainer: Any, stock: Stock) -> None:
     if _is_stock(trainer, folder := Path(trainer.state.best_model_checkpoint)):
         return stock()
+    newest.verify(folder, _weights(trainer).mesh.world)
     _load_weights(trainer, folder)
     # The Trainer may go on to delete checkpoints, which the other ranks must have read.
     trainer.accelerator.wait_for_everyone()
@@ -70,13 +66,6 @@ def _load_rng_state(trainer: Any, stock: Stock, checkpoint: str | None) -> None:
 def _load_weights(trainer: Any, folder: Path) -> None:
     weights = _weights(trainer)
     with weights.mesh.world.failing_together():
-        if not folder.is_dir():
-            raise ValueError(f"There is no checkpoint at {folder}.")
-        if (state := folder / TRAINER_STATE_NAME).exists():
-            try:
-                json.loads(state.read_bytes())
-            except ValueError as error:
-                raise ValueError(f"{state} is cut short or damaged: {error}") from None
         ours = Checkpoint(folder, weights) if is_checkpoint(folder) else None
     with weights.mesh.world.failing_together():
         if ours and ours.has_state:

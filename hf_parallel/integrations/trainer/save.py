@@ -1,5 +1,7 @@
 """The Trainer's `save_model` and checkpoints, and their rotation."""
 
+from copy import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +11,11 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
 from hf_parallel.checkpoint import atomic, sharded_state
 from hf_parallel.checkpoint.hf_export import export
+from hf_parallel.checkpoint.manifest import STATE
 from hf_parallel.checkpoint.rng_state import RANDOM_STATE_NAME, random_state
+from hf_parallel.checkpoint.writes import LaterWrites, Writes
 from hf_parallel.distributed.mesh import Mesh
-from hf_parallel.integrations.overrides import Stock, always_override, override
+from hf_parallel.integrations.overrides import Stock, always_override, is_overridden, override
 from hf_parallel.integrations.trainer.arguments import as_stock
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.weights.sharded import ShardedWeights
@@ -30,7 +34,13 @@ def _save(trainer: Any, stock: Stock, output_dir: str | None = None, state_dict:
     if getattr(trainer, "_parallel", None) is None:
         return write(output_dir, state_dict)
     weights, folder = trainer._parallel.weights, Path(output_dir or trainer.args.output_dir)
-    if not weights.is_spread:
+    trainer.accelerator.saver.wait_alone()
+    # A subclass may save on one rank alone, or read the files as soon as this returns.
+    writes = None if _is_customized(trainer, "save_model", "_save") else trainer.accelerator.saver.writes
+    if writes and trainer.model is weights.model:
+        later = writes if isinstance(writes, LaterWrites) else None
+        export(weights, folder, write, writes=trainer.args.should_save, later=later)
+    elif not weights.is_spread:
         # Then the model may have been changed freely, as by merging its adapters; and the main process may save alone.
         with weights.mesh.world.following_the_first(f"saved {folder}"):
             if trainer.args.should_save:
@@ -45,26 +55,41 @@ def _save(trainer: Any, stock: Stock, output_dir: str | None = None, state_dict:
 @override
 def _save_checkpoint(trainer: Any, stock: Stock, model: nn.Module, trial: Any) -> None:
     """The stock method writes into a staging folder, which then gets its name in one step."""
-    weights, world, state = trainer._parallel.weights, trainer._parallel.mesh.world, trainer.state
+    parallel, saver, state = trainer._parallel, trainer.accelerator.saver, trainer.state
     folder = Path(trainer._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
-    best, batch = state.best_model_checkpoint, trainer.get_total_train_batch_size(trainer.args)
+    best = str(folder) if state.best_global_step == state.global_step else state.best_model_checkpoint
+    facts = sharded_state.facts_of(parallel.weights)
+    facts |= {"global_batch_size": trainer.get_total_train_batch_size(trainer.args)}
     with (
-        atomic.saving(folder, world) as staged,
+        saver.saving(
+            folder,
+            parallel.mesh,
+            facts | ({"run": names} if (names := trainer._parallel_notes.run_names) else {}),
+            background_timeout=parallel.timeout if parallel.config.async_save else None,
+            tidy_up=partial(_remove_old_checkpoints, folder, best, trainer.args.save_total_limit),
+            then=partial(_push, trainer, copy(state), folder),
+        ) as staged,
         temporarily(trainer, "_get_output_dir", lambda trial: str(staged.parent)),
         temporarily(trainer.args, "push_to_hub", False),
     ):
         stock(model, trial)
-        state.best_model_checkpoint = str(folder) if state.best_global_step == state.global_step else best
-        world.on_first_rank(state.save_to_json, str(staged / TRAINER_STATE_NAME))
-        world.on_first_rank(lambda: sharded_state.write_manifest(weights, staged, global_batch_size=batch))
-    world.on_first_rank(_remove_old_checkpoints, trainer, folder.parent, folder)
-    if trainer.args.push_to_hub:
-        trainer._push_from_checkpoint(str(folder))
+        state.best_model_checkpoint = best
+        parallel.mesh.world.on_first_rank(state.save_to_json, str(staged / TRAINER_STATE_NAME))
+        if trainer.args.save_only_model and isinstance(later := saver.writes, LaterWrites) and later.after_state:
+            sharded_state.save_state(parallel.weights, [], staged, later)
+            later.after_state.append(lambda world: world.on_first_rank(atomic.discard, staged / STATE))
+    if (
+        _is_customized(trainer, "_save_checkpoint") or not trainer.is_in_train
+    ):  # The caller may go on to use the folder.
+        saver.wait()
 
 
 @override
 def _save_optimizer_and_scheduler(trainer: Any, stock: Stock, output_dir: str) -> None:
-    sharded_state.save_state(trainer._parallel.weights, [trainer.optimizer.optimizer], Path(output_dir))
+    weights, writes = trainer._parallel.weights, trainer.accelerator.saver.writes
+    sharded_state.save_state(
+        weights, [trainer.optimizer.optimizer], Path(output_dir), writes or Writes(weights.mesh.world)
+    )
     _write(trainer, output_dir, SCHEDULER_NAME, trainer.lr_scheduler.state_dict())
     _write(trainer, output_dir, OPTIMIZER_NAME, _NOT_FOR_THE_STOCK_TRAINER)
 
@@ -85,9 +110,21 @@ def _write(trainer: Any, folder: str, name: str, value: object) -> None:
     trainer._parallel.mesh.world.on_first_rank(sharded_state.write_plain, value, Path(folder, name))
 
 
-def _remove_old_checkpoints(trainer: Any, run: Path, newest: Path) -> None:
-    kept = {newest, Path(trainer.state.best_model_checkpoint or newest)}
-    others = [Path(folder) for folder in sort_checkpoints(str(run), use_mtime=True) if Path(folder) not in kept]
-    if (trainer.args.save_total_limit or 0) > 0:
-        for folder in others[: max(len(others) + len(kept) - trainer.args.save_total_limit, 0)]:
+def _is_customized(trainer: Any, *methods: str) -> bool:
+    """TRL's own `_save_checkpoint` only writes a model card first."""
+    of_trl = tuple(kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.trainer."))
+    return any(is_overridden(trainer, method, but_for=of_trl) for method in methods)
+
+
+def _push(trainer: Any, state: Any, folder: Path) -> None:
+    if trainer.args.push_to_hub:
+        with temporarily(trainer, "state", state):  # The commit is named for the step that was saved.
+            trainer._push_from_checkpoint(str(folder))
+
+
+def _remove_old_checkpoints(newest: Path, best: str | None, limit: int | None) -> None:
+    kept = {newest, Path(best or newest)}
+    others = [Path(each) for each in sort_checkpoints(str(newest.parent), use_mtime=True) if Path(each) not in kept]
+    if limit and limit > 0:
+        for folder in others[: max(len(others) + len(kept) - limit, 0)]:
             atomic.remove_folder(folder)

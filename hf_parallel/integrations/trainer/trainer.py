@@ -15,6 +15,7 @@ from hf_parallel.integrations.trainer import (  # noqa: F401
     save,
     setup,
     throughput,
+    train,
     training_step,
 )
 from hf_parallel.plugin import ParallelPlugin

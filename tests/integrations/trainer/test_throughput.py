@@ -254,5 +254,5 @@ def test_a_peak_is_known_or_left_out(product, tflops):
 
 def test_nothing_else_may_follow_auto():
     assert plugin_from("auto, log_throughput=yes") == Automatic(log_throughput=True)
-    with pytest.raises(ValueError, match="only log_throughput may follow it"):
+    with pytest.raises(ValueError, match="only async_save and log_throughput may follow it"):
         plugin_from("auto,tp=2")
