@@ -32,6 +32,7 @@ benchmark: $(VENV)/.installed
 	$(BIN)/python benchmarks/planner.py
 	$(BIN)/python benchmarks/published.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/qlora.py
 	$(BIN)/python benchmarks/context.py
 	$(BIN)/python benchmarks/hybrid.py

@@ -6,7 +6,7 @@ write beside another host's. The ranks of that host take a share of its tensors 
 
 import json
 import struct
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
@@ -34,7 +34,7 @@ class ModelFiles:
 
     def wanted_by(self, rank: int) -> list[str]:
         """The largest first, so that the ranks write tensors of like size at the same time."""
-        return sorted(self._shares[rank], key=lambda first: -_bytes(self._format.stored[first].values()))
+        return [*self._shares[rank]]
 
     def write(self, folder: Path, rank: int, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """`tensors` are those that this rank wants. The library's writer would want a whole file in memory."""
@@ -65,22 +65,23 @@ class ModelFiles:
         flush(*written)
 
     def _share_out(self, hosts: Mapping[int, Hashable]) -> None:
-        teams: dict[Hashable, list[int]] = defaultdict(list)
-        for rank, host in hosts.items():
-            teams[host].append(rank)
+        """Each file, and then each tensor from the largest down, goes to whoever has the least so far."""
+        teams = [[rank for rank in hosts if hosts[rank] == host] for host in dict.fromkeys(hosts.values())]
+        parts: list[dict[str, StateDict]] = [defaultdict(dict) for _ in teams]  # by the model's tensor
         first_of = {name: first for first, stored in self._format.stored.items() for name in stored}
-        load: Counter[int] = Counter()
+        shares = [0.0] * len(teams)
         for file, group in self._files.items():
-            team = min(teams.values(), key=lambda ranks: sum(load[rank] for rank in ranks) / len(ranks))
-            self._owners[file] = team[0]
-            parts: dict[str, list[str]] = defaultdict(list)
-            for name in group:
-                parts[first_of[name]].append(name)
-            sizes = {first: _bytes(group[name] for name in names) for first, names in parts.items()}
-            for first in sorted(parts, key=lambda first: -sizes[first]):
-                rank = min(team, key=load.__getitem__)
-                self._shares[rank].setdefault(first, []).extend(parts[first])
-                load[rank] += sizes[first]
+            team = shares.index(min(shares))
+            self._owners[file] = teams[team][len(self._owners) % len(teams[team])]
+            shares[team] += _bytes(group.values()) / len(teams[team])
+            for name, tensor in group.items():
+                parts[team][first_of[name]][name] = tensor
+        for ranks, of_team in zip(teams, parts, strict=True):
+            loads = dict.fromkeys(ranks, 0)
+            for first, stored in sorted(of_team.items(), key=lambda part: -_bytes(part[1].values())):
+                rank = min(ranks, key=loads.__getitem__)
+                self._shares[rank][first] = [*stored]
+                loads[rank] += _bytes(stored.values())
 
 
 def _grouped(skeleton: StateDict, file_bytes: int) -> dict[str, StateDict]:

@@ -15,6 +15,8 @@ import torch.distributed as dist
 from accelerate import Accelerator, PartialState
 from transformers import TrainingArguments
 
+from hf_parallel.distributed import fresh_store
+
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
@@ -64,6 +66,7 @@ def _install_hooks() -> None:
     _set_timeout_after(Accelerator, "__init__", lambda made, _: made.init_handler and made.init_handler.timeout)
     _set_timeout_after(PartialState, "__init__", lambda _, options: options.get("timeout"))
     atexit.register(_wait_for_gloo_workers)
+    fresh_store.install()
 
 
 def _set_timeout_after(owner: type, name: str, timeout_of: Callable[[Any, dict[str, Any]], timedelta | None]) -> None:

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from safetensors.torch import load_file
+from transformers import conversion_mapping
 
 from hf_parallel.checkpoint import model_files, original_format
 from hf_parallel.checkpoint.replace_model import replace_model
@@ -74,7 +74,9 @@ def test_ranks_write_like_shares_and_one_host_each_file(pool, tmp_path, family, 
 def test_each_node_gets_a_copy_with_save_on_each_node(pool, tmp_path):
     def save(shared):
         rank = dist.get_rank()
-        os.environ.update(GROUP_RANK=str(rank // 2), LOCAL_RANK=str(rank % 2), LOCAL_WORLD_SIZE="2")
+        os.environ.update(
+            GROUP_RANK=str(rank // 2), LOCAL_RANK=str(rank % 2), LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1"
+        )
         trainer = Case().trainer(tmp_path, plugin_for("tp=2,pp=2"), save_on_each_node=True)
         assert trainer.args.should_save == (rank % 2 == 0)
         trainer.save_model(str(tmp_path / ("shared" if shared else f"node{rank // 2}")))
@@ -90,7 +92,7 @@ def test_the_conversions_are_looked_up_once(pool, tmp_path):
         trainer, calls = Case("mixtral").trainer(tmp_path, plugin_for("tp=2")), []
         stock = original_format.get_model_conversion_mapping
         with pytest.MonkeyPatch.context() as patch:
-            for module in (original_format, transformers.conversion_mapping):
+            for module in (original_format, conversion_mapping):
                 patch.setattr(
                     module, "get_model_conversion_mapping", lambda *a, **k: (calls.append(1), stock(*a, **k))[1]
                 )
