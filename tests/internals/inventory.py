@@ -145,6 +145,7 @@ PRIVATE_NAMES = {
         "transformers.utils.output_capturing._active_collector",
     ],
     # torch
+    "A range in the profiler is costly even when none runs.": ["torch.autograd.profiler._is_profiler_enabled"],
     "Hooks can be added in public, but not listed, copied or set aside.": [
         "torch.nn.Module._forward_hooks",
         "torch.nn.Module._forward_pre_hooks",
