@@ -19,7 +19,7 @@ LAYERS = [
     {"integrations.trl"},
     {"integrations.overrides", "plugin"},
     {"integrations.accelerate"},
-    {"integrations.prepare"},
+    {"integrations.prepare", "integrations.summary"},
     {"verify", "estimator"},
     {"engine", "checkpoint"},
     {"parallelize"},

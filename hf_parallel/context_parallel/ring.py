@@ -17,6 +17,7 @@ from hf_parallel.distributed.collectives import Handle, refuse_second_order, sta
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.ops.kept_attention import kept_or_computed
 from hf_parallel.utils.precision import autocast_dtype, cast
+from hf_parallel.utils.profiling import phase
 from hf_parallel.utils.rng import mix
 
 # An index into [rows, heads, tokens]. With tensors in it, what it selects is a copy, as [tokens, heads].
@@ -40,15 +41,17 @@ class Ring:
         """Yield each rank's keys and values, ours first. The next are on their way while the caller computes."""
         rank, size = self.axis.rank, self.axis.size
         arriving = self.pass_on(torch.stack([key, value])) if size > 1 else None
-        yield rank, (key, value)
+        with phase("ring_step"):
+            yield rank, (key, value)
         for step in range(1, size):
             assert arriving is not None
             pair = arriving()
             arriving = self.pass_on(pair) if step < size - 1 else None
-            yield (rank - step) % size, pair.unbind()
+            with phase("ring_step"):
+                yield (rank - step) % size, pair.unbind()
 
     def pass_on(self, tensor: Tensor) -> Handle:
-        return start_passing_on(tensor, self.axis)
+        return partial(_wait_for, start_passing_on(tensor, self.axis))
 
     def kernels(self, source: int, query: Tensor, options: Kernel) -> Iterator[tuple[Kernel, Place, Place]]:
         """Kernel calls that cover what our queries see of the keys of `source`: varlen ones, or else tiles."""
@@ -139,6 +142,11 @@ class _RingAttention(torch.autograd.Function):
         sinks, *saved = ctx.saved_tensors
         grad_query, grad_pair = ctx.ring.backward(grad, saved, ctx.options)
         return grad_query, *grad_pair.unbind(), sink_gradient(grad, sinks, *saved[-2:]), None, None
+
+
+def _wait_for(arriving: Handle) -> Tensor:
+    with phase("ring_wait"):
+        return arriving()
 
 
 def _empty_sums(query: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from hf_parallel.context_parallel.kernels import Kernel
 from hf_parallel.distributed.collectives import all_to_all
 from hf_parallel.distributed.head_sharding import Heads
 from hf_parallel.distributed.mesh import Axis
+from hf_parallel.utils.profiling import phase
 
 
 def attend(
@@ -42,5 +43,6 @@ def _exchanged(parcels: list[Tensor], heads: list[int], axis: Axis) -> list[Tens
     rows, tokens, _, size = parcels[0].shape
     shapes = [(rows, tokens, count, size) for count in heads]
     sent, received = [parcel.numel() for parcel in parcels], [math.prod(shape) for shape in shapes]
-    arrived = all_to_all(torch.cat([parcel.flatten() for parcel in parcels]), axis, sent, received)
+    with phase("ulysses_all_to_all"):
+        arrived = all_to_all(torch.cat([parcel.flatten() for parcel in parcels]), axis, sent, received)
     return [values.view(shape) for values, shape in zip(arrived.split(received), shapes, strict=True)]

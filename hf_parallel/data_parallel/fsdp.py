@@ -19,6 +19,7 @@ from hf_parallel.distributed.mesh import Axis, Mesh
 from hf_parallel.modeling.introspection import has_layerdrop, parameter_slots
 from hf_parallel.modeling.structure import ModelStructure, is_like_a_transformer_block
 from hf_parallel.utils.patching import around_forward, packages_behind, replace_own_forward, temporarily
+from hf_parallel.utils.profiling import phase
 from hf_parallel.utils.pytree import map_input, tensors_in
 
 
@@ -203,7 +204,8 @@ class FullySharded:
         yield
         self._set_reducing(True)
         # When the root's backward ends, FSDP deals with whatever gradients are outstanding.
-        self._root(lambda: torch.zeros((), device=self._device, requires_grad=True).clone()).backward()
+        with phase("grad_reduce_scatter"):
+            self._root(lambda: torch.zeros((), device=self._device, requires_grad=True).clone()).backward()
 
     def _set_reducing(self, reducing: bool) -> None:
         self._root.set_requires_gradient_sync(reducing)

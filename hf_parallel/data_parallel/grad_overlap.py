@@ -16,6 +16,7 @@ from hf_parallel.distributed.buckets import buckets
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.ops.linear import GradAccumulator
 from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.profiling import phase
 
 _MOST_COPIES = 4  # Buckets of 16-bit or of scattered gradients travel as copies, so few may be on their way at once.
 
@@ -71,7 +72,7 @@ class GradOverlap:
         while self._waiting:
             self._send(self._waiting.popleft())
         while self._finishers:
-            self._finishers.popleft()()
+            self._finish_oldest()
 
     def _follow(self, parameters: Sequence[Tensor]) -> None:
         """A script may freeze weights or change their dtype between steps."""
@@ -112,6 +113,11 @@ class GradOverlap:
                 self.unused.add(weight.parameter)
                 weight.parameter.grad = torch.zeros_like(weight.parameter)
             weight.is_sent = True
-        self._finishers.append(self._scattered.start_sum(self._axis, [weight.parameter for weight in bucket]))
+        with phase("grad_bucket_start"):
+            self._finishers.append(self._scattered.start_sum(self._axis, [weight.parameter for weight in bucket]))
         if must_wait:
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        with phase("grad_bucket_wait"):
             self._finishers.popleft()()

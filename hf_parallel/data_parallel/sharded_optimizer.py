@@ -37,6 +37,7 @@ from hf_parallel.utils.optimizer_references import (
 )
 from hf_parallel.utils.parameter_attributes import attributes_of
 from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.profiling import phase
 from hf_parallel.utils.pytree import map_tensors, tensors_in
 from hf_parallel.weights.sharded import ShardedWeights
 
@@ -169,7 +170,7 @@ class ShardedOptimizer:
         """Gives whether this rank updates anything. At the end, all ranks have the new weights."""
         placement, due_here = self.placement, set(due)
         shards = {name: parameter for name, parameter in placement.parameters.items() if parameter in due_here}
-        with torch.no_grad():
+        with phase("optimizer_collect"), torch.no_grad():
             values = placement.collect(shards)
             gradients = placement.collect({name: p.grad for name, p in shards.items() if p.grad is not None})
         stand_ins = {shards[name]: _stand_in(shards[name], values[name], gradients.get(name)) for name in values}
@@ -182,7 +183,7 @@ class ShardedOptimizer:
             yield bool(stand_ins)
         self._check_state(stand_ins)
         self._map_state(placement.as_stored)
-        with torch.no_grad():
+        with phase("optimizer_all_gather"), torch.no_grad():
             placement.deliver(shards, {name: stand_ins[shards[name]].detach() for name in values})
             all_gather_([(local(shards[name]), each) for name, each in placement.portions.items() if name in shards])
 

@@ -20,6 +20,7 @@ from hf_parallel.modeling.introspection import is_library_layer
 from hf_parallel.pipeline_parallel.lockstep import NeedsLockstep
 from hf_parallel.utils.bookmark import Bookmark
 from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.profiling import phase
 from hf_parallel.utils.pytree import map_tensors
 
 logger = logging.getLogger("hf_parallel")
@@ -86,7 +87,7 @@ class CheckedLoss:
         mine = [self._traces[id(each)] for each in microbatches if each.size.rows and id(each) in self._traces]
         if not (traces := self._of_all_data_ranks(with_floats(mine))):
             return True
-        with suppress(_CountsOnOtherRanks):
+        with phase("loss_check"), suppress(_CountsOnOtherRanks):
             return self.finder.confirms(microbatches, traces, lambda *given: self._trial(predict, in_lockstep, *given))
         logger.warning(
             "The loss gathers from other ranks, and fails in a world of one. So it runs as under DDP, on one batch of "

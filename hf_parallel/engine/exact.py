@@ -17,6 +17,7 @@ from hf_parallel.engine.rounds import Join
 from hf_parallel.engine.weight_reads import WeightWatcher
 from hf_parallel.parallelize import running
 from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.profiling import phase
 from hf_parallel.utils.pytree import map_tensors
 from hf_parallel.utils.rng import mix
 
@@ -68,11 +69,13 @@ def exact_loss(
             temporarily(model.backbones, "wrapper", by_rows),
             running.on_every_rank(model, mix(seed, number), custom_loss=passes.custom_loss) as run,
         ):
-            loss, output = run(partial(weighted, batch, share_of_step * size / len(parts)))
+            with phase("exact_forward"):
+                loss, output = run(partial(weighted, batch, share_of_step * size / len(parts)))
             if loss is None:
                 return None, output
             if loss_scale is not None:
-                (loss * (loss_scale / (mesh.dp.size * mesh.cp.size))).backward()
+                with phase("exact_backward"):
+                    (loss * (loss_scale / (mesh.dp.size * mesh.cp.size))).backward()
             losses.append(loss.detach().float())
     total = torch.stack(losses).sum()
     fault = disagreement(total, [mesh.world], passes.tolerance) or by_rows.fault()

@@ -16,6 +16,7 @@ from hf_parallel.parallelize import running
 from hf_parallel.parallelize.hooks import HookChangesTensors
 from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.profiling import phase
 from hf_parallel.utils.pytree import map_tensors
 
 Pass = Callable[[MicroBatch], Any]
@@ -35,17 +36,18 @@ class Passes:
 
         if microbatch.last_position is not None:
             self.model.rope.last_position = microbatch.last_position
-        return running.run(
-            self.model,
-            whole_model,
-            microbatch.whole,
-            is_split=microbatch.is_split,
-            most_targets=None if self.custom_loss else most_targets(microbatch.on_host),
-            seed=seed,
-            custom_loss=self.custom_loss,
-            stage=stage,
-            received=received,
-        )
+        with phase("forward"):
+            return running.run(
+                self.model,
+                whole_model,
+                microbatch.whole,
+                is_split=microbatch.is_split,
+                most_targets=None if self.custom_loss else most_targets(microbatch.on_host),
+                seed=seed,
+                custom_loss=self.custom_loss,
+                stage=stage,
+                received=received,
+            )
 
     @contextmanager
     def guarding(self) -> Iterator[None]:
@@ -93,7 +95,9 @@ class Passes:
         report = torch.tensor([0, fault is not None], dtype=torch.float32, device=mesh.device)
         if mesh.tp.rank == 0:
             report[0] = mine
-        if mesh.world.all_reduce_(report).tolist()[1]:
+        with phase("loss_all_reduce"):
+            any_fault = mesh.world.all_reduce_(report).tolist()[1]
+        if any_fault:
             raise min(filter(None, mesh.world.all_gather_object(fault)), key=_precedence)
         return report[0].clone()
 

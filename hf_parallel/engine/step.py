@@ -32,6 +32,7 @@ from hf_parallel.pipeline_parallel.lockstep import NeedsLockstep
 from hf_parallel.utils.bookmark import Bookmark
 from hf_parallel.utils.cpu_malloc import keep_freed_memory
 from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.profiling import phase
 from hf_parallel.utils.pytree import instances_in, map_tensors, tensors_in
 from hf_parallel.utils.rng import mix
 
@@ -118,7 +119,8 @@ class Engine:
 
             # 1. Trim padding and even out the data ranks' work. Split into micro-batches, each with its loss weight.
             is_stock = model.shifts_labels and not (self.custom_loss or checked)
-            rebalanced, losses = rebalance(model, batches) if is_stock else None, list[Tensor]()
+            with phase("rebalance"):
+                rebalanced, losses = rebalance(model, batches) if is_stock else None, list[Tensor]()
             given = rebalanced or self._scored(batches)
             microbatches, _ = self._split(given, checked, part, keep_whole=rebalanced is not None)
             is_split = self._microbatches > 1 or part is not None
@@ -140,7 +142,7 @@ class Engine:
                     running.train_pipeline(model, forward, passes.boundaries(microbatches))
                 else:
                     for number in range(len(microbatches)):
-                        forward(0, number, None).backward()
+                        _backward(forward(0, number, None))
 
             # 4. All-reduce the loss. If it is not a stock one, see whether the weights were right.
             loss = passes.all_reduce_loss(losses)
@@ -150,7 +152,8 @@ class Engine:
         with self._grad_sync.earlier_gradients_set_aside() as parameters:
             loss = self._until_confirmed(attempt, self._in_training, undo=model.module.zero_grad)
             # 5. All-reduce the remaining gradients, which are then ready for clipping and the optimizer.
-            self._grad_sync.finish(parameters)
+            with phase("grad_all_reduce"):
+                self._grad_sync.finish(parameters)
         refuse_torch_clipping(model.weights)
         return loss
 
@@ -297,15 +300,16 @@ class Engine:
         if known := self.round_loss:
             reduction = known.reduction if is_training else known.in_evaluation or known.reduction
         ranks_meet = self.model.data_ranks_meet or (self.model.router_loss.ranks_meet and not keep_whole)
-        microbatches, total, self._microbatches, rounds = make_microbatches(
-            self.model,
-            batches,
-            part,
-            reduction,
-            as_many_on_all=bool(ranks_meet or self.custom_loss or checked),
-            keep_whole=keep_whole,
-            by_round=self.sums_rounds,
-        )
+        with phase("make_microbatches"):
+            microbatches, total, self._microbatches, rounds = make_microbatches(
+                self.model,
+                batches,
+                part,
+                reduction,
+                as_many_on_all=bool(ranks_meet or self.custom_loss or checked),
+                keep_whole=keep_whole,
+                by_round=self.sums_rounds,
+            )
         self.rounds = rounds * (len(part.whole_step) if part else 1)
         if checked and self._microbatches == 1 and part is None:
             microbatches = [replace(each, weight=float(each.size.rows > 0)) for each in microbatches]
@@ -335,6 +339,11 @@ class Engine:
         term = tied(term)
         term = term if microbatch.is_split else term / self._mesh.cp.size  # Each context rank has computed all of it.
         return term, term.detach().float().reshape(()), output
+
+
+def _backward(term: Tensor) -> None:
+    with phase("backward"):
+        term.backward()
 
 
 def _step_of(checked: CheckedLoss | None, is_split: bool) -> AbstractContextManager[None]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from hf_parallel.distributed.collectives import refuse_second_order
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.ops.grouped_linear import Runs
+from hf_parallel.utils.profiling import phase
 
 
 class Arrivals(NamedTuple):
@@ -35,13 +36,15 @@ def dispatch(
     """
     chosen, mine = choices.flatten(), len(shares[axis.rank])
     per_expert = chosen.new_zeros(shares[-1].stop).scatter_add_(0, chosen, torch.ones_like(chosen))
-    counts = _exchange_counts(axis, shares, per_expert, tokens.requires_grad)
+    with phase("expert_counts"):
+        counts = _exchange_counts(axis, shares, per_expert, tokens.requires_grad)
     if counts.any_needs_gradient and not tokens.requires_grad:  # That rank's backward pass will wait for this one's.
         tokens = tokens.detach().requires_grad_()
 
     leaving = _Order.of(chosen)
     transfer = _Transfer(axis, counts.sent, counts.received)
-    rows = _Start.apply(_Reordered.apply(tokens, leaving, choices.shape[1]), transfer)
+    with phase("expert_dispatch"):
+        rows = _Start.apply(_Reordered.apply(tokens, leaving, choices.shape[1]), transfer)
     meanwhile()
     # They arrive by rank, and from each rank by expert.
     experts = torch.arange(mine, device=chosen.device).repeat(axis.size)
@@ -49,10 +52,12 @@ def dispatch(
     by_expert = _Order.of(experts)
     rows = _Reordered.apply(_Wait.apply(rows, transfer), by_expert, 1)
 
-    rows = _Reordered.apply(compute(Arrivals(rows, experts[by_expert.sources], counts.runs)), by_expert.undone(), 1)
-    transfer = _Transfer(axis, counts.received, counts.sent)
-    rows = _Wait.apply(_Start.apply(rows, transfer), transfer)
-    return _Reordered.apply(rows, leaving.undone(), 1).unflatten(0, choices.shape)
+    with phase("expert_compute"):
+        rows = compute(Arrivals(rows, experts[by_expert.sources], counts.runs))
+    with phase("expert_combine"):
+        rows, transfer = _Reordered.apply(rows, by_expert.undone(), 1), _Transfer(axis, counts.received, counts.sent)
+        rows = _Wait.apply(_Start.apply(rows, transfer), transfer)
+        return _Reordered.apply(rows, leaving.undone(), 1).unflatten(0, choices.shape)
 
 
 class _Counts(NamedTuple):
@@ -131,7 +136,8 @@ class _Transfer:
     def wait(self) -> Tensor:
         assert self._running is not None
         (work, arrived), self._running = self._running, None
-        work.wait()
+        with phase("expert_wait"):
+            work.wait()
         return arrived
 
 

@@ -27,6 +27,7 @@ from hf_parallel.quantization.apply import keep_from_repacking, quantized_layers
 from hf_parallel.utils.rng import seeded_everywhere
 from hf_parallel.verify.preflight import check_if_untested
 from hf_parallel.weights.as_whole import as_shards
+from hf_parallel.weights.counts import count_as_whole
 from hf_parallel.weights.marks import mark_parameters
 from hf_parallel.weights.originals import Originals
 from hf_parallel.weights.whole_state import accept_whole_state_dicts
@@ -122,6 +123,7 @@ def _transform(model: Any, build: Callable[..., ParallelModel], **options: Any) 
     allow_direct_calls(parallel)
     if parallel.weights.is_spread:
         mark_parameters(parallel.weights)
+        count_as_whole(parallel.weights)
         accept_whole_state_dicts(parallel.weights)
         for part in (part for part in model.modules() if isinstance(part, PreTrainedModel)):
             part.__deepcopy__ = _refuse_to_copy_a_part

@@ -40,6 +40,18 @@ def matrix_shapes(model: nn.Module) -> dict[Tensor, torch.Size]:
     return {layer.weight: torch.Size((layer.out_features, layer.in_features)) for layer in layers}
 
 
+def stored_bytes(layer: Any) -> int:
+    """Of a weight that is still its library's: the codes, and the scales that are kept beside them."""
+    weight = layer.weight
+    if library_of(weight) == "torchao":
+        return sum(getattr(weight, name).nbytes for name in weight.__tensor_flatten__()[0])
+    first = getattr(weight, "quant_state", None)
+    scales = [getattr(state, "absmax", None) for state in (first, getattr(first, "state2", None))]
+    # In its first forward pass, an 8-bit layer takes them over from the weight.
+    scales += [getattr(owner, "SCB", None) for owner in (weight, getattr(layer, "state", None))]
+    return weight.nbytes + sum(each.nbytes for each in set(scales) if each is not None)
+
+
 def matrix_parameters(model: Any) -> int:
     """As the Trainer counts them for `total_flos`. Transformers would count a packed weight's bytes."""
     if not hasattr(model, "num_parameters"):

@@ -1,4 +1,4 @@
-"""What `log_throughput` measures inside a model: a rank's own time, and the load of the experts."""
+"""What `log_throughput` measures inside a model: a rank's own time, the bubble, and the load of the experts."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -14,6 +14,7 @@ from hf_parallel.expert_parallel.load import ExpertLoad
 from hf_parallel.modeling.experts import moe_layers
 from hf_parallel.modeling.flops import ModelFlops
 from hf_parallel.modeling.structure import ModelStructure
+from hf_parallel.pipeline_parallel.bubble import BubbleMeter
 from hf_parallel.utils.host_copy import to_device
 from hf_parallel.utils.patching import around_forward, temporarily
 from hf_parallel.utils.stopwatch import Stopwatch
@@ -26,6 +27,7 @@ class Meters:
         self._mesh, self._shifts_labels, self._is_measuring = mesh, shifts_labels, False
         self.flops, layers = ModelFlops.of(structure), moe_layers(structure)
         self.expert_load = ExpertLoad(structure, layers, mesh) if layers else None
+        self.bubble = BubbleMeter(mesh.device) if mesh.pp.size > 1 else None
         # Ranks wait for each other, so a step takes all of them as long. This times only what has no collective in it.
         self.own_work = Stopwatch(mesh.device)
         if mesh.world.size > 1 and mesh.dims.size("tp", "cp", "ep") == 1:
@@ -38,6 +40,12 @@ class Meters:
         counting = self.expert_load.counting(self._my_real_tokens(batch)) if self.expert_load else nullcontext()
         with counting, temporarily(self, "_is_measuring", True):
             yield
+
+    def catch_up(self) -> None:
+        """Reads the events that a GPU has passed, so that they do not pile up until the next log."""
+        self.own_work.catch_up()
+        if self.bubble:
+            self.bubble.catch_up()
 
     def bookmark(self) -> Callable[[], None]:
         """Gives a function that takes back the tokens that are counted from now on, as a step may start again."""

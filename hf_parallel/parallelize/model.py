@@ -135,6 +135,7 @@ class ParallelModel:
         if self.stages:
             dtype = next(parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
             self.pipeline = Pipeline(schedule, mesh.pp, device, dtype, self.accumulator)
+            self.pipeline.bubble = self.meters.bubble if self.meters else None
             self.stages.keep_only_mine(self.weights.shard_shapes())
             self.weights.all_modules = self.stages.all_modules
             count_blocks_of_all_stages(inner, self.stages)

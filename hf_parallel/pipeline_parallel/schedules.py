@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,10 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import pipelining
+from torch.distributed.pipelining import schedules
 
 from hf_parallel.distributed.mesh import Axis, exchange, wait
 from hf_parallel.ops.linear import GradAccumulator, Work
+from hf_parallel.pipeline_parallel.bubble import BubbleMeter
 from hf_parallel.utils import torch_compat
+from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.profiling import phase
 
 # Given a stage, the number of a micro-batch and what the stage received, returns an activation or the final result.
 Forward = Callable[[int, int, Tensor | None], Any]
@@ -44,22 +49,32 @@ class Schedule:
         except ValueError:
             return self.fallback(*arguments, **options)
 
+    def fallback_for(self, pp_size: int, count: int) -> str | None:
+        """The name of the schedule that runs so many micro-batches, if this one does not."""
+        if self.stages_per_rank == 1:
+            falls_back = self.preferred is not self.fallback and count < pp_size
+        else:
+            falls_back = not isinstance(self._on_paper(pp_size, count), self.preferred)
+        return _FALLBACKS[self.fallback] if falls_back else None
+
     def orders(self, pp_size: int, count: int) -> list[list[Action]]:
         """What each rank computes, in order."""
         if self.stages_per_rank == 1:
             return [self._single_order(rank, pp_size, count) for rank in range(pp_size)]
-        sizes = {"num_stages": pp_size * self.stages_per_rank, "group_size": pp_size, "group_rank": 0}
-        sketches = [SimpleNamespace(**sizes, submod=None) for _ in range(self.stages_per_rank)]
-        preferred, fallback = map(_without_transfers, (self.preferred, self.fallback))
-        on_paper = replace(self, preferred=preferred, fallback=fallback)
         return [
             [
                 (part.stage_index, part.computation_type.value, part.microbatch_index)
                 for action in filter(None, actions)
                 for part in action.sub_actions or [action]
             ]
-            for actions in on_paper.build(sketches, count).pipeline_order.values()
+            for actions in self._on_paper(pp_size, count).pipeline_order.values()
         ]
+
+    def _on_paper(self, pp_size: int, count: int) -> Any:
+        sizes = {"num_stages": pp_size * self.stages_per_rank, "group_size": pp_size, "group_rank": 0}
+        sketches = [SimpleNamespace(**sizes, submod=None) for _ in range(self.stages_per_rank)]
+        preferred, fallback = map(_without_transfers, (self.preferred, self.fallback))
+        return replace(self, preferred=preferred, fallback=fallback).build(sketches, count)
 
     def _single_order(self, rank: int, pp_size: int, count: int) -> list[Action]:
         ahead = pp_size - rank if self.preferred is pipelining.Schedule1F1B and count >= pp_size else count
@@ -80,17 +95,24 @@ SCHEDULES = {
     "zbv": Schedule(pipelining.ScheduleZBVZeroBubble, pipelining.ScheduleZBVZeroBubble, 2, v_shaped=True),
     "dualpipev": Schedule(pipelining.ScheduleDualPipeV, pipelining.ScheduleZBVZeroBubble, 2, v_shaped=True),
 }
+_FALLBACKS: dict[type, str] = {
+    pipelining.ScheduleGPipe: "gpipe",
+    pipelining.ScheduleLoopedBFS: "breadth-first",
+    pipelining.ScheduleZBVZeroBubble: "zbv",
+}
 
 
 class Pipeline:
     """Activations pass between stages as `dtype`."""
+
+    bubble: BubbleMeter | None = None
 
     def __init__(
         self, schedule: Schedule, axis: Axis, device: torch.device, dtype: torch.dtype, accumulator: GradAccumulator
     ) -> None:
         self.ranks = schedule.ranks(axis.size)
         self.axis, self.device, self.dtype, self.accumulator = axis, device, dtype, accumulator
-        self._schedule = schedule
+        self.schedule = schedule
         self._built: dict[tuple[int, bool], tuple[Any, list[_Stage]]] = {}
 
     def train(
@@ -100,14 +122,16 @@ class Pipeline:
         key, me = (len(sizes), split_backward), self.axis.rank
         if key not in self._built:
             mine = [_Stage(self, stage, split_backward) for stage, rank in enumerate(self.ranks) if rank == me]
-            self._built[key] = self._schedule.build(mine, len(sizes)), mine
+            self._built[key] = self.schedule.build(mine, len(sizes)), mine
         schedule, stages = self._built[key]
         for stage in stages:
             stage.submod.run, stage.sizes, stage.around = forward, sizes, around  # type: ignore[assignment]
         # The schedule splits its arguments evenly, so it is given the numbers of the micro-batches and not their data.
         numbers = torch.arange(len(sizes), device="cpu")
+        timed = self.bubble.schedule.running() if self.bubble else nullcontext()
         try:
-            schedule.step(number=numbers, target=numbers, return_outputs=False)
+            with timed, temporarily(schedules, "_wait_batch_p2p", partial(_waiting, schedules._wait_batch_p2p)):
+                schedule.step(number=numbers, target=numbers, return_outputs=False)
         except RuntimeError as error:
             if "failed to run forward" in str(error) and error.__cause__:
                 raise error.__cause__ from None
@@ -136,11 +160,19 @@ class Pipeline:
                 elif receiver == me:
                     inbox[stage + 1, number] = self.buffer(sizes[number][stage + 1])
                     transfers.append(self.axis.receive(inbox[stage + 1, number], sender))
-            wait(exchange(transfers))
+            _waiting(wait, exchange(transfers))
         return results
 
     def buffer(self, size: int) -> Tensor:
         return torch.empty(size, dtype=self.dtype, device=self.device)
+
+    def computing(self) -> AbstractContextManager[None]:
+        return self.bubble.passes.running() if self.bubble else nullcontext()
+
+
+def _waiting(wait_for: Callable[[list[dist.Work]], None], transfers: list[dist.Work]) -> None:
+    with phase("pipeline_wait"):
+        wait_for(transfers)
 
 
 class _StageModule(nn.Module):
@@ -151,7 +183,8 @@ class _StageModule(nn.Module):
         self.pipeline, self.stage = pipeline, stage
 
     def forward(self, received: Tensor | None = None, *, number: Tensor) -> Tensor:
-        output = self.run(self.stage, int(number), received)
+        with self.pipeline.computing():
+            output = self.run(self.stage, int(number), received)
         dtype = output.dtype if self.stage == len(self.pipeline.ranks) - 1 else self.pipeline.dtype
         return output.to(dtype).contiguous()
 
@@ -189,7 +222,7 @@ class _Stage(torch_compat.PipelineStage):
     def backward_one_chunk(
         self, bwd_chunk_id: int, loss: Any = None, full_backward: bool = True, last_backward: bool = False
     ) -> None:
-        with ExitStack() as stack:
+        with phase("backward"), self._pipeline.computing(), ExitStack() as stack:
             stack.enter_context(self.around(self.stage_index))
             postpones = self._split_backward and not full_backward
             work = stack.enter_context(self._pipeline.accumulator.postponing()) if postpones else []
@@ -206,5 +239,6 @@ class _Stage(torch_compat.PipelineStage):
 
     def backward_weight_one_chunk(self, bwd_chunk_id: int, last_backward: bool = False) -> None:
         work = self._postponed.pop(bwd_chunk_id)
-        while work:  # Each lets go of its tensors as it is done.
-            work.pop()()
+        with phase("backward_weights"), self._pipeline.computing():
+            while work:  # Each lets go of its tensors as it is done.
+                work.pop()()

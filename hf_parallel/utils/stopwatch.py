@@ -26,6 +26,12 @@ class Stopwatch:
             self._unread.append((self._started, self._event()))
 
     @contextmanager
+    def running(self) -> Iterator[None]:
+        self.start()
+        yield
+        self.stop()
+
+    @contextmanager
     def on_host(self) -> Iterator[None]:
         start = time.perf_counter()
         yield

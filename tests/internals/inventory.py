@@ -27,6 +27,10 @@ PRIVATE_TRAINER_OVERRIDES = {
         "transformers.Trainer._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval, "
         "start_time, learning_rate)",
     ],
+    "Unlike `train`, it begins when `model_init` has made the model, and it logs the number of parameters.": [
+        "transformers.Trainer._inner_training_loop(batch_size, args, resume_from_checkpoint, trial, "
+        "ignore_keys_for_eval)",
+    ],
     "Each shard is on its device already.": ["transformers.Trainer._move_model_to_device(model, device)"],
     "All ranks write one atomic checkpoint. Callbacks run only before and after a save.": [
         "transformers.Trainer._save(output_dir, state_dict)",
@@ -146,6 +150,9 @@ PRIVATE_NAMES = {
     ],
     # torch
     "A range in the profiler is costly even when none runs.": ["torch.autograd.profiler._is_profiler_enabled"],
+    "Every schedule waits for its transfers there, and gives that no name in the profiler.": [
+        "torch.distributed.pipelining.schedules._wait_batch_p2p(work)",
+    ],
     "Hooks can be added in public, but not listed, copied or set aside.": [
         "torch.nn.Module._forward_hooks",
         "torch.nn.Module._forward_pre_hooks",
@@ -391,6 +398,14 @@ PATCHED = {
     "A dry run leaves out the one scale by position that context parallelism corrects.": [
         "transformers.Llama4TextConfig.attn_temperature_tuning",
     ],
+    "The Trainer's records take each rank for a replica, with all parameters and a batch of its own.": [
+        "transformers.trainer.get_model_param_count(model, trainable_only)",
+        "transformers.trainer.speed_metrics(split, start_time, num_samples, num_steps, num_tokens)",
+        "transformers.modelcard.extract_hyperparameters_from_trainer(trainer)",
+        "transformers.PreTrainedModel.num_parameters",
+        "transformers.PreTrainedModel.get_memory_footprint",
+        "peft.PeftModel.get_nb_trainable_parameters",
+    ],
     "An optimizer's groups must not depend on where the experts lie.": ["transformers.trainer.has_mixed_dtensor"],
     "A check on a tiny model runs without TF32.": [
         "torch.backends.cuda.matmul.fp32_precision",
@@ -434,6 +449,6 @@ OUR_OWN = {
     *("_parallel", "_parallel_notes", "_takes_layout", "_hf_parallel", "_hf_parallel_compiled"),
     *("_hf_parallel_shard_of", "_derives_from", "_is_count", "_whole_head", "_config"),
     *("_hf_parallel_like", "_hf_parallel_from", "_hf_parallel_other"),
-    *("_parallel_adapter", "_given_generation_sizes"),
+    *("_parallel_adapter", "_parallel_is_automatic", "_given_generation_sizes"),
     "_hooks",  # a part of a name
 }

@@ -22,7 +22,8 @@ LAYOUT = "pp=2,pp_schedule=zbv"  # It has two stages on a rank, and splits the b
 LIBRARIES = ("torch.", "transformers.", "accelerate.")
 # These are for a script to call, so they only have to keep their names.
 CALLED_BY_SCRIPTS = {
-    *("Trainer.__init__", "Trainer.train"),
+    *("Trainer.__init__", "Trainer.train", "Trainer.predict"),
+    *("Trainer.create_model_card", "Trainer.get_num_trainable_parameters"),
     "Trainer.prediction_step",  # In an evaluation it runs inside our micro-batching, which the library does call.
     *(f"Accelerator.{name}" for name in ("accumulate", "backward", "get_state_dict", "reduce", "skip_first_batches")),
     *(f"Accelerator.{name}" for name in ("save_model", "save_state", "load_state", "unscale_gradients")),

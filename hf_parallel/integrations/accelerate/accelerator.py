@@ -27,6 +27,7 @@ from hf_parallel.parallelize.model import ParallelModel
 from hf_parallel.utils.optimizer_references import parameters_of
 from hf_parallel.utils.padding import pad
 from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.profiling import phase
 from hf_parallel.weights.sharded import ShardedWeights
 
 
@@ -106,7 +107,7 @@ class DataParallelAccelerator(Accelerator):
         """Clip by the norm of the whole model, whichever parameters are named."""
         if norm_type != 2:
             raise ValueError(f"A parallel plugin clips by the 2-norm, not by norm_type={norm_type}.")
-        with self.parallel.scattered.bare() as scattered:
+        with phase("grad_norm"), self.parallel.scattered.bare() as scattered:
             gradients = gradients_of(self.weights)
             norm = self._norm(gradients, scattered, self._optimizers)
             if max_norm != float("inf"):

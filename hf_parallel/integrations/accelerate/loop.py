@@ -25,12 +25,14 @@ from hf_parallel.engine.dataloader import (
     marked_like,
     with_samples,
 )
-from hf_parallel.engine.loss_weights import Reduction, watched_count
+from hf_parallel.engine.loss_weights import Reduction, rows_of, watched_count
 from hf_parallel.engine.step import Engine
 from hf_parallel.integrations.accelerate.loop_accelerator import LoopAccelerator
 from hf_parallel.integrations.prepare import prepare_model
+from hf_parallel.integrations.summary import announce
 from hf_parallel.modeling.introspection import accepts_loss_kwargs
 from hf_parallel.utils.host_copy import to_host
+from hf_parallel.utils.profiling import phase
 from hf_parallel.utils.rng import draw, mix
 
 Inputs = Mapping[str, Any]
@@ -53,7 +55,7 @@ class Loop:
         self._accelerator: LoopAccelerator = accelerator
         accelerator.prepare_model(model)
 
-        self._takes_count = accepts_loss_kwargs(model)
+        self._takes_count, self._has_started = accepts_loss_kwargs(model), False
         self._window: list[Any] = []  # the last that `windows` gave
         self._engines: dict[object, Engine] = {}
         self._seeds = _Seeds(parallel.mesh.world.broadcast_object(draw()))
@@ -67,9 +69,8 @@ class Loop:
 
         def next_window() -> list[Any]:
             # Until a step has run, it is not known whose loss it takes.
-            with keeping_samples(
-                loader, wanted=not self._engines or any(e.custom_loss for e in self._engines.values())
-            ):
+            wanted = not self._engines or any(engine.custom_loss for engine in self._engines.values())
+            with phase("load_batches"), keeping_samples(loader, wanted=wanted):
                 return [with_samples(batch, loader) for batch in islice(batches, self._accumulation_steps)]
 
         while window := next_window():
@@ -88,6 +89,9 @@ class Loop:
             )
         model, accelerator = self._model, self._accelerator
         batches = self._agreed(batches, self._window)
+        if not self._has_started:
+            self._has_started = True
+            announce(model, [rows_of(counted(batch)) for batch in batches])
         count = self._count(batches)
         split = model.splitting_collator(dict, stock_loss=loss_function is None and count is not None)
         batches = [marked_like(batch, split(batch)) for batch in batches]

@@ -16,6 +16,7 @@ from hf_parallel.engine.in_turn import BatchesInTurn
 from hf_parallel.integrations.overrides import Stock, is_overridden, override
 from hf_parallel.integrations.trl.trainers import adapter_of
 from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.profiling import phase
 
 
 @override
@@ -58,7 +59,7 @@ def set_initial_training_values(trainer: Any, stock: Stock, args: Any, dataloade
 def get_batch_samples(trainer: Any, stock: Stock, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
     loader, meters = trainer.callback_handler.train_dataloader, trainer._parallel.meters
     timed = meters.own_work.on_host() if meters else nullcontext()
-    with keeping_samples(loader, wanted=has_custom_loss(trainer)), timed:
+    with phase("load_batches"), keeping_samples(loader, wanted=has_custom_loss(trainer)), timed:
         batches = [with_samples(batch, loader) for batch in islice(epoch_iterator, num_batches)]
     notes, batches = trainer._parallel_notes, agree_on_batches(batches, trainer._parallel.mesh)
     notes.loaded, notes.place, notes.collected, notes.step_was_run = batches, 0, [], False

@@ -23,6 +23,7 @@ from hf_parallel.engine.dataloader import (
 from hf_parallel.engine.loss_weights import rows_of, watched_count
 from hf_parallel.integrations.overrides import Stock, is_overridden, override
 from hf_parallel.integrations.trainer.dataloaders import check_loader, has_custom_loss
+from hf_parallel.integrations.trainer.records import counting_global_batches
 from hf_parallel.integrations.trainer.training_step import as_in_one_process, engine_of
 from hf_parallel.integrations.trl.trainers import adapter_of
 from hf_parallel.utils.patching import temporarily
@@ -33,10 +34,11 @@ from hf_parallel.weights.as_whole import as_shards
 def evaluate(trainer: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """sentence-transformers would give each rank other texts for its evaluator, though ranks share one model."""
     theirs: Any = sys.modules.get("sentence_transformers.base.trainer")
-    if not (trainer._parallel.weights.is_spread and hasattr(theirs, "distributed_evaluation")):
-        return stock(*args, **kwargs)
-    with temporarily(theirs, "distributed_evaluation", lambda *_, **__: nullcontext(True)):
-        return stock(*args, **kwargs)
+    with counting_global_batches(trainer):
+        if not (trainer._parallel.weights.is_spread and hasattr(theirs, "distributed_evaluation")):
+            return stock(*args, **kwargs)
+        with temporarily(theirs, "distributed_evaluation", lambda *_, **__: nullcontext(True)):
+            return stock(*args, **kwargs)
 
 
 @override

@@ -14,6 +14,7 @@ from hf_parallel.engine.dataloader import counted
 from hf_parallel.estimator.hardware import GIB, peak_flops
 from hf_parallel.integrations.overrides import Stock, override
 from hf_parallel.parallelize.meters import Meters
+from hf_parallel.pipeline_parallel.bubble import bubble_of
 from hf_parallel.utils.patching import temporarily
 
 
@@ -53,7 +54,7 @@ class Throughput(TrainerCallback):
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         self._has_steps = True
-        self._meters.own_work.catch_up()
+        self._meters.catch_up()
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         is_causal = self._trainer._parallel.shifts_labels
@@ -76,14 +77,16 @@ class Throughput(TrainerCallback):
         totals = torch.stack([self._tokens, self._flops]).tolist()  # Now the device has caught up with the clock.
         seconds, own_seconds = time.perf_counter() - self.started, self._meters.own_work.take_seconds()
         mine = [*totals, seconds, own_seconds, _peak_bytes(mesh.device), _peak_flops(self._trainer, mesh.device)]
+        mine += self._meters.bubble.take_seconds() if self._meters.bubble else (0, 0)
         ranks = mesh.world.all_gather(torch.tensor(mine, dtype=torch.float64, device=mesh.device))
-        tokens, flops, times, own_times, memory, peaks = ranks.T.tolist()
+        tokens, flops, times, own_times, memory, peaks, schedules, passes = ranks.T.tolist()
         shared_seconds = mesh.model_parallel.size * max(times)  # So many ranks have counted each batch.
         figures = {
             "tokens_per_second": sum(tokens) / shared_seconds if any(tokens) else None,
             "mfu": sum(flops) / shared_seconds / sum(peaks) if any(flops) and all(peaks) else None,
             "peak_memory_gib": max(memory) / GIB,
             "slowest_rank": own_times.index(max(own_times)),
+            "pipeline_bubble": bubble_of(schedules, passes, mesh.pp.size),
             "expert_imbalance": load.take_imbalance() if load else None,
         }
         self._start_again()

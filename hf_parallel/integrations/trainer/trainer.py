@@ -11,6 +11,7 @@ from hf_parallel.integrations.trainer import (  # noqa: F401
     callbacks,
     dataloaders,
     evaluation,
+    records,
     resume,
     save,
     setup,

@@ -23,6 +23,7 @@ from hf_parallel.parallelize.generate import score
 from hf_parallel.pipeline_parallel.microbatch import scatter_inputs
 from hf_parallel.plugin import ParallelPlugin
 from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.profiling import phase
 from hf_parallel.utils.pytree import on_meta
 
 _OVER_TOKENS = Reduction("column", "loss_mask")
@@ -80,7 +81,7 @@ class Online(TrlAdapter):
 
     def _roll_out(self, stock: Callable[..., Any], prompts: list[Any]) -> Any:
         trainer, data, rollout = self.trainer, self.parallel.mesh.dp, Rollout(prompts, self.parallel.mesh)
-        with rollout.running(trainer):
+        with phase("rollout"), rollout.running(trainer):
             scored = stock(rollout.prompts)
         if not trainer.model.training:
             return DummyBatch(scored) if rollout.is_spare else scored

@@ -1,5 +1,6 @@
 """`log_throughput`: its figures are one process's on every layout, and measuring them changes nothing."""
 
+import sys
 import time
 from dataclasses import replace
 from itertools import chain
@@ -9,12 +10,14 @@ import pytest
 import torch
 import transformers
 from torch._dynamo.utils import counters
+from transformers.integrations import integration_utils
 
 from hf_parallel.estimator.hardware import peak_flops
 from hf_parallel.integrations.trainer import throughput
 from hf_parallel.integrations.trainer.plugin_selection import Automatic, plugin_from
 from hf_parallel.modeling.flops import ModelFlops
 from hf_parallel.modeling.structure import ModelStructure
+from hf_parallel.pipeline_parallel.bubble import bubble_of
 from tests.support import models
 from tests.support.losses import IN_ORDER, token_losses, with_loss
 from tests.support.parity import LENGTHS, Case, held_blocks, plugin_for, ranks_for
@@ -22,7 +25,7 @@ from tests.support.pool import TIME_TO_COMPILE
 from tests.support.pretend_gpu import pretend_gpu
 
 ON = ",log_throughput=true"
-FIGURES = {"tokens_per_second", "mfu", "peak_memory_gib", "slowest_rank", "expert_imbalance"}
+FIGURES = {"tokens_per_second", "mfu", "peak_memory_gib", "slowest_rank", "expert_imbalance", "pipeline_bubble"}
 # The second step has one row, so a data rank has only a dummy. An evaluation comes before it.
 STEPS = [LENGTHS[:8], LENGTHS[8:9]]
 ARGS = {**IN_ORDER, "eval_strategy": "steps", "eval_steps": 1}
@@ -169,7 +172,7 @@ def test_it_changes_no_weight_and_is_not_there_unless_asked_for(pool, tmp_path):
     for (expected, none, fewer), (weights, figures, more) in pool.run(2, _off_and_on, "dp_replicate=2", tmp_path):
         assert all(torch.equal(weights[name][0][1], expected[name][0][1]) for name in expected)
         assert not none
-        assert figures == FIGURES - {"mfu"}  # A CPU has no known peak.
+        assert figures == FIGURES - {"mfu", "pipeline_bubble"}  # A CPU has no known peak.
         assert fewer < more
 
 
@@ -190,7 +193,7 @@ def _waits_between_logs(spec, folder):
     return counting.waits
 
 
-@pytest.mark.parametrize("layout", ["cp=2", pytest.param("ep=2", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("layout", ["cp=2", "ep=2", "pp=2,pp_schedule=zbv"])
 @pytest.mark.sweep
 def test_the_host_waits_only_to_write_a_log(pool, tmp_path, layout):
     assert pool.run(2, _waits_between_logs, layout + ON, tmp_path) == pool.run(2, _waits_between_logs, layout, tmp_path)
@@ -213,6 +216,69 @@ def _slowest(layout, slow, part, folder):
 @pytest.mark.sweep
 def test_the_slowest_rank_is_the_one_that_others_wait_for(pool, tmp_path, layout, slow, part):
     assert pool.run(2, _slowest, layout, slow, part, tmp_path) == [slow, slow]
+
+
+def _bubble(layout, folder):
+    """The passes of a block take so long that all else hardly counts."""
+    case = Case(train_data=models.samples([12] * 16), config={"num_hidden_layers": 2})
+    trainer = case.trainer(folder, plugin_for(layout + ON))
+    forward = transformers.models.llama.modeling_llama.LlamaMLP.forward
+
+    def slowly(mlp, hidden):
+        time.sleep(0.3)
+        hidden.register_hook(lambda _: time.sleep(0.3))
+        return forward(mlp, hidden)
+
+    with mock.patch.object(transformers.models.llama.modeling_llama.LlamaMLP, "forward", slowly):
+        trainer.train()
+    return _logs(trainer)[-1]["pipeline_bubble"]
+
+
+@pytest.mark.parametrize(("schedule", "count"), [("gpipe", 1), ("1f1b", 4)])
+@pytest.mark.sweep
+def test_the_bubble_is_that_of_the_textbook(pool, tmp_path, schedule, count):
+    first, second = pool.run(2, _bubble, f"pp=2,pp_schedule={schedule},num_microbatches={count}", tmp_path)
+    assert first == second == pytest.approx(1 / (count + 1), abs=0.05)
+
+
+def test_a_rank_that_ends_early_is_idle_and_each_pipeline_has_its_own_time():
+    assert bubble_of(schedules=[3, 8, 4, 6], passes=[2, 4, 2, 4], pp_size=2) == 1 / 2
+    assert bubble_of([0, 0], [0, 0], pp_size=2) is None
+
+
+def _sent_to_services(folder):
+    """W&B's own callback, with a stand-in for its client."""
+    wandb, errors = mock.MagicMock(), mock.Mock(ConfigError=KeyError)
+    modules = {"wandb": wandb, "wandb.sdk.lib.config_util": errors}
+    trainer = replace(MIXTRAL, args=IN_ORDER).trainer(folder, plugin_for("pp=2" + ON), report_to=["tensorboard"])
+    with (
+        mock.patch.object(integration_utils, "is_wandb_available", lambda: True),
+        mock.patch.object(throughput, "_peak_flops", lambda *_: PEAK),
+    ):
+        sys.modules.update(modules)
+        try:
+            trainer.add_callback(integration_utils.WandbCallback())
+            trainer.train()
+        finally:
+            for name in modules:
+                del sys.modules[name]
+    settings = dict(call.args for call in wandb.config.__setitem__.call_args_list)
+    return _logs(trainer), [call.args[0] for call in wandb.log.call_args_list], settings
+
+
+@pytest.mark.sweep
+def test_the_figures_reach_tensorboard_and_wandb(pool, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    (logs, sent, settings), (_, of_the_other, _) = pool.run(2, _sent_to_services, tmp_path)
+    (file,) = tmp_path.rglob("events.out.*")
+    board = EventAccumulator(str(file)).Reload()
+    for name in FIGURES:
+        expected = [log[name] for log in logs]
+        assert [event.value for event in board.Scalars(f"train/{name}")] == pytest.approx(expected)
+        assert [entry[f"train/{name}"] for entry in sent if "train/loss" in entry] == expected
+    assert settings["model/num_parameters"] == MIXTRAL.model().num_parameters()
+    assert not of_the_other
 
 
 def _logging_alone(folder):
