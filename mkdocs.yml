@@ -46,6 +46,7 @@ nav:
       - how-to/own-loss.md
       - how-to/migrate.md
       - how-to/choose-a-layout.md
+      - how-to/watch-a-run.md
       - how-to/optimizers.md
       - how-to/activation-memory.md
       - how-to/recipes.md

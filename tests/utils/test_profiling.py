@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 from hf_parallel.utils.profiling import phase
 from tests.support import models
 from tests.support.losses import token_losses, with_loss
-from tests.support.parity import Case, held_blocks, plugin_for
+from tests.support.parity import Case, held_blocks, plugin_for, ranks_for
 from tests.support.pool import TIME_TO_COMPILE
 
 PREFIX = "hf_parallel::"
@@ -61,13 +61,14 @@ def _slow(*values):
             {"ring_wait", "expert_counts", "expert_combine", "optimizer_collect", "optimizer_all_gather"},
         ),
         _slow("pp=2,pp_schedule=1f1b", {}, _passes(8), {"pipeline_wait"}),
+        _slow("pp=2,dp_shard=2", {}, {"grad_reduce_scatter": 1}, set()),
         _slow("dp_replicate=2", {}, _passes(2), {"grad_bucket_start", "grad_bucket_wait"}),
         _slow("cp=2,cp_method=ulysses", {}, {"ulysses_all_to_all": 16}, set()),
         _slow("tp=2", {"subclass": with_loss(_root)}, {"exact_forward": 1}, {"loss_check", "exact_backward"}),
     ],
 )
 def test_a_step_has_its_phases_and_the_same_result(pool, tmp_path, layout, changes, counts, others):
-    for names in pool.run(2, _phases, replace(ONE_STEP, **changes), layout, tmp_path):
+    for names in pool.run(ranks_for(layout), _phases, replace(ONE_STEP, **changes), layout, tmp_path):
         assert EVERY_STEP | others <= names.keys()
         assert {name: names[name] for name in counts} == counts
 
