@@ -12,8 +12,9 @@ import transformers
 
 from hf_parallel.utils.patching import temporarily
 from tests.support import models
-from tests.support.parity import Case, plugin_for, ranks_for
+from tests.support.parity import Case, installed, plugin_for, ranks_for
 from tests.support.quantized import Quantized
+from tests.support.trl_runs import Run
 
 # Rows of one length, as the Trainer counts padding, of which a rank's batch has less than the global one.
 ROWS = {"train_data": models.samples([12] * 11), "eval_data": models.samples([9] * 10)}
@@ -127,3 +128,36 @@ def _frozen_later(layout, folder):
 @pytest.mark.sweep
 def test_what_other_stages_froze_is_known_once_training_starts(pool, tmp_path):
     assert pool.run(2, _frozen_later, "pp=2", tmp_path) == [_frozen_later(None, tmp_path)] * 2
+
+
+def _counts_of_a_family(family, layout, folder):
+    model = Case(family).trainer(folder, plugin_for(layout) if layout else None).model
+    parts = [part for part in (model, model.base_model, model.get_decoder()) if hasattr(part, "num_parameters")]
+    return [(part.num_parameters(), part.num_parameters(exclude_embeddings=True)) for part in parts]
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "pp=2,pp_schedule=1f1b"])
+@pytest.mark.parametrize("family", ["t5", "bert", "gpt2", "deepseek_v3"])
+@pytest.mark.sweep
+def test_models_with_other_ties_and_embeddings(pool, tmp_path, family, layout):
+    expected = _counts_of_a_family(family, None, tmp_path)
+    assert pool.run(2, _counts_of_a_family, family, layout, tmp_path) == [expected] * 2
+
+
+def _of_trl(run, layout, folder):
+    with installed():
+        trainer = run.build(folder, layout, include_num_input_tokens_seen="non_padding")
+        with _trainers_log() as log:
+            speeds = trainer.train().metrics
+        counts = _counts(trainer)
+    lines = dict(re.findall(r"^  (Num.*|Total.*) = (.*)", log.getvalue(), re.MULTILINE))
+    amounts = trainer.state.num_input_tokens_seen, _count_of(speeds, "samples"), speeds["total_flos"]
+    return lines, counts, amounts
+
+
+@pytest.mark.parametrize("layout", ["pp=2", "cp=2", "tp=2"])
+@pytest.mark.parametrize("name", ["DPO", "GRPO"])
+@pytest.mark.sweep
+def test_trls_trainers(pool, tmp_path, name, layout):
+    run = Run(name, lora={})
+    assert pool.run(2, _of_trl, run, layout, tmp_path / "ranks")[0] == _of_trl(run, None, tmp_path / "alone")
