@@ -33,6 +33,7 @@ benchmark: $(VENV)/.installed
 	$(BIN)/python benchmarks/published.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/saving.py
+	$(BIN)/python benchmarks/metering.py
 	$(BIN)/python benchmarks/qlora.py
 	$(BIN)/python benchmarks/context.py
 	$(BIN)/python benchmarks/hybrid.py

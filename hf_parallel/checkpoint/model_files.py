@@ -53,7 +53,8 @@ class ModelFiles:
             put(file, 0, header_of(file)[0])
         if rank == self._first_rank and len(self._files) > 1:
             size = _bytes(tensor for group in self._files.values() for tensor in group.values())
-            contents = json.dumps({"metadata": {"total_size": size}, "weight_map": file_of}, indent=2, sort_keys=True)
+            totals = {"total_parameters": self._format.parameter_count, "total_size": size}
+            contents = json.dumps({"metadata": totals, "weight_map": file_of}, indent=2, sort_keys=True)
             put(SAFE_WEIGHTS_INDEX_NAME, 0, f"{contents}\n".encode())
         due = dict(self._shares[rank])
         for first, whole in tensors:

@@ -19,6 +19,7 @@ class OriginalFormat:
 
     def __init__(self, weights: ShardedWeights) -> None:
         skeleton = _without_ties(weights)
+        self.parameter_count = sum(weights.specs[name].shape.numel() for name in weights.parameter_names)
         self._names: dict[str, list[str]] = {}
         for name in skeleton:
             self._names.setdefault(weights.names[name], []).append(name)

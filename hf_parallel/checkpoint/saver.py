@@ -21,6 +21,7 @@ from hf_parallel.checkpoint.writes import LaterWrites, Step, Writes
 from hf_parallel.distributed.mesh import Axis, Mesh
 from hf_parallel.distributed.store_axis import Patience, StoreAxis
 from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.profiling import phase
 
 _PATIENCE_AFTER_AN_ERROR = timedelta(seconds=15)
 
@@ -54,7 +55,7 @@ class Saver:
         world.on_first_rank(_make_staging, staged)
         later = LaterWrites(self._reused_buffers(mesh)) if background_timeout else None
         writes = later or Writes(world)
-        with _discarded_on_error(staged.parent, world), temporarily(self, "writes", writes):
+        with phase("checkpoint"), _discarded_on_error(staged.parent, world), temporarily(self, "writes", writes):
             yield staged
             writes.commit(partial(_commit, staged, folder, facts, tidy_up))
         if later and background_timeout:
@@ -117,7 +118,8 @@ class _Background(threading.Thread):
         atexit.register(self._finish_before_exit)
 
     def finish(self) -> None:
-        self.join()
+        with phase("checkpoint_wait"):
+            self.join()
         atexit.unregister(self._finish_before_exit)
 
     def run(self) -> None:

@@ -28,6 +28,7 @@ class Notes:
     """What the overrides keep about one trainer, as its `_parallel_notes`."""
 
     given: Mapping[str, Any]  # to `Trainer.__init__`
+    is_automatic: bool = False  # whether `auto` chose the layout
     engine: Engine | None = None
     loaded: list[Any] = field(default_factory=list)  # the batches of this step, as the loader gave them
     place: int = 0  # among those, of the one that is being trained on

@@ -39,6 +39,9 @@ PRIVATE_TRAINER_OVERRIDES = {
         "transformers.Trainer._save_scaler(output_dir)",
         "transformers.Trainer._save_rng_state(output_dir)",
     ],
+    "A checkpoint in the background must be whole before the best is loaded, and others are removed.": [
+        "transformers.Trainer._finalize_training(trial, num_train_samples, start_time)",
+    ],
     "Each rank reads its own shards, whatever layout wrote them.": [
         "transformers.Trainer._load_from_checkpoint(resume_from_checkpoint, model)",
         "transformers.Trainer._load_best_model()",
@@ -270,6 +273,9 @@ PRIVATE_NAMES = {
         "torch.distributed.checkpoint.filesystem._StorageInfo",
         "torch.serialization._get_layout",
     ],
+    "A handler can be registered only for a new scheme, and Accelerate starts the process group with `env://`.": [
+        "torch.distributed.rendezvous._rendezvous_handlers",
+    ],
     "A packed layer has none of the tensors that bitsandbytes would add to a state dict.": [
         "torch.nn.Module._save_to_state_dict(destination, prefix, keep_vars)",
     ],
@@ -300,7 +306,11 @@ PRIVATE_NAMES_OF_OTHER_RELEASES = {
 }
 
 # Private attributes that a module of another library gives to a model's layers. They tell which layers are kernels.
-SET_ON_LAYERS_BY = {"kernels._internals.layer.layer": ["_kernel_repo", "_kernel_funcs"]}
+SET_ON_LAYERS_BY = {
+    # Saving undoes the conversions of loading, and would look them up again for each tensor.
+    "transformers.core_model_loading": ["_weight_conversions"],
+    "kernels._internals.layer.layer": ["_kernel_repo", "_kernel_funcs"],
+}
 SET_ON_LAYERS_BY |= {"accelerate.accelerator": ["_original_forward", "_is_accelerate_prepared"]}  # not for a copy
 
 # Attributes with public names that the package replaces, for a while or on one object.
@@ -449,6 +459,7 @@ OUR_OWN = {
     *("_parallel", "_parallel_notes", "_takes_layout", "_hf_parallel", "_hf_parallel_compiled"),
     *("_hf_parallel_shard_of", "_derives_from", "_is_count", "_whole_head", "_config"),
     *("_hf_parallel_like", "_hf_parallel_from", "_hf_parallel_other"),
-    *("_parallel_adapter", "_parallel_is_automatic", "_given_generation_sizes"),
+    *("_parallel_adapter", "_given_generation_sizes"),
     "_hooks",  # a part of a name
+    "_saving",  # a folder
 }

@@ -41,6 +41,8 @@ def source():
 
 
 def _resolve(parts):
+    if len(parts) > 2 and (module := sys.modules.get(".".join(parts[:-1]))):  # A function may hide its module's name.
+        parts = [module.__name__, parts[-1]]
     found = import_module(parts[0])
     for name in parts[1:]:
         found = getattr(found, name) if hasattr(found, name) else import_module(f"{found.__name__}.{name}")

@@ -27,6 +27,7 @@ CALLED_BY_SCRIPTS = {
     "Trainer.prediction_step",  # In an evaluation it runs inside our micro-batching, which the library does call.
     *(f"Accelerator.{name}" for name in ("accumulate", "backward", "get_state_dict", "reduce", "skip_first_batches")),
     *(f"Accelerator.{name}" for name in ("save_model", "save_state", "load_state", "unscale_gradients")),
+    *("Accelerator.wait_for_everyone", "Accelerator.end_training"),  # These are a hand-written loop's.
     "Accelerator.clip_grad_norm_",  # In the Trainer, our own `_clip_grad_norm` calls it.
 }
 FOR_OLDER_TORCH = {"PipelineStage._get_init_p2p_neighbors_ops"}
@@ -103,7 +104,7 @@ def test_every_override_of_the_trainer_takes_the_stock_arguments():
 def test_the_accelerator_and_the_stage_override_what_they_mean_to():
     """A method whose namesake has left the base class would become one of our own, and drop out of the test above."""
     ours = {
-        Accelerator: {"for_microbatch", "weights", "loss_scale", "is_full_precision"},
+        Accelerator: {"for_microbatch", "weights", "loss_scale", "is_full_precision", "saver"},
         PipelineStage: {"expect", "release"},
     }
     for kind, base in ((LoopAccelerator, Accelerator), (_Stage, PipelineStage)):

@@ -22,7 +22,7 @@ def _inner_training_loop(trainer: Any, stock: Stock, *args: Any, **kwargs: Any) 
     parallel, given = trainer._parallel, trainer.args
     rows = [given.train_batch_size] * given.gradient_accumulation_steps
     is_silent = given.log_level in ("error", "critical")
-    summary.announce(parallel, rows, is_automatic=trainer._parallel_is_automatic, is_silent=is_silent)
+    summary.announce(parallel, rows, is_automatic=trainer._parallel_notes.is_automatic, is_silent=is_silent)
 
     def count(stock_count: Stock, model: nn.Module, *args: Any, **kwargs: Any) -> int:
         if model is not parallel.module:

@@ -49,7 +49,7 @@ def __init__(trainer: Any, stock: Stock, *args: Any, parallel_plugin: Any = None
     # A subclass that does not pass the plugin on has left it on the trainer.
     trainer.parallel_plugin = parallel_plugin or vars(trainer).get("parallel_plugin")
     given = dict(zip(inspect.signature(stock).parameters, args, strict=False), **kwargs)
-    trainer._parallel, trainer._parallel_notes, trainer._parallel_is_automatic = None, Notes(given), False
+    trainer._parallel, trainer._parallel_notes = None, Notes(given)
     stock(*args, **kwargs)
     trainer._parallel_notes.given = {}
     if trainer._parallel is not None:
@@ -110,7 +110,7 @@ def create_optimizer(trainer: Any, stock: Stock, *args: Any, **kwargs: Any) -> A
 def _transform(trainer: Any, model: nn.Module) -> None:
     if not isinstance(trainer.parallel_plugin, Automatic):
         return _prepare(trainer, model)
-    earlier, trainer._parallel_is_automatic = prepared(model), True
+    earlier, trainer._parallel_notes.is_automatic = prepared(model), True
     trainer.parallel_plugin = earlier.config if earlier else auto_layout.choose(trainer, model)
     try:
         _prepare(trainer, model)
