@@ -20,14 +20,14 @@ logger = logging.getLogger("hf_parallel")
 
 @always_override
 def train(trainer: Any, stock: Stock, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-    run, notes = Path(trainer.args.output_dir), trainer._parallel_notes
-    if trainer._parallel is None:
-        is_ours = resume_from_checkpoint is True and any(map(manifest.is_checkpoint, newest.checkpoints_in(run)))
-        found = newest.whole_checkpoint(newest.checkpoints_in(run), Axis()) if is_ours else None
-        with temporarily(notes, "verified", found):
-            return stock(str(found) if found else resume_from_checkpoint, *args, **kwargs)
+    run = Path(trainer.args.output_dir)
+    if getattr(trainer, "_parallel", None) is None:
+        checkpoints = newest.checkpoints_in(run) if resume_from_checkpoint is True else []
+        if any(map(manifest.is_checkpoint, checkpoints)):
+            resume_from_checkpoint = str(newest.whole_checkpoint(checkpoints, Axis()))
+        return stock(resume_from_checkpoint, *args, **kwargs)
 
-    world, saver = trainer._parallel.mesh.world, trainer.accelerator.saver
+    world, saver, notes = trainer._parallel.mesh.world, trainer.accelerator.saver, trainer._parallel_notes
     if world.size > 1 and _all_ranks_use_checkpoints(trainer):
         check_shared(run, world)
     notes.run_names = names_of_this_run(world)
