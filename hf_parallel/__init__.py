@@ -1,5 +1,6 @@
 """Tensor, sequence, context, pipeline and data parallelism for the Hugging Face Trainer."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +46,8 @@ def __getattr__(name: str) -> Any:
         return import_module(f"hf_parallel.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'hf_parallel' has no attribute {name!r}")
+    if os.environ.get("WORLD_SIZE", "1") != "1":  # A flag or a spec may be refused before any of our objects exists.
+        import_module("hf_parallel.distributed.failures").install()
     return getattr(import_module(f"hf_parallel.{_HOMES[name]}"), name)
 
 

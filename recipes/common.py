@@ -148,6 +148,6 @@ def main(
             args.num_train_epochs, args.max_steps = 1, args.max_steps if args.max_steps > 0 else steps
         run(build(*others, args))
     except (ValueError, OSError) as error:
-        # All ranks refuse alike. The launcher ends them when the first exits, so the others leave the word to it.
-        time.sleep(0 if os.environ.get("LOCAL_RANK", "0") == "0" else 5)
-        sys.exit(f"error: {error}")
+        if os.environ.get("HF_PARALLEL_TRACEBACK") == "1":
+            raise
+        parser.exit(1, f"error: {error}\n")  # Like a bad flag, it is printed once for all ranks.

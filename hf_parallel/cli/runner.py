@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from hf_parallel.distributed import failures
+
 _FLAGS = ("--parallel_config", "--parallel-config")
 _USAGE = """\
 usage: accelerate launch --multi_gpu --num_processes N -m hf_parallel SCRIPT --parallel_config SPEC [its usual flags]
@@ -23,9 +25,11 @@ def run_script(words: Sequence[str]) -> None:
     if words[:1] in (["-h"], ["--help"]):
         return print(_USAGE)
     if not (words := words[1:] if (is_module := words[:1] == ["-m"]) else words):
-        sys.exit(_USAGE)
+        failures.exit_with(_USAGE)
     if not is_module and not Path(words[0]).exists():
-        sys.exit(f"hf_parallel: there is no script {words[0]!r}. It comes first, before its flags (see --help).")
+        failures.exit_with(
+            f"hf_parallel: there is no script {words[0]!r}. It comes first, before its flags (see --help)."
+        )
 
     from hf_parallel.distributed import launch
     from hf_parallel.integrations.trainer.install import install
@@ -36,16 +40,25 @@ def run_script(words: Sequence[str]) -> None:
         defaults.flag = None if spec is None else plugin_from(spec)
         install(defaults.flag)
     except ValueError as error:
-        sys.exit(f"hf_parallel: {error}")
+        failures.exit_with(f"hf_parallel: {error}")
     sys.argv = words
-    if is_module:
-        runpy.run_module(words[0], run_name="__main__", alter_sys=True)
-    else:
-        if not sys.flags.safe_path:
-            sys.path[0] = str(Path(words[0]).resolve().parent)
-        runpy.run_path(words[0], run_name="__main__")
+    try:
+        _run(words[0], is_module=is_module)
+    except SystemExit as stop:
+        if not isinstance(stop.code, str):
+            raise
+        failures.exit_with(stop.code)
     if (defaults.flag or defaults.parsed or os.environ.get(VARIABLE)) and not defaults.were_used:
         print("hf_parallel: the script built no Trainer, so the layout was not used.", file=sys.stderr)
+
+
+def _run(name: str, *, is_module: bool) -> None:
+    if is_module:
+        runpy.run_module(name, run_name="__main__", alter_sys=True)
+    else:
+        if not sys.flags.safe_path:
+            sys.path[0] = str(Path(name).resolve().parent)
+        runpy.run_path(name, run_name="__main__")
 
 
 def _take_flag(words: list[str]) -> tuple[str | None, list[str]]:
@@ -58,5 +71,5 @@ def _take_flag(words: list[str]) -> tuple[str | None, list[str]]:
         elif equals or (words and not words[0].startswith("--")):
             spec = value if equals else words.pop(0)
         else:
-            sys.exit(f"hf_parallel: {name} needs a value, such as pp=2 (see --help).")
+            failures.exit_with(f"hf_parallel: {name} needs a value, such as pp=2 (see --help).")
     return spec, rest

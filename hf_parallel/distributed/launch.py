@@ -15,6 +15,8 @@ import torch.distributed as dist
 from accelerate import Accelerator, PartialState
 from transformers import TrainingArguments
 
+from hf_parallel.distributed import failures, watch
+
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
@@ -22,6 +24,7 @@ def world_size() -> int:
 
 def prepare_environment() -> None:
     """Set what Accelerate needs to join the launched processes. Without a GPU it must be told to use the CPU."""
+    failures.install()
     if world_size() == 1:
         return
     if dist.is_initialized():  # perhaps by the script itself, with no launcher
@@ -35,6 +38,7 @@ def prepare_environment() -> None:
     if not torch.accelerator.is_available():
         os.environ["ACCELERATE_USE_CPU"] = "true"
     _install_hooks()
+    watch.start()
 
 
 def start_process_group() -> None:
@@ -51,6 +55,7 @@ def set_timeout(timeout: timedelta | None) -> None:
     if timeout is not None and dist.group.WORLD is not None:
         dist.group.WORLD.set_timeout(timeout)
         dist.group.WORLD.get_group_store().set_timeout(timeout)
+    watch.start()  # Whoever may have started the group comes here next.
 
 
 @cache

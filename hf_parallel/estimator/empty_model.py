@@ -23,12 +23,18 @@ _TASKS = {
 
 
 def empty_model(
-    config: Any, dtype: torch.dtype, *, lora_rank: int | None = None, adapter: Any = None, trusted: bool = False
+    config: Any,
+    dtype: torch.dtype,
+    *,
+    lora_rank: int | None = None,
+    adapter: Any = None,
+    trusted: bool = False,
+    kind: Any = None,
 ) -> Any:
     """`adapter` is a config of PEFT's, in place of LoRA on all linear layers. `trusted` lets a model's own code run."""
     if lora_rank and not find_spec("peft"):
         raise ValueError("LoRA needs PEFT: pip install peft")
-    kind = _class_of(config, trusted)
+    kind = kind or _class_of(config, trusted)
     build = partial(kind.from_config, trust_remote_code=trusted) if hasattr(kind, "from_config") else kind._from_config
     try:
         with torch.device("meta"):

@@ -2,9 +2,11 @@
 
 import math
 import os
+import resource
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import torch
 
 from hf_parallel.estimator.hardware import GIB, KINDS, Device, kind_named
@@ -17,9 +19,17 @@ def device_like(device: torch.device, per_node: int) -> Device:
     if device.type == "cpu":
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         memory = min(installed, cgroup_limit()) / per_node - _CPU_PROCESS_BYTES
-        return replace(KINDS["cpu"], memory=max(memory, 0))
+        return replace(KINDS["cpu"], memory=max(min(memory, _left_under_ulimit()), 0))
     properties = torch.get_device_module(device).get_device_properties(device)
     return replace(kind_named(properties.name), memory=properties.total_memory)
+
+
+def _left_under_ulimit() -> float:
+    """What this process may still allocate, if it has limits of its own."""
+    used = psutil.Process().memory_info()
+    sizes = {resource.RLIMIT_AS: used.vms, resource.RLIMIT_DATA: getattr(used, "data", 0)}
+    limits = [(resource.getrlimit(kind)[0], size) for kind, size in sizes.items()]
+    return min((limit - size for limit, size in limits if limit != resource.RLIM_INFINITY), default=math.inf)
 
 
 def cgroup_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:

@@ -112,6 +112,13 @@ class Planner:
         twin.job = replace(self.job, recomputes=True, every_n_layers=every_n_layers)
         return twin
 
+    def on(self, cluster: Cluster) -> Self:
+        """The same planner for more or smaller devices of the same kind. It keeps what does not depend on them."""
+        twin = copy(self)
+        twin.cluster = cluster
+        twin._known = {key: found for key, found in self._known.items() if key[0] not in ("groups", "check")}
+        return twin
+
     def estimate(self, config: ParallelConfig, batching: Batching) -> Estimate:
         """Raises the ValueError with which the Trainer would refuse `config`."""
         groups = self._groups(config)

@@ -21,8 +21,7 @@ def bits_with_scales(bits: int, *, double_quantization: bool = True) -> float:
 def as_plain(model: Any) -> tuple[Any, float | None]:
     """The model to plan for, and the bits of its quantized values. One that is not quantized is its own twin."""
     inner = without_adapters(model)
-    settings = getattr(getattr(inner, "hf_quantizer", None), "quantization_config", None)
-    if settings is None or (bits := _bits_of(settings)) is None:
+    if (bits := quantized_bits(inner)) is None:
         return model, None
     config = deepcopy(inner.config)
     config.architectures = [type(inner).__name__]
@@ -32,7 +31,9 @@ def as_plain(model: Any) -> tuple[Any, float | None]:
         return empty_model(config, inner.get_input_embeddings().weight.dtype, adapter=adapter), bits
 
 
-def _bits_of(settings: Any) -> float | None:
+def quantized_bits(model: Any) -> float | None:
+    if (settings := getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)) is None:
+        return None
     if settings.quant_method == "bitsandbytes":
         is_double = settings.bnb_4bit_use_double_quant
         return bits_with_scales(4 if settings.load_in_4bit else 8, double_quantization=is_double)

@@ -57,12 +57,15 @@ def write_layout(estimate: Estimate, path: Path) -> None:
     if path.suffix.lower() == ".json":
         path.write_text(json.dumps(options, indent=2) + "\n")
     else:
-        use = f"# For {estimate.setting.cluster.size} devices, with {_flags_of(estimate)}"
+        use = f"# For {estimate.setting.cluster.size} devices, with {flags_of(estimate)}"
         path.write_text(f"{use}\n{yaml.safe_dump(options, sort_keys=False)}")
 
 
-def _flags_of(estimate: Estimate) -> str:
-    """The training arguments that go with a layout. TRL turns two of them on by default, and takes neither bare."""
+def flags_of(estimate: Estimate, *, changes_only: bool = False) -> str:
+    """The training arguments that go with a layout. TRL turns two of them on by default, and takes neither bare.
+
+    With `changes_only`, they are those that a search may choose.
+    """
     batching, job = estimate.setting.batching, estimate.setting.job
     flags = {
         f"--per_device_train_batch_size {batching.per_device}": True,
@@ -74,7 +77,8 @@ def _flags_of(estimate: Estimate) -> str:
         f"--optim {job.optimizer}": job.optimizer in ("adamw_8bit", "adafactor"),  # The Trainer has no Muon.
         "--torch_compile": job.is_compiled,
     }
-    return " ".join(flag for flag, applies in flags.items() if applies)
+    chosen = ("--per_device", "--gradient", "--activation") if changes_only else ""
+    return " ".join(flag for flag, applies in flags.items() if applies and flag.startswith(chosen))
 
 
 def _checkpointing_kwargs(job: Job) -> dict[str, object]:
@@ -163,7 +167,7 @@ def _ranked(fitting: Sequence[Estimate], top: int) -> str:
 
 
 def _by_rank(best: Estimate) -> str:
-    usage = f"To run the first:\n  --parallel_config {spec_of(best.config)} \\\n  {_flags_of(best)}"
+    usage = f"To run the first:\n  --parallel_config {spec_of(best.config)} \\\n  {flags_of(best)}"
     if best.config.pp_size == 1:
         return usage
     rows = [["pipeline rank", *Memory._fields, "blocks"]]

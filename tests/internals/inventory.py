@@ -27,6 +27,10 @@ PRIVATE_TRAINER_OVERRIDES = {
         "transformers.Trainer._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval, "
         "start_time, learning_rate)",
     ],
+    "An out-of-memory error passes here from wherever in training it is raised.": [
+        "transformers.Trainer._inner_training_loop(batch_size, args, resume_from_checkpoint, trial, "
+        "ignore_keys_for_eval)",
+    ],
     "Each shard is on its device already.": ["transformers.Trainer._move_model_to_device(model, device)"],
     "All ranks write one atomic checkpoint. Callbacks run only before and after a save.": [
         "transformers.Trainer._save(output_dir, state_dict)",
@@ -174,6 +178,11 @@ PRIVATE_NAMES = {
     ],
     "Only this shows that a rank has begun a collective of the script's, and will not come to ours.": [
         "torch.distributed.ProcessGroup._get_sequence_number_for_group",
+    ],
+    "Only these show a thread where the main one is, and whether a collective is pending, at no cost to either.": [
+        "sys._current_frames",
+        "torch._ops",
+        "torch._C._distributed_c10d._dump_fr_trace_json",
     ],
     "The loss scales its gradient in place, unless the graph is retained.": [
         "torch._C._autograd._get_current_graph_task_keep_graph",
@@ -334,6 +343,11 @@ PATCHED = {
         "transformers.Trainer.__init_subclass__",
         "transformers.HfArgumentParser.parse_known_args(args, namespace)",
         "transformers.HfArgumentParser.parse_dict(args, allow_extra_keys)",
+    ],
+    "Under a launcher, an error that nobody catches and a bad flag are reported once for all ranks.": [
+        "sys.excepthook",
+        "argparse.ArgumentParser.error",
+        "argparse.ArgumentParser.exit",
     ],
     "They give their timeout only to a process group that they start, and the runner's may be running by then.": [
         "transformers.TrainingArguments.__post_init__()",

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -32,16 +33,32 @@ def launch(*command, ranks=2, options=(), time_limit=240):
         *options,
         *command,
     ]
-    environment = dict(os.environ, GLOO_SOCKET_IFNAME="lo", PYTHONPATH=str(ROOT))
-    with subprocess.Popen(
+    return finish(start(*arguments), time_limit)
+
+
+def torchrun(*command, ranks=2, nodes=1, options=(), time_limit=240):
+    """The exit code and the output of each node's launcher. All are on this machine."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, "--nnodes", nodes, *options]
+    launcher += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    launchers = [start(*launcher, "--node-rank", node, *command) for node in range(nodes)]
+    with ThreadPoolExecutor(nodes) as readers:
+        return list(readers.map(lambda process: finish(process, time_limit), launchers))
+
+
+def start(*arguments):
+    return subprocess.Popen(
         [*map(str, arguments)],
         cwd=ROOT,
-        env=environment,
+        env=dict(os.environ, GLOO_SOCKET_IFNAME="lo", PYTHONPATH=str(ROOT)),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
-    ) as process:
+    )
+
+
+def finish(process, time_limit):
+    with process:
         try:
             output, _ = process.communicate(timeout=time_limit)
         except subprocess.TimeoutExpired:

@@ -145,7 +145,7 @@ def _run_once(rank, variables, task):
             print(code, file=sys.stderr)
             code = 1
     except Exception:
-        traceback.print_exc()
+        sys.excepthook(*sys.exc_info())
         code = 1
     ctypes.pythonapi.Py_Exit(code)  # as a script ends: `multiprocessing` would skip the interpreter's finalization
 

@@ -16,6 +16,7 @@ from hf_parallel.estimator.optimizers import optimizer_like
 from hf_parallel.integrations.trainer import argument_checks
 from hf_parallel.integrations.trl.trainers import adapter_of
 from hf_parallel.plugin import ParallelPlugin
+from hf_parallel.utils.patching import temporarily
 
 _SAMPLES_MEASURED = 512
 _TOKEN_COLUMNS = ("input_ids", "labels", "chosen_ids", "rejected_ids")
@@ -23,12 +24,7 @@ _TOKEN_COLUMNS = ("input_ids", "labels", "chosen_ids", "rejected_ids")
 
 def choose(trainer: Any, model: Any) -> ParallelPlugin:
     args, given = trainer.args, trainer._parallel_notes.given
-    length = _longest_sequence(given.get("train_dataset"), args, model)
-
-    def check(layout: ParallelConfig) -> None:
-        argument_checks.check(args, layout)
-        adapter_of(trainer).check(layout)
-
+    length = longest_sequence(given.get("train_dataset"), args, model)
     try:
         config = choose_layout(
             model,
@@ -38,11 +34,8 @@ def choose(trainer: Any, model: Any) -> ParallelPlugin:
             seq_len=length,
             per_device_batch=args.per_device_train_batch_size,
             accumulation=args.gradient_accumulation_steps,
-            autocast=torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None,
-            optimizer=optimizer_like(_optimizer_name(args, given)),
-            is_compiled=args.torch_compile,
-            **_checkpointing(args, model),
-            check=check,
+            check=lambda layout: check(trainer, layout, launch.world_size()),
+            **job_of(args, model, optimizer_name(args, given)),
         )
     except ValueError as refusal:
         raise ValueError(
@@ -52,7 +45,24 @@ def choose(trainer: Any, model: Any) -> ParallelPlugin:
     return ParallelPlugin(**asdict(config) | {"log_throughput": trainer.parallel_plugin.log_throughput})
 
 
-def _optimizer_name(args: Any, given: Mapping[str, Any]) -> str:
+def check(trainer: Any, layout: ParallelConfig, ranks: int) -> None:
+    """Raises the ValueError with which the trainer would refuse `layout` on so many ranks."""
+    with temporarily(launch, "world_size", lambda: ranks):
+        argument_checks.check(trainer.args, layout)
+        adapter_of(trainer).check(layout)
+
+
+def job_of(args: Any, model: Any, optimizer: str) -> dict[str, Any]:
+    """The fields of a `Job` that the arguments decide."""
+    return {
+        "autocast": torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None,
+        "optimizer": optimizer_like(optimizer),
+        "is_compiled": args.torch_compile,
+        **_checkpointing(args, model),
+    }
+
+
+def optimizer_name(args: Any, given: Mapping[str, Any]) -> str:
     built, kind = ((given.get(name) or [None])[0] for name in ("optimizers", "optimizer_cls_and_kwargs"))
     return getattr(kind or (built and type(built)), "__name__", args.optim.value)
 
@@ -68,7 +78,7 @@ def _checkpointing(args: Any, model: Any) -> dict[str, Any]:
     return {"recomputes": getattr(model, "is_activation_checkpointing", False), "every_n_layers": every}
 
 
-def _longest_sequence(dataset: Any, args: Any, model: Any) -> int:
+def longest_sequence(dataset: Any, args: Any, model: Any, seen: int = 0) -> int:
     """Of samples from all over the data. A stream not from `datasets` is left alone, as it may not start again."""
     import datasets  # only here, as `hf-parallel check` trains where it is not installed
 
@@ -82,4 +92,4 @@ def _longest_sequence(dataset: Any, args: Any, model: Any) -> int:
     lengths = [len(tokens) for tokens in columns if has_length(tokens)]
     settings = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
     limits = getattr(args, "max_length", None), getattr(settings, "max_position_embeddings", None)
-    return max(lengths, default=0) or next(filter(None, limits), 1)
+    return max([*lengths, seen]) or next(filter(None, limits), 1)

@@ -15,7 +15,7 @@ from hf_parallel.estimator.formatting import spec_of
 from hf_parallel.integrations.accelerate.accelerator import DataParallelAccelerator
 from hf_parallel.integrations.overrides import Notes, Stock, always_override, override
 from hf_parallel.integrations.prepare import check_unsharded_or_same, prepare_model, prepared
-from hf_parallel.integrations.trainer import argument_checks, auto_layout
+from hf_parallel.integrations.trainer import argument_checks, auto_layout, out_of_memory
 from hf_parallel.integrations.trainer.arguments import join_ranks
 from hf_parallel.integrations.trainer.first_batch import showing_columns
 from hf_parallel.integrations.trainer.plugin_selection import Automatic, choose_plugin
@@ -119,6 +119,7 @@ def _transform(trainer: Any, model: nn.Module) -> None:
         raise ValueError(f"`auto` chose {chosen}; give a layout yourself. {refusal}") from None
 
 
+@out_of_memory.while_preparing
 def _prepare(trainer: Any, model: nn.Module) -> None:
     args, plugin = trainer.args, adapter_of(trainer).adapt(trainer.parallel_plugin)
     optimizer = trainer._parallel_notes.given.get("optimizers", (None, None))[0]
