@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from hf_parallel.distributed import failures, last_word
+
 # Each is a module here, with `add_arguments(parser)` and `run(arguments) -> int`. Its docstring is its help.
 _COMMANDS = {
     "check": "try this package on this machine, and measure its rates",
@@ -22,6 +24,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if last_word.has_report():
+        failures.install()
     words = list(sys.argv[1:] if argv is None else argv)
     parser = _Parser(prog="hf-parallel", description="Choose a layout, try it here, or train in it with TRL.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -35,7 +39,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return command.run(arguments)
     except (ValueError, OSError) as error:
-        print(f"hf-parallel {arguments.command}: {' '.join(str(error).split())}", file=sys.stderr)
+        message = f"hf-parallel {arguments.command}: {' '.join(str(error).split())}"
+        if last_word.has_report():
+            failures.exit_with(message, _BAD_INPUT)
+        failures.show_traceback_if_wanted()
+        print(message, file=sys.stderr)
         return _BAD_INPUT
 
 

@@ -39,12 +39,17 @@ def install() -> None:
 
 def exit_with(message: str, code: int = 1) -> NoReturn:
     """Like `sys.exit(message)`, but once for all ranks."""
-    if _wants_tracebacks() and sys.exception():
-        last_word.show(traceback.format_exc())
-    if not last_word.is_one_of_several():
+    show_traceback_if_wanted()
+    if not (last_word.is_one_of_several() or last_word.has_report()):
         sys.exit(message)
     _end(Cause(f"From {last_word.this_rank()}.", message.strip()))
     sys.exit(code)
+
+
+def show_traceback_if_wanted() -> None:
+    """That of the exception which is being handled."""
+    if _wants_tracebacks() and sys.exception():
+        last_word.show(traceback.format_exc())
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -97,12 +102,12 @@ def _report(error: Exception, print_traceback: Callable[[], object]) -> None:
         last_word.show(printed.getvalue())
     elif cause is None:
         lines = [(frame.f_code.co_filename, line) for frame, line in stack_of(error)]
-        last_word.show_once(printed.getvalue(), likeness=f"{lines} {cause_of(error).message}")
+        last_word.show_once(printed.getvalue(), likeness=f"{lines} {last_word.gist(cause_of(error).message)}")
     if cause:
         _end(cause)
         return
     origin, message = cause_of(error)
-    cause = Cause(f"{origin} That node has printed the traceback.", message)
+    cause = Cause(f"{origin} The traceback is in that node's output.", message)
     if last_word.has_report():
         last_word.say(cause)
     _announce(cause)

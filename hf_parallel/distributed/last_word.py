@@ -7,6 +7,7 @@ earliest time. So the first rank of a node that knows the cause writes it there,
 import hashlib
 import json
 import os
+import re
 import socket
 import sys
 import threading
@@ -19,8 +20,9 @@ from typing import NamedTuple
 import psutil
 
 _ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
-_FIRST = "hf_parallel_cause"  # a link to the error file of the rank that has the word
+_SAID, _LEFT = "hf_parallel_said", "hf_parallel_left"  # links to the error file of the first rank that has done so
 _SECONDS_TO_WRITE, _SECONDS_TO_BE_ENDED, _SECONDS_TO_EXIT = 2, 5, 20
+_lock, _has_spoken = threading.Lock(), threading.Event()
 
 
 class Cause(NamedTuple):
@@ -39,41 +41,54 @@ def is_one_of_several() -> bool:
     return os.environ.get("WORLD_SIZE", "1") not in ("", "1")
 
 
+def gist(message: str) -> str:
+    """What the messages of ranks that fail alike have in common. They may name a device, or its free memory."""
+    return re.sub(r"\d[\d.,]*( ?([KMG]iB|bytes))?", "", message.partition("\n")[0])
+
+
 def has_report() -> bool:
     return _error_file() is not None
 
 
 def say(cause: Cause) -> None:
     """Of a rank that is about to exit with an error."""
-    file = _error_file()
-    if file is None:
+    if (file := _error_file()) is None:
         _print_if_first(cause)
-    elif _is_first(file):
+        return
+    with _lock:
+        _has_spoken.set()
+        if not _claim(file, _SAID):
+            is_said = _wait_for(_shared(file, f"{_SAID}.written")) and _is_in(_shared(file, _SAID), cause)
+            _write(file, Cause("", "See the root cause.") if is_said else cause, is_root=False)
+            return
         _write(file, cause, is_root=True)
-        if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) < int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
-            show(cause)  # The launcher will start again, with no report.
-        else:
-            timer = threading.Timer(_SECONDS_TO_EXIT, show, [cause])  # The script's threads may keep it from exiting.
-            timer.daemon = True
-            timer.start()
+        with suppress(OSError):
+            if (left := _shared(file, _LEFT).readlink()) != file and _is_in(left, cause):
+                left.unlink()
+        with suppress(OSError):
+            _shared(file, f"{_SAID}.written").touch()
+    if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) < int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        show(cause)  # The launcher will start again, with no report.
     else:
-        is_said = _wait_for(first := _shared(file, _FIRST)) and _message_in(first) == cause.message
-        _write(file, Cause("", "See the root cause.") if is_said else cause, is_root=False)
+        timer = threading.Timer(_SECONDS_TO_EXIT, show, [cause])  # The script's threads may keep it from exiting.
+        timer.daemon = True
+        timer.start()
 
 
 def leave(cause: Cause) -> None:
     """For the case that this process is ended with no chance to speak, as by NCCL's watchdog or the launcher."""
-    if (file := _error_file()) and _is_first(file):
-        _write(file, cause, is_root=True)
+    with _lock:
+        file = _error_file()
+        if file and not _shared(file, _SAID).is_symlink() and _claim(file, _LEFT) and not _is_in(file, cause):
+            _write(file, cause, is_root=True)
 
 
 def take_back() -> None:
-    """What `leave` has left. The report would not show the file of a rank that succeeds."""
-    if file := _error_file():
-        with suppress(OSError):
-            if (first := _shared(file, _FIRST)).readlink() == file:
-                file.unlink(missing_ok=True)
-                first.unlink()
+    """What `leave` has left. Another rank may then leave it, as the report omits the file of one that succeeds."""
+    with _lock, suppress(OSError):
+        if (file := _error_file()) and not _has_spoken.is_set() and _shared(file, _LEFT).readlink() == file:
+            file.unlink(missing_ok=True)
+            _shared(file, _LEFT).unlink()
 
 
 def show(text: object) -> None:
@@ -118,17 +133,13 @@ def _shared(file: Path, name: str) -> Path:
     return file.parents[1] / name
 
 
-def _is_first(file: Path) -> bool:
-    try:
-        _shared(file, _FIRST).symlink_to(file)
-    except FileExistsError:
-        with suppress(OSError):
-            return _shared(file, _FIRST).readlink() == file
-    except OSError:  # Without links, each rank speaks.
-        pass
-    else:
-        return True
-    return not _shared(file, _FIRST).is_symlink()
+def _claim(file: Path, name: str) -> bool:
+    """Whether this rank is the first to ask. On a file system without links, each is."""
+    with suppress(OSError):
+        _shared(file, name).symlink_to(file)
+    with suppress(OSError):
+        return _shared(file, name).readlink() == file
+    return True
 
 
 def _write(file: Path, cause: Cause, *, is_root: bool) -> None:
@@ -136,17 +147,17 @@ def _write(file: Path, cause: Cause, *, is_root: bool) -> None:
     text = f"{cause.origin}\n\n{cause.message}" if is_root else str(cause)
     details = {"py_callstack": text, "timestamp": str(int(time.time()) - is_root)}
     try:
-        draft = file.with_suffix(f".{threading.get_ident()}")
+        draft = file.with_suffix(".draft")
         draft.write_text(json.dumps({"message": {"message": cause.message, "extraInfo": details}}))
         draft.replace(file)
     except OSError:
         show(cause)
 
 
-def _message_in(file: Path) -> str | None:
+def _is_in(file: Path, cause: Cause) -> bool:
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return json.loads(file.read_bytes())["message"]["message"]
-    return None
+        return gist(json.loads(file.read_bytes())["message"]["message"]) == gist(cause.message)
+    return False
 
 
 def _wait_for(path: Path) -> bool:

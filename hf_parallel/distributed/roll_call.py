@@ -19,6 +19,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, distributed_c10d
 
+from hf_parallel.distributed import watch
+
 _SECONDS = 1.0  # between two looks of the thread, and between two questions
 _begun: weakref.WeakKeyDictionary[ProcessGroup, Counter[str]] = weakref.WeakKeyDictionary()
 _current: list["_RollCall"] = []
@@ -97,7 +99,7 @@ class _RollCall:
 
     def _answer(self) -> None:
         with suppress(dist.DistError):
-            while not self._stopped.wait(_SECONDS) and self.is_live():
+            while not self._stopped.wait(_SECONDS) and self.is_live() and not watch.has_heard_of_a_failure():
                 reply, members, theirs = json.loads(self._read("question") or '["", [], {}]')
                 mine = _progress() if self._rank in members else {}
                 if any(Counter(mine[group]) - Counter(theirs[group]) for group in mine.keys() & theirs.keys()):

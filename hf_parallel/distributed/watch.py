@@ -7,6 +7,7 @@ threads answer, and it posts what it has found.
 
 import atexit
 import json
+import math
 import os
 import socket
 import threading
@@ -47,7 +48,11 @@ def announce(cause: Cause) -> None:
         watch = _current[0]
         watch.end(cause, None)
         if int(os.environ.get("LOCAL_WORLD_SIZE", watch.size)) < watch.size:
-            time.sleep(_LOOKS_TO_ANSWER * watch.pause)
+            time.sleep(max(watch.failed_at + _LOOKS_TO_ANSWER * watch.pause - time.monotonic(), 0))
+
+
+def has_heard_of_a_failure() -> bool:
+    return _live() and _current[0].failure is not None
 
 
 def cause_of_silence(place: str) -> Cause | str | None:
@@ -57,6 +62,11 @@ def cause_of_silence(place: str) -> Cause | str | None:
     watch = _current[0]
     watch.end(None, Answer(place, is_blocked=True))
     return watch.failure or watch.stall
+
+
+def timed_out(origin: str, stall: str) -> Cause:
+    summary = "Ranks have waited for others that did not come. If those are only slow, raise ddp_timeout."
+    return Cause(origin, f"hf_parallel: {summary}\n{stall}")
 
 
 def _live() -> bool:
@@ -79,8 +89,9 @@ class _Watch:
         self._store.multi_set([f"host/{self._rank}", f"answer/{self._rank}"], [socket.gethostname(), "[]"])
         # A store may outlive a job that is restarted, so what it holds now is old news.
         self._news = self._store.compare_set("news", "", "{}").decode()
-        self._begun, self._since, self._asked = whereabouts.begun(), time.monotonic(), -float("inf")
+        self._begun, self._since, self._asked = whereabouts.begun(), time.monotonic(), -math.inf
         self.failure: Cause | None = None
+        self.failed_at = -math.inf
         self.stall: str | None = None
         self._own: Cause | None = None
         self._last_answer: Answer | None = None
@@ -111,7 +122,7 @@ class _Watch:
     def end(self, own: Cause | None, answer: Answer | None) -> None:
         """Wait until the thread has posted this rank's `own` failure, or else has found another cause."""
         self._own, self._last_answer, self._is_ending = own, answer or self._last_answer, True
-        deadline = time.monotonic() + (_LOOKS_TO_ANSWER + 3) * _SECONDS
+        deadline = time.monotonic() + (2 * _LOOKS_TO_ANSWER + 3) * _SECONDS
         self._woken.set()
         while self._thread.is_alive() and time.monotonic() < deadline:
             if self.failure or (self.stall and not own):
@@ -126,9 +137,6 @@ class _Watch:
                 if self._is_stopped or not (self._is_ending or self.is_live()):
                     return
                 self._look()
-        if self.failure and self._looks_since_failure < _LOOKS_TO_BE_ENDED:
-            self._woken.wait((_LOOKS_TO_BE_ENDED - self._looks_since_failure) * _SECONDS)
-            self._show_failure()
 
     def _look(self) -> None:
         if not self._is_ending and (begun := whereabouts.begun()) != self._begun:
@@ -136,12 +144,13 @@ class _Watch:
             if self.stall and not self.failure:
                 self.stall = None
                 last_word.take_back()
-        self._read()
+        if not self.failure:  # After one, the store will go soon, and torch would print a C++ stack for that.
+            self._read()
         if self.failure:
             self._keep_failure(self.failure)
         elif self._own:
             if self._post(failure=self._own):
-                self.failure = self._own
+                self.failed_at, self.failure = time.monotonic(), self._own
         elif self.stall:
             self._keep_stall(self.stall)
         elif self._should_ask():
@@ -152,7 +161,7 @@ class _Watch:
             return
         self._news, news = text, json.loads(text)
         if "failure" in news:
-            self.failure = Cause(*news["failure"])
+            self.failed_at, self.failure = time.monotonic(), Cause(*news["failure"])
         elif "stall" in news:
             self.stall = news["stall"]
         else:
@@ -169,7 +178,7 @@ class _Watch:
         return name
 
     def _should_ask(self) -> bool:
-        if time.monotonic() - self._asked < (_LOOKS_TO_ANSWER + 1) * self.pause:  # Another rank is collecting answers.
+        if time.monotonic() - self._asked < (_LOOKS_TO_ANSWER + 2) * self.pause:  # Another rank is collecting answers.
             return False
         margin = max(self.timeout / 10, min(self.timeout / 2, 10 * _SECONDS))
         is_late = time.monotonic() - self._since > self.timeout - margin
@@ -179,9 +188,11 @@ class _Watch:
         if (question := self._post()) is None:
             return
         self._answer(question, self._last_answer or whereabouts.answer())
-        deadline = time.monotonic() + _LOOKS_TO_ANSWER * self.pause
-        known = [rank for rank in range(self.size) if self._store.check([f"host/{rank}"])]
+        known = list(range(self.size))
+        if not self._store.check([f"host/{rank}" for rank in known]):  # Reading a missing key would wait for it.
+            known = [rank for rank in known if self._store.check([f"host/{rank}"])]
         hosts = dict(zip(known, self._get("host", known), strict=True))
+        deadline = time.monotonic() + _LOOKS_TO_ANSWER * self.pause
         answers: dict[int, Answer | None] = dict.fromkeys(range(self.size))
         while (silent := [rank for rank in known if answers[rank] is None]) and time.monotonic() < deadline:
             time.sleep(self.pause / 4)
@@ -210,21 +221,13 @@ class _Watch:
         if not self._is_ending:
             last_word.leave(failure)
             self._looks_since_failure += 1
-            if self._looks_since_failure == _LOOKS_TO_BE_ENDED:
-                self._show_failure()
-
-    def _show_failure(self) -> None:
-        if os.environ.get("LOCAL_RANK", "0") == "0" and not (self._is_ending or self._is_stopped):
-            last_word.show(self.failure)
+            if self._looks_since_failure == _LOOKS_TO_BE_ENDED and os.environ.get("LOCAL_RANK", "0") == "0":
+                last_word.show(failure)
 
     def _leave(self) -> None:
         self.stop()
         if not self._is_ending:
             last_word.take_back()
             with suppress(RuntimeError):
-                if not self._thread.is_alive():
+                if not (self._thread.is_alive() or self.failure):
                     self._answer(None, Answer(has_exited=True))
-
-
-def timed_out(origin: str, stall: str) -> Cause:
-    return Cause(origin, f"hf_parallel: Some ranks waited in vain. If one is only slow, raise ddp_timeout.\n{stall}")

@@ -43,7 +43,7 @@ def answer() -> Answer:
 
 def begun() -> list[Any]:
     """It changes whenever this rank begins a call. Gloo's count has sends and receives, and NCCL's recorder has."""
-    counts: list[Any] = [status["last_enqueued_collective"] for status in _statuses("_dump_nccl_trace_json")]
+    counts: list[Any] = [status.get("last_enqueued_collective") for status in _statuses("_dump_nccl_trace_json")]
     for group in list(distributed_c10d._world.pg_map):
         with suppress(RuntimeError):  # Some backends do not count.
             counts.append(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
@@ -105,11 +105,11 @@ def _has_pending() -> bool:
         return True
     if not any(map(_is_behind, _statuses("_dump_fr_trace_json"))):
         return False
-    return not all(call["retired"] for call in _recorded("_dump_fr_trace_json", with_calls=True).get("entries", ()))
+    return not all(call.get("retired") for call in _recorded("_dump_fr_trace_json", with_calls=True).get("entries", ()))
 
 
 def _is_behind(status: Mapping[str, str]) -> bool:
-    return status["last_enqueued_collective"] != status["last_completed_collective"]
+    return status.get("last_enqueued_collective") != status.get("last_completed_collective")
 
 
 def _statuses(recorder: str) -> list[dict[str, str]]:

@@ -9,9 +9,10 @@ import textwrap
 import pytest
 import torch.distributed as dist
 import transformers
+from accelerate import Accelerator, DataLoaderConfiguration
 
 import hf_parallel
-from hf_parallel.distributed import whereabouts
+from hf_parallel.distributed import last_word, whereabouts
 from tests.support import launching
 from tests.support.endings import ending, root_cause
 from tests.support.parity import Case, plugin_for, ranks_for
@@ -36,7 +37,7 @@ def _train(folder, layout, action, ranks):
 
 
 def _parse(*flags):
-    transformers.HfArgumentParser(hf_parallel.TrainingArguments).parse_args_into_dataclasses(flags)
+    transformers.HfArgumentParser(hf_parallel.TrainingArguments).parse_args_into_dataclasses([*flags])
 
 
 def _build(folder, layout, family="llama", **args):
@@ -44,10 +45,15 @@ def _build(folder, layout, family="llama", **args):
     return Case(family).trainer(folder, plugin, **args)
 
 
+def _with_three_ranks(folder):
+    args = hf_parallel.TrainingArguments(str(folder), parallel_config="tp=3")
+    hf_parallel.Trainer(models.tiny_model(), args)
+
+
 REFUSALS = {
     "Unknown key 'pq'": lambda folder: plugin_for("pq=2"),
     "invalid float value: 'abc'": lambda folder: _parse("--learning_rate", "abc"),
-    "needs a multiple of 3 ranks": lambda folder: _build(folder, "tp=3"),
+    "needs a multiple of 3 ranks": _with_three_ranks,
     "not used by the HfArgumentParser: ['--lerning']": lambda folder: _parse("--lerning"),
     "requires the save and eval strategy to match": lambda folder: _parse("--load_best_model_at_end"),
     "auto_find_batch_size cannot be used": lambda folder: _build(folder, "tp=2", auto_find_batch_size=True),
@@ -107,11 +113,35 @@ def test_a_variable_shows_the_traceback_of_a_refusal(pool):
 def test_a_refusal_that_is_caught_leaves_no_trace(pool, tmp_path):
     def script():
         with pytest.raises(ValueError, match="multiple of 3"):
-            _build(tmp_path, "tp=3")
+            _with_three_ranks(tmp_path)
         _build(tmp_path, "tp=2").train()
 
     end = ending(pool, 2, script)
     assert not end.report and not end.count("multiple of 3"), end
+
+
+@sweep
+def test_a_hand_written_loop(pool):
+    def script():
+        plugin, loading = plugin_for("tp=2"), DataLoaderConfiguration(split_batches=True)
+        plugin.prepare(Accelerator(dataloader_config=loading), models.tiny_model())
+
+    end = ending(pool, 2, script)
+    assert end.count("has split_batches") == 1 and "has split_batches" in end.last and not end.count("Traceback"), end
+
+
+@sweep
+def test_what_a_rank_says_takes_the_place_of_what_another_has_left(pool):
+    def script():
+        hf_parallel.ParallelPlugin()
+        if dist.get_rank() == 0:
+            last_word.leave(last_word.Cause("", "hf_parallel: tp_size must be a whole number of at least 1, not 7."))
+        dist.barrier()
+        time.sleep(60 if dist.get_rank() == 0 else 1)
+        hf_parallel.ParallelPlugin(tp_size=0)
+
+    end = ending(pool, 2, script)
+    assert end.count("tp_size must be") == 1 and end.last.endswith("not 0."), end
 
 
 @sweep

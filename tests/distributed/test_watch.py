@@ -112,10 +112,11 @@ def test_a_rank_that_has_left_is_named(pool, tmp_path):
 def test_ranks_that_wait_for_each_other_show_their_lines(pool):
     def script():
         _join(4)
+        group = dist.new_group(timeout=timedelta(seconds=4))
         if dist.get_rank() == 0:
-            dist.recv(torch.ones(1), src=1)
+            dist.recv(torch.ones(1), src=1, group=group)
         else:
-            dist.recv(torch.ones(1), src=0)
+            dist.recv(torch.ones(1), src=0, group=group)
 
     last = ending(pool, 2, script).last
     assert "Every rank waits for another" in last and len({*re.findall(r"test_watch.py:\d+", last)}) == 2, last

@@ -35,11 +35,14 @@ def ending(pool, size, function, *args):
         (output := Path(folder, "output")).touch()
         codes = pool.exit_codes(size, _as_a_worker, files, output, function, args)
         failures = {rank: ProcessFailure(rank, 0, code, str(files[rank])) for rank, code in enumerate(codes) if code}
-        return Ending(output.read_text(), str(ChildFailedError("script", failures)) if failures else "")
+        end = Ending(output.read_text(), str(ChildFailedError("script", failures)) if failures else "")
+    print(*end)  # for a test that fails
+    return end
 
 
 def _as_a_worker(files, output, function, args):
     os.environ["TORCHELASTIC_ERROR_FILE"] = str(files[int(os.environ["RANK"])])
+    os.environ["LOCAL_WORLD_SIZE"] = str(len(files))
     for stream in (1, 2):
         os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), stream)
     function(*args)

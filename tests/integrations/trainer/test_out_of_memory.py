@@ -29,7 +29,7 @@ from tests.support.parity import Case, plugin_for
 sweep = pytest.mark.sweep
 MIB = 2**20
 WIDE = {"intermediate_size": 4096, "num_hidden_layers": 2}  # 128 rows of 128 tokens make activations of 256 MiB each.
-LARGE = {"hidden_size": 1024, "intermediate_size": 8192, "num_hidden_layers": 4}  # 390 MiB of weights
+LARGE = {"hidden_size": 1020, "intermediate_size": 8192, "num_hidden_layers": 4}  # 390 MiB of weights
 
 
 def _limit(mebibytes):
