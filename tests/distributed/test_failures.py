@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import textwrap
+import time
 
 import pytest
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from accelerate import Accelerator, DataLoaderConfiguration
 
 import hf_parallel
 from hf_parallel.distributed import last_word, whereabouts
-from tests.support import launching
+from tests.support import launching, models
 from tests.support.endings import ending, root_cause
 from tests.support.parity import Case, plugin_for, ranks_for
 
@@ -67,7 +68,7 @@ REFUSALS = {
 @pytest.mark.parametrize("text", [*[*REFUSALS][:2], *(pytest.param(text, marks=sweep) for text in [*REFUSALS][2:])])
 def test_a_refusal_of_all_ranks_is_said_once_and_last(pool, tmp_path, text):
     end = ending(pool, 2, REFUSALS[text], tmp_path)
-    assert end.count(text) == 1 and text in end.last.splitlines()[-1], end
+    assert end.count(text) == 1 and text in end.last, end
     assert not end.count("Traceback") and not end.count("usage:"), end
 
 

@@ -300,6 +300,11 @@ PRIVATE_NAMES_OF_OTHER_RELEASES = {
     ("python", "==3.13.*"): {"A path in a checkpoint's metadata is pickled under this name.": ["pathlib._local"]},
 }
 
+# These exist only in builds of torch that have NCCL, and are checked there.
+PRIVATE_NAMES_WITH_NCCL = {
+    "Only this shows that a rank waits for one of NCCL's calls.": ["torch._C._distributed_c10d._dump_nccl_trace_json"],
+}
+
 # Private attributes that a module of another library gives to a model's layers. They tell which layers are kernels.
 SET_ON_LAYERS_BY = {"kernels._internals.layer.layer": ["_kernel_repo", "_kernel_funcs"]}
 SET_ON_LAYERS_BY |= {"accelerate.accelerator": ["_original_forward", "_is_accelerate_prepared"]}  # not for a copy

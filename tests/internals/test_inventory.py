@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+import torch
 from packaging.specifiers import SpecifierSet
 
 import hf_parallel
@@ -33,6 +34,8 @@ OTHER = inventory.PRIVATE_NAMES_OF_OTHER_RELEASES
 PRIVATE = _entries(inventory.PRIVATE_TRAINER_OVERRIDES, inventory.PRIVATE_NAMES)
 PATCHED = _entries(inventory.PATCHED)
 HERE = [*PRIVATE, *PATCHED, *_entries(*(table for release, table in OTHER.items() if _is_installed(*release)))]
+WITH_NCCL = _entries(inventory.PRIVATE_NAMES_WITH_NCCL)
+HERE += WITH_NCCL if torch.distributed.is_nccl_available() else []
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +93,8 @@ def test_kernels_still_marks_its_layers():
 
 def test_every_private_name_is_listed_and_none_is_stale(source):
     """For a new one, first look for a public name that does the same."""
-    listed = {part for entry in (*PRIVATE, *_entries(*OTHER.values())) for part in _parts(entry) if is_private(part)}
+    entries = *PRIVATE, *WITH_NCCL, *_entries(*OTHER.values())
+    listed = {part for entry in entries for part in _parts(entry) if is_private(part)}
     listed, used = listed | {*_entries(inventory.SET_ON_LAYERS_BY)}, source.private_names()
     assert not {name: used[name] for name in used.keys() - listed - inventory.OUR_OWN}
     assert not (listed | inventory.OUR_OWN) - used.keys()
