@@ -28,7 +28,11 @@ _CHECKS_OF_FLAGS = re.compile(
     r"transformers\.(hf_argparser:.*|training_args\w*:.*|utils\.generic:_missing_|trainer:(train|_load_from_checkpoint))"
     r"|trl\.(scripts\.(.hf_argparser|utils):.*|.*_config:__post_init__)"
 )
-_LOST_PEER = re.compile(r"gloo/transport|pair closure|Connection (closed|reset)|NCCL|[Ww]ait timeout|Socket Timeout")
+# Of gloo, and then of NCCL. Their other errors have causes of their own, which must be shown.
+_LOST_PEER = re.compile(
+    r"Timed out waiting \d+ms|timeout caused pair closure|gloo/transport.*(Connection (closed|reset)|Broken pipe)"
+    r"|remote process exit|collective operation timeout|communicator was aborted|store->get.*[Tt]imeout"
+)
 
 
 def install() -> None:

@@ -3,6 +3,7 @@
 import re
 import resource
 import shlex
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -21,6 +22,7 @@ from hf_parallel.estimator.job import Job
 from hf_parallel.estimator.planner import Planner
 from hf_parallel.estimator.setting import Batching
 from hf_parallel.estimator.twin import Twin
+from hf_parallel.integrations.trainer import out_of_memory
 from tests.support import models
 from tests.support.endings import ending
 from tests.support.launching import ROOT
@@ -94,10 +96,32 @@ def _caught(folder, case, planner_fails):
         pytest.param(Case(), False, "That should have fitted", marks=sweep),
         pytest.param(Case(prepare=models.with_lora), False, "That should have fitted", marks=sweep),
         pytest.param(Case("t5"), False, "That should have fitted", marks=sweep),
+        pytest.param(Case("mixtral"), False, "That should have fitted", marks=sweep),
     ],
 )
 def test_a_handler_gets_the_error_as_it_was(pool, tmp_path, case, planner_fails, expected):
     assert expected in pool.run(2, _caught, tmp_path, case, planner_fails)[0]
+
+
+@sweep
+def test_the_hosts_memory_is_not_planned_for_on_an_accelerator():
+    trainer = SimpleNamespace(args=SimpleNamespace(device=torch.device("cuda")))
+    with pytest.raises(RuntimeError) as caught, out_of_memory._advising(trainer, None):
+        torch.empty(2**50)
+    assert "host's memory" in caught.value.__notes__[0]
+
+
+@sweep
+def test_the_error_of_a_gpu_stays_what_it_is(tmp_path):
+    def fail(*args):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+    args = hf_parallel.TrainingArguments(str(tmp_path), parallel_config="num_microbatches=2", report_to=[])
+    trainer = hf_parallel.Trainer(models.tiny_model(), args, models.collate, models.samples([128] * 8))
+    trainer.model.register_forward_pre_hook(fail)
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        trainer.train()
+    assert should_reduce_batch_size(caught.value) and "On this device, this should fit" in caught.value.__notes__[0]
 
 
 def _llama(size):
