@@ -82,13 +82,15 @@ def _hook_exceptions() -> None:
 @cache
 def _hook_parsers() -> None:
     """Each rank would print the usage, which is hundreds of lines for `TrainingArguments`."""
-    stock_exit = argparse.ArgumentParser.exit
+    stock_error, stock_exit = argparse.ArgumentParser.error, argparse.ArgumentParser.exit
 
     def error(parser: argparse.ArgumentParser, message: str) -> None:
+        if not last_word.is_one_of_several():
+            stock_error(parser, message)
         parser.exit(2, f"{parser.prog}: error: {message}{' (see --help)' * parser.add_help}\n")
 
     def exit(parser: argparse.ArgumentParser, status: int = 0, message: str | None = None) -> None:
-        if status and message:
+        if status and message and last_word.is_one_of_several():
             exit_with(message, status)
         stock_exit(parser, status, message)
 

@@ -84,7 +84,7 @@ class _Watch:
     def __init__(self) -> None:
         assert dist.group.WORLD is not None
         self._world, self._rank, self.size = weakref.ref(dist.group.WORLD), dist.get_rank(), dist.get_world_size()
-        self._shared = dist.group.WORLD.get_group_store()
+        self._shared: Any = dist.group.WORLD.get_group_store()
         self._store = _own_connection(self._shared)
         self._store.multi_set([f"host/{self._rank}", f"answer/{self._rank}"], [socket.gethostname(), "[]"])
         # A store may outlive a job that is restarted, so what it holds now is old news.
