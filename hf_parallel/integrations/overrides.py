@@ -44,6 +44,7 @@ class Notes:
 
 
 def always_override(function: Override) -> Override:
+    assert function.__name__ not in OVERRIDES, "A second override would take the place of the first."
     OVERRIDES[function.__name__] = function
     return function
 
@@ -56,7 +57,7 @@ def override(function: Override) -> Override:
         is_parallel = getattr(trainer, "_parallel", None) is not None
         return function(trainer, stock, *args, **kwargs) if is_parallel else stock(*args, **kwargs)
 
-    OVERRIDES[function.__name__] = with_a_plugin
+    always_override(with_a_plugin)
     return function
 
 

@@ -186,6 +186,11 @@ PRIVATE_NAMES = {
     "Only this shows that a rank has begun a collective of the script's, and will not come to ours.": [
         "torch.distributed.ProcessGroup._get_sequence_number_for_group",
     ],
+    "Only these show a thread where the main one is, and whether a collective is pending, at no cost to either.": [
+        "sys._current_frames",
+        "torch._ops",
+        "torch._C._distributed_c10d._dump_fr_trace_json",
+    ],
     "The loss scales its gradient in place, unless the graph is retained.": [
         "torch._C._autograd._get_current_graph_task_keep_graph",
     ],
@@ -305,6 +310,11 @@ PRIVATE_NAMES_OF_OTHER_RELEASES = {
     ("python", "==3.13.*"): {"A path in a checkpoint's metadata is pickled under this name.": ["pathlib._local"]},
 }
 
+# These exist only in builds of torch that have NCCL, and are checked there.
+PRIVATE_NAMES_WITH_NCCL = {
+    "Only this shows that a rank waits for one of NCCL's calls.": ["torch._C._distributed_c10d._dump_nccl_trace_json"],
+}
+
 # Private attributes that a module of another library gives to a model's layers. They tell which layers are kernels.
 SET_ON_LAYERS_BY = {
     # Saving undoes the conversions of loading, and would look them up again for each tensor.
@@ -352,6 +362,11 @@ PATCHED = {
         "transformers.Trainer.__init_subclass__",
         "transformers.HfArgumentParser.parse_known_args(args, namespace)",
         "transformers.HfArgumentParser.parse_dict(args, allow_extra_keys)",
+    ],
+    "Under a launcher, an error that nobody catches and a bad flag are reported once for all ranks.": [
+        "sys.excepthook",
+        "argparse.ArgumentParser.error",
+        "argparse.ArgumentParser.exit",
     ],
     "They give their timeout only to a process group that they start, and the runner's may be running by then.": [
         "transformers.TrainingArguments.__post_init__()",

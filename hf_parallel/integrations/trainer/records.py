@@ -14,11 +14,11 @@ from hf_parallel.integrations.overrides import Stock, override
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.weights.counts import whole_shapes
 
-_NOT_OF_THE_LAYOUT = ("verify", "log_throughput", "plan", "pp_schedule", "pp_partition")
+_NOT_OF_THE_LAYOUT = ("verify", "log_throughput", "async_save", "plan", "pp_schedule", "pp_partition")
 
 
-@override
-def _inner_training_loop(trainer: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+def announcing(trainer: Any) -> AbstractContextManager[None]:
+    """Around the training loop: the summary, and the Trainer's own count of parameters."""
     parallel, given = trainer._parallel, trainer.args
     rows = [given.train_batch_size] * given.gradient_accumulation_steps
     is_silent = given.log_level in ("error", "critical")
@@ -31,8 +31,7 @@ def _inner_training_loop(trainer: Any, stock: Stock, *args: Any, **kwargs: Any) 
             return stock_count(model, *args, **kwargs)
 
     counter = partial(count, transformers.trainer.get_model_param_count)
-    with temporarily(transformers.trainer, "get_model_param_count", counter):
-        return stock(*args, **kwargs)
+    return temporarily(transformers.trainer, "get_model_param_count", counter)
 
 
 @override

@@ -12,6 +12,7 @@ from hf_parallel.checkpoint.saver import Saver
 from hf_parallel.checkpoint.shared_disk import check_shared
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.integrations.overrides import Stock, always_override, override
+from hf_parallel.integrations.trainer import out_of_memory, records
 from hf_parallel.integrations.trainer.restarts import names_of_this_run
 from hf_parallel.utils.patching import temporarily
 
@@ -43,6 +44,12 @@ def train(trainer: Any, stock: Stock, resume_from_checkpoint: Any = None, *args:
         saver.abandon()
         for callback in polling:
             trainer.remove_callback(callback)
+
+
+@override
+def _inner_training_loop(trainer: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    with out_of_memory.advising(trainer, trainer._parallel.module), records.announcing(trainer):
+        return stock(*args, **kwargs)
 
 
 @override
