@@ -26,7 +26,7 @@ def _rendezvous(stock: Any, *args: Any, **kwargs: Any) -> Iterator[tuple[dist.St
         yield dist.PrefixStore(_agree_on_prefix(dist.PrefixStore("hf_parallel", store), rank, size), store), rank, size
 
 
-def _agree_on_prefix(store: dist.Store, rank: int, size: int) -> str:
+def _agree_on_prefix(store: Any, rank: int, size: int) -> str:
     """The count of restarts would not do, as each node keeps its own. Only a live rank answers to a new name."""
     name, deadline = uuid.uuid4().hex, time.monotonic() + store.timeout.total_seconds()
     if rank > 0:

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 import transformers
 from accelerate.utils.memory import should_reduce_batch_size
-from hf_parallel.estimator.twin import Twin
 
 import hf_parallel
 from hf_parallel.config.parallel_config import ParallelConfig
@@ -20,6 +19,7 @@ from hf_parallel.estimator.advice import advice
 from hf_parallel.estimator.empty_model import empty_model
 from hf_parallel.estimator.hardware import KINDS, Cluster
 from hf_parallel.estimator.job import Job
+from hf_parallel.estimator.outline import ModelOutline
 from hf_parallel.estimator.planner import Planner
 from hf_parallel.estimator.setting import Batching
 from hf_parallel.integrations.trainer import out_of_memory
@@ -147,17 +147,17 @@ def test_a_model_too_large_for_a_node_is_given_more_and_time_is_kept():
 
 
 @pytest.mark.parametrize("prepare", [lambda model: model, pytest.param(models.with_lora, marks=sweep)])
-def test_a_twin_has_the_shapes_and_the_frozen_weights(prepare):
+def test_a_outline_has_the_shapes_and_the_frozen_weights(prepare):
     def facts(model):
         return {name: (weight.shape, weight.requires_grad) for name, weight in model.named_parameters()}
 
     model = prepare(models.tiny_model())
     model.get_input_embeddings().requires_grad_(False)
-    assert facts(Twin(model).build()) == facts(model)
+    assert facts(ModelOutline(model).build()) == facts(model)
 
 
 def test_a_model_that_its_config_does_not_describe_has_no_twin():
     model = models.tiny_model()
     model.extra = torch.nn.Linear(100, 100)
     with pytest.raises(ValueError, match="but its config gives"):
-        Twin(model).build()
+        ModelOutline(model).build()
