@@ -40,23 +40,29 @@ def save(entries: Entries, folder: Path, writes: Writes) -> None:
 
 def _write(planner: "_Saver", folder: Path, world: Axis) -> None:
     """The ranks' lists of what they wrote meet on the disk, since a thread has no process group to send them by."""
+    writers = [rank for rank, has_blocks in enumerate(world.all_gather_object(bool(planner.items))) if has_blocks]
     with world.failing_together():
-        # Copying ahead would use the current GPU even with nothing to copy, and in a new thread that is the first.
-        writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=_COPY_AHEAD_BYTES * planner.is_on_device)
-        writer.set_up_storage_writer(True, rank=world.rank, use_collectives=False)
-        (plan,), metadata = planner.create_global_plan([writer.prepare_local_plan(planner.create_local_plan())])
-        try:
-            writer.finish(metadata, [writer.write_data(plan, planner).wait()])
-        except RuntimeError as error:  # `torch.save` hides a full disk behind its failure to end the archive.
-            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
-    world.on_first_rank(_merge_metadata, folder, world.size)
+        if planner.items:  # A mere replica needs no access to the disk.
+            _write_blocks(planner, folder, world.rank)
+    world.on_first_rank(_merge_metadata, folder, writers)
 
 
-def _merge_metadata(folder: Path, ranks: int) -> None:
-    paths = [folder / f"__{rank}.metadata" for rank in range(ranks)]
-    if absent := [rank for rank, path in enumerate(paths) if not path.exists()]:
+def _write_blocks(planner: "_Saver", folder: Path, rank: int) -> None:
+    # Copying ahead would use the current GPU even with nothing to copy, and in a new thread that is the first.
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=_COPY_AHEAD_BYTES * planner.is_on_device)
+    writer.set_up_storage_writer(True, rank=rank, use_collectives=False)
+    (plan,), metadata = planner.create_global_plan([writer.prepare_local_plan(SavePlan(planner.items))])
+    try:
+        writer.finish(metadata, [writer.write_data(plan, planner).wait()])
+    except RuntimeError as error:  # `torch.save` hides a full disk behind its failure to end the archive.
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def _merge_metadata(folder: Path, writers: list[int]) -> None:
+    paths = {rank: folder / f"__{rank}.metadata" for rank in writers}
+    if absent := [rank for rank, path in paths.items() if not path.exists()]:
         raise ValueError(f"What rank {absent[0]} wrote is not in {folder}. All ranks must save to one file system.")
-    merged, *others = map(_read_metadata, paths)
+    merged, *others = map(_read_metadata, paths.values())
     for part in others:
         merged.storage_data.update(part.storage_data)
         for key, tensor in part.state_dict_metadata.items():
@@ -65,7 +71,7 @@ def _merge_metadata(folder: Path, ranks: int) -> None:
     for key, tensor in merged.state_dict_metadata.items():
         assert sum(chunk.sizes.numel() for chunk in tensor.chunks) == tensor.size.numel(), f"{key} is not whole."
     (folder / ".metadata").write_bytes(pickle.dumps(merged))
-    for path in paths:
+    for path in paths.values():
         path.unlink()
 
 
@@ -127,20 +133,16 @@ def _chunk(box: Box) -> ChunkStorageMetadata:
 class _Saver(dcp.DefaultSavePlanner):
     def __init__(self, entries: Entries, keep: Callable[[Tensor], Tensor]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._items: list[WriteItem] = []
+        self.items: list[WriteItem] = []
         self._values: dict[tuple[str, torch.Size], Tensor] = {}
         for key, (shape, blocks) in entries.items():
             # In slabs, because a reader loads all of each chunk that it needs a part of.
             for block, box in [(mine, slab) for mine in blocks if mine.primary for slab in slabs(mine.box)]:
                 data = TensorWriteData(_chunk(box), TensorProperties(dtype=block.values.dtype), shape)
                 place = MetadataIndex(key, data.chunk.offsets)
-                self._items.append(WriteItem(place, WriteItemType.SHARD, tensor_data=data))
+                self.items.append(WriteItem(place, WriteItemType.SHARD, tensor_data=data))
                 self._values[key, data.chunk.offsets] = keep(block.values[index(box, block.box)])
         self.is_on_device = any(not values.is_cpu for values in self._values.values())
-
-    def create_local_plan(self) -> SavePlan:
-        self.plan = SavePlan(self._items)
-        return self.plan
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
         assert write_item.index.offset is not None

@@ -22,6 +22,8 @@ def whole_tensors(weights: ShardedWeights, wanted: Sequence[Sequence[str]]) -> I
     names = {name for each in wanted for name in each} & held.keys()
     mine = {name: [block for block in weights.blocks(name, held[name]) if block.primary] for name in names}
     everyone = world.all_gather_object({name: [block.box for block in blocks] for name, blocks in mine.items()})
+    if weights.mesh.device.type == "cuda":
+        torch.cuda.empty_cache()  # NCCL takes memory of its own for each new pair of ranks.
     for of_ranks in zip_longest(*wanted):
         received = None
         for receiver, name in enumerate(of_ranks):

@@ -39,18 +39,18 @@ def export(
     folder: Path,
     write_rest: Callable[[Path, StateDict], None],
     *,
-    writes: bool,
+    is_writer: bool,
     file_bytes: int = FILE_BYTES,
     later: LaterWrites | None = None,
 ) -> None:
-    """All ranks call this. Those that `writes` run `write_rest`, the usual way to save with a given state dict.
+    """All ranks call this. One that `is_writer` runs `write_rest`, the usual way to save with a given state dict.
 
     It is given the adapters if the model has some, and else no weights: all ranks that see the folder write those. With
     `later` they do so in the background, from the sharded state, which must then be saved in the same folder.
     """
     weights.refresh()
     world, adapters = weights.mesh.world, adapter_names(weights, with_embeddings=True)
-    with _staging(folder, world, writes=writes) as (staged, teams):
+    with _staging(folder, world, is_writer=is_writer) as (staged, teams):
         is_leader = world.rank in teams
         wanted = [[name for name in weights.specs if name in adapters and rank in teams] for rank in range(world.size)]
         gathered = dict(whole_tensors(weights, wanted)) if adapters else {}
@@ -58,7 +58,7 @@ def export(
             if is_leader:
                 _write_rest(weights, partial(write_rest, staged), gathered)
         if later and not adapters:
-            later.after_state.append(partial(_write_from_state, OriginalFormat(weights), folder, file_bytes))
+            later.from_state.append(partial(_write_from_state, OriginalFormat(weights), folder, file_bytes))
         elif not adapters:
             _write_weights(weights, staged, teams, file_bytes)
         with world.failing_together():
@@ -67,11 +67,11 @@ def export(
 
 
 @contextmanager
-def _staging(folder: Path, world: Axis, *, writes: bool) -> Iterator[tuple[Path, dict[int, list[int]]]]:
-    """An empty folder on each disk that a rank which `writes` has. By the first such rank, all that see each one."""
+def _staging(folder: Path, world: Axis, *, is_writer: bool) -> Iterator[tuple[Path, dict[int, list[int]]]]:
+    """An empty folder on each disk that a writer has. By the first such rank, all that see each one."""
     staged, teams = folder / _STAGING, dict[int, list[int]]()
     try:
-        for leader, it_writes in enumerate(world.all_gather_object(writes)):
+        for leader, it_writes in enumerate(world.all_gather_object(is_writer)):
             if it_writes and not any(leader in team for team in teams.values()):
                 teams[leader] = []
                 with world.failing_together():
@@ -115,10 +115,12 @@ def _write_weights(weights: ShardedWeights, staged: Path, teams: dict[int, list[
 
 def _write_from_state(stored: OriginalFormat, folder: Path, file_bytes: int, world: Axis) -> None:
     """So training waits for no transfer between ranks, and the host holds no second copy of the weights."""
-    files = ModelFiles(stored, dict(enumerate(world.all_gather_object(host()))), file_bytes)
+    hosts, team = world.all_gather_object(host()), ranks_sharing(folder, world)
+    files = ModelFiles(stored, {rank: hosts[rank] for rank in team}, file_bytes)
     with world.failing_together():
-        state = dcp.Reader(folder / STATE)
-        files.write(folder, world.rank, ((name, state.whole(f"model/{name}")) for name in files.wanted_by(world.rank)))
+        if world.rank in team:
+            state, wanted = dcp.Reader(folder / STATE), files.wanted_by(world.rank)
+            files.write(folder, world.rank, ((name, state.whole(f"model/{name}")) for name in wanted))
 
 
 def save_pretrained_collectively(weights: ShardedWeights) -> None:
@@ -146,7 +148,7 @@ def save_pretrained_collectively(weights: ShardedWeights) -> None:
             weights,
             Path(save_directory),
             lambda folder, tensors: stock(folder, state_dict=tensors, **options),
-            writes=weights.mesh.world.rank == 0,
+            is_writer=weights.mesh.world.rank == 0,
             file_bytes=convert_file_size_to_int(options.get("max_shard_size", FILE_BYTES)),
         )
 
@@ -172,7 +174,11 @@ def _save_whole_model(weights: ShardedWeights, folder: Path, save: Callable[[str
     """For a wrapper that saves its parts in its own way, as a SentenceTransformer does. One host holds all weights."""
     weights.refresh()
     world, gathered = weights.mesh.world, dict(whole_tensors(weights, [[*weights.specs]]))
-    with _staging(folder, world, writes=world.rank == 0) as (staged, _), world.failing_together(), ExitStack() as stack:
+    with (
+        _staging(folder, world, is_writer=world.rank == 0) as (staged, _),
+        world.failing_together(),
+        ExitStack() as stack,
+    ):
         if world.rank == 0:
             stack.enter_context(weights.all_modules())
             stack.enter_context(

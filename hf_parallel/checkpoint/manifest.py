@@ -50,7 +50,7 @@ def read(folder: Path) -> dict[str, Any]:
         manifest = json.loads(path.read_bytes())
         is_newer, _ = manifest["format_version"] > FORMAT_VERSION, manifest["architecture"]
         sizes, checksums = dict(manifest["files"]), dict(manifest.pop("checksums", {}))
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise DamagedCheckpoint(f"Cannot read {path}: {error}") from None
     if is_newer:
         raise ValueError(
@@ -78,7 +78,7 @@ def verify(folder: Path, world: Axis) -> None:
         for name in _files_of(world.rank, range(world.size), checksums):
             try:
                 found = _checksum(folder / name)
-            except (OSError, ValueError) as error:
+            except ValueError as error:  # A disk that cannot be read now says nothing about the file.
                 raise DamagedCheckpoint(f"{folder / name} is cut short or damaged: {error}") from None
             if found != checksums[name]:
                 raise _changed(folder / name)

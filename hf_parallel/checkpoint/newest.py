@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
@@ -29,10 +30,14 @@ def written_by(run_names: Collection[str], checkpoints: list[Path]) -> list[Path
     own = []
     for folder in checkpoints:
         with suppress(OSError, ValueError, AttributeError):
-            facts = json.loads((folder / manifest.MANIFEST).read_bytes())
-            if {*facts.get("run", ())} & {*run_names} and (folder / manifest.STATE).exists():
+            if {*_facts(folder).get("run", ())} & {*run_names} and (folder / manifest.STATE).exists():
                 own.append(folder)
     return own
+
+
+def is_last_of(run_names: Collection[str], folder: Path) -> bool:
+    """Whether that run had come to its end when it saved this."""
+    return bool(written_by(run_names, [folder]) and _facts(folder).get("is_last"))
 
 
 def whole_checkpoint(checkpoints: list[Path], world: Axis) -> Path:
@@ -58,6 +63,10 @@ def verify(folder: Path, world: Axis) -> None:
         _check_trainer_state(folder / TRAINER_STATE_NAME)
     if any(world.all_gather_object(manifest.is_checkpoint(folder))):
         manifest.verify(folder, world)
+
+
+def _facts(folder: Path) -> Any:
+    return json.loads((folder / manifest.MANIFEST).read_bytes())
 
 
 def _check_trainer_state(path: Path) -> None:

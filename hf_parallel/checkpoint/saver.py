@@ -19,11 +19,9 @@ from hf_parallel.checkpoint.host_buffers import HostBuffers
 from hf_parallel.checkpoint.shared_disk import ranks_sharing
 from hf_parallel.checkpoint.writes import LaterWrites, Step, Writes
 from hf_parallel.distributed.mesh import Axis, Mesh
-from hf_parallel.distributed.store_axis import Patience, StoreAxis
+from hf_parallel.distributed.store_axis import StoreAxis
 from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.profiling import phase
-
-_PATIENCE_AFTER_AN_ERROR = timedelta(seconds=15)
 
 
 class Saver:
@@ -92,11 +90,12 @@ class Saver:
         self.wait()
         self._buffers = None
 
-    def abandon(self) -> None:
+    def close_after(self, error: BaseException) -> None:
         """Training has failed. The checkpoint is still wanted, but a rank that has died will not write its part."""
-        if background := self._background:
-            background.patience.timeout = _PATIENCE_AFTER_AN_ERROR
-            background.finish()
+        if (background := self._background) and background.failure is not error:
+            background.finish(may_have_died=True)
+            if background.failure:
+                error.add_note(f"{background.folder} was not saved: {background.failure}")
         self._background = self._buffers = None
 
     def _reused_buffers(self, mesh: Mesh) -> HostBuffers:
@@ -110,34 +109,44 @@ class _Background(threading.Thread):
         self, folder: Path, steps: list[Step], world: Axis, timeout: timedelta, then: Callable[[], None]
     ) -> None:
         super().__init__(name="hf_parallel save", daemon=True)
-        self.world, self.then, self.patience = world, then, Patience(timeout)
+        self.folder, self.world, self.then, self._steps = folder, world, then, steps
         self.failure: Exception | None = None
-        self._folder, self._steps = folder, steps
-        self._ranks = StoreAxis(world.group, name=world.broadcast_object(uuid.uuid4().hex), patience=self.patience)
+        self._ranks = StoreAxis(world.group, name=world.broadcast_object(uuid.uuid4().hex), timeout=timeout)
+        self._heart = threading.Thread(target=self._beat, name="hf_parallel save's heartbeat", daemon=True)
         self.start()
+        self._heart.start()
         atexit.register(self._finish_before_exit)
 
-    def finish(self) -> None:
+    def finish(self, *, may_have_died: bool = False) -> None:
+        if may_have_died and self.is_alive():
+            with suppress(dist.DistError):
+                self._ranks.suspect_a_death()
         with phase("checkpoint_wait"):
             self.join()
+        self._heart.join()
         atexit.unregister(self._finish_before_exit)
 
     def run(self) -> None:
         try:
-            with _discarded_on_error(self._folder.parent / atomic.STAGING, self.world):
+            with _discarded_on_error(self.folder.parent / atomic.STAGING, self.world):
                 for step in self._steps:
                     step(self._ranks)
         except Exception as error:
             with suppress(dist.DistError):
                 if not isinstance(error, ValueError | OSError):  # Those reach all ranks as they are.
                     self._ranks.give_up(error)
-            error.add_note(f"This happened while {self._folder} was being written in the background.")
+            error.add_note(f"This happened while {self.folder} was being written in the background.")
             self.failure = error
+
+    def _beat(self) -> None:
+        with suppress(dist.DistError):
+            while self.is_alive():
+                self._ranks.beat()
+                self.join(1)
 
     def _finish_before_exit(self) -> None:
         """For a loop that never waited. Python would ignore an exception here, and exit with 0."""
-        self.patience.timeout = _PATIENCE_AFTER_AN_ERROR if hasattr(sys, "last_value") else self.patience.timeout
-        self.join()
+        self.finish(may_have_died=hasattr(sys, "last_value"))
         if self.failure:
             traceback.print_exception(self.failure)
             os._exit(1)

@@ -33,17 +33,17 @@ def ranks_sharing(folder: Path, world: Axis, source: int = 0, *, patient: bool =
     return [rank for rank, is_shared in enumerate(found) if is_shared]
 
 
-def check_shared(folder: Path, world: Axis) -> None:
+def why_not_shared(folder: Path, world: Axis) -> str | None:
     """All ranks call this."""
     world.on_first_rank(lambda: folder.mkdir(parents=True, exist_ok=True))
     sharing, hosts = ranks_sharing(folder, world, patient=True), world.all_gather_object(host()[0])
     if apart := [rank for rank in range(world.size) if rank not in sharing]:
         more = f", nor can {len(apart) - 1} more" if len(apart) > 1 else ""
-        raise ValueError(
+        return (
             f"Rank {apart[0]} on {hosts[apart[0]]} cannot write in the folder that is {folder} for rank 0 on "
-            f"{hosts[0]}{more}. All ranks must save to one file system, as each writes a part of a checkpoint. Save "
-            "to a shared disk, or save no checkpoints."
+            f"{hosts[0]}{more}."
         )
+    return None
 
 
 def _finds(token: Path) -> bool:

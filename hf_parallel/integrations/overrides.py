@@ -24,6 +24,17 @@ _methods: WeakSet[Callable[..., Any]] = WeakSet()
 
 
 @dataclass
+class Run:
+    """What one call of `train` knows of its checkpoints."""
+
+    names: list[str] = field(default_factory=list)  # by which it knows its own after a restart
+    start: Path | None = None  # the one that it has chosen to go on from, and verified
+    damaged: list[Path] = field(default_factory=list)
+    had_ended: bool = False  # before the launcher restarted it
+    is_preempted: bool = False
+
+
+@dataclass
 class Notes:
     """What the overrides keep about one trainer, as its `_parallel_notes`."""
 
@@ -38,8 +49,7 @@ class Notes:
     # While a micro-batch is evaluated, the items of its global batch.
     predicting: tuple[Tensor | None] | None = None
     evaluated_rows: int = 0
-    verified: Path | None = None  # the checkpoint whose checksums `train` has just compared
-    run_names: list[str] = field(default_factory=list)  # by which this run knows its checkpoints after a restart
+    run: Run = field(default_factory=Run)
     throughput: Mapping[str, float] = field(default_factory=dict)  # for the training log that is being written
 
 

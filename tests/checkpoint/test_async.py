@@ -15,7 +15,7 @@ import torch.distributed as dist
 import transformers
 from accelerate import Accelerator
 
-from hf_parallel.checkpoint import dcp
+from hf_parallel.checkpoint import dcp, saver
 from hf_parallel.checkpoint.sharded_state import read_plain
 from hf_parallel.utils.first_call import before_any_call
 from hf_parallel.utils.pytree import map_tensors
@@ -30,8 +30,8 @@ ON = ",async_save=true"
 
 def _held_back(patch):
     """The background writes nothing until the event is set."""
-    go_on, stock = threading.Event(), dcp._write
-    patch.setattr(dcp, "_write", lambda *args: (go_on.wait(60), stock(*args)))
+    go_on, stock = threading.Event(), saver._Background.run
+    patch.setattr(saver._Background, "run", lambda thread: (go_on.wait(60), stock(thread)))
     return go_on
 
 
@@ -74,6 +74,10 @@ def _sweep(*values):
     return pytest.param(*values, marks=pytest.mark.sweep)
 
 
+def _without_the_optimizer(trainer_class):
+    return type("Lean", (trainer_class,), {"_save_optimizer_and_scheduler": lambda self, output_dir: None})
+
+
 LORA, EXPERTS = Case(batch=4, args=ADAMW, prepare=models.with_lora), Case("mixtral", batch=4, args=ADAMW)
 WIDE = Case(config={"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 2}, batch=4, args=ADAMW)
 
@@ -91,6 +95,9 @@ WIDE = Case(config={"hidden_size": 96, "intermediate_size": 256, "num_hidden_lay
         _sweep(LORA, "tp=2,dp_shard=2", {}),
         _sweep(WIDE, "dp_shard=2", {"optim": "adamw_bnb_8bit"}),
         _sweep(WIDE, "tp=2", {"optim": "adamw_bnb_8bit"}),
+        _sweep(WIDE, "tp=2", {"optim": "adamw_torch_8bit"}),
+        _sweep(WIDE, "dp_shard=2", {"optim": "adamw_torch_4bit"}),
+        _sweep(Case(batch=4, args=ADAMW, subclass=_without_the_optimizer), "tp=2", {}),
         _sweep(Case("gpt2", batch=4, args=ADAMW, prepare=lambda model: model.bfloat16()), "tp=3", {}),
     ],
 )
@@ -199,27 +206,25 @@ def test_limits_the_best_model_and_the_hub(pool, tmp_path):
     torch.testing.assert_close(saved_weights(tmp_path / "async"), saved_weights(tmp_path / "plain"), rtol=0, atol=0)
 
 
-def _stop_while_saving(folder, fault):
+def _stop_while_saving(folder, fault, delay=1):
+    """The last rank begins to write `delay` seconds after the fault."""
     trainer = TIED.trainer(folder, plugin_for("tp=2" + ON))
 
     class Fault(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
             if state.global_step == 5:
                 (folder / "struck").touch()
+                threading.Timer(delay * dist.get_rank(), go_on.set).start()
                 fault()
-                go_on.set()
 
     trainer.add_callback(Fault())
     go_on = _held_back(pytest.MonkeyPatch())
-    threading.Thread(
-        target=lambda: (wait_for((folder / "struck").exists, 60), threading.Timer(1, go_on.set).start())
-    ).start()
     trainer.train()
 
 
 @pytest.mark.sweep
 def test_an_error_in_training_does_not_lose_the_checkpoint_on_its_way(pool, tmp_path):
-    processes = pool.start_alone(2, _stop_while_saving, tmp_path, lambda: 1 / 0)
+    processes = pool.start_alone(2, _stop_while_saving, tmp_path, lambda: 1 / 0, 25)
     wait_for(lambda: not any(process.is_alive() for process in processes), 120)
     assert (tmp_path / "checkpoint-4").exists()
 

@@ -77,6 +77,13 @@ def test_a_missing_trainer_state_is_refused_by_name(pool, run):
     assert f"{state} is missing" in pool.refusal(2, _resume, run, "tp=2", str(run / "checkpoint-4"))
 
 
+@pytest.mark.sweep
+def test_the_limit_removes_a_damaged_checkpoint_before_a_whole_one(pool, run):
+    _flip(run / "checkpoint-4/scheduler.pt", 100)
+    train(pool, TIED, "tp=2", run, True, save_total_limit=2, max_steps=3)
+    assert sorted(path.name for path in run.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-3"]
+
+
 def _edit(path, **changes):
     """As another editor would save it."""
     path.write_text(json.dumps(json.loads(path.read_text()) | changes, indent=4), newline="\r\n")
@@ -104,12 +111,12 @@ def test_it_falls_back_without_a_plugin_and_among_stock_checkpoints(pool, run, t
     assert f"Resuming from {tmp_path / 'stock/checkpoint-4'}" in pool.run(2, _resume, tmp_path / "stock")[0][1]
 
 
-def _on_a_disk_of_its_own(folder, **changes):
+def _on_a_disk_of_its_own(folder, layout="tp=2", **changes):
     (own := folder / f"disk{dist.get_rank()}").mkdir(exist_ok=True)
     before = Path.cwd()
     os.chdir(own)
     try:
-        trainer = TIED.trainer("output", plugin_for("tp=2"), **changes)
+        trainer = TIED.trainer("output", plugin_for(layout), **changes)
         try:
             trainer.train()
         except ValueError as error:
@@ -134,3 +141,12 @@ def test_a_model_alone_needs_no_shared_disk(pool, straight, tmp_path, changes):
         straight[0] / "model.safetensors"
     ).read_bytes()
     assert not contents(tmp_path / "disk1")
+
+
+@pytest.mark.parametrize("layout", ["dp_replicate=2", "cp=2,async_save=true"])
+@pytest.mark.sweep
+def test_replicas_save_whole_checkpoints_on_the_first_disk(pool, tmp_path, layout):
+    assert pool.run(2, _on_a_disk_of_its_own, tmp_path, layout) == [None, None]
+    assert not contents(tmp_path / "disk1")
+    train(pool, TIED, layout, tmp_path / "resumed", str(tmp_path / "disk0/output/checkpoint-4"))
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("resumed", "disk0/output")}) == 1

@@ -70,7 +70,9 @@ def test_kills_lose_no_checkpoint_and_each_resumes_to_the_bit(pool, tmp_path, la
     folder, notes, straight = (tmp_path / name for name in ("killed", "notes", "straight"))
     ranks, moments, interrupted = ranks_for(layout), random.Random(0), 0
     notes.mkdir(), straight.mkdir()
-    for _ in range(kills):
+    for number in range(4 * kills):
+        if number >= kills and interrupted >= max(kills // 4, 1):
+            break
         step = _newest(folder, "checkpoint-") + 3
         processes = pool.start_alone(ranks, _saving_run, layout, model, folder, notes)
         wait_for((notes / f"step-{step}").exists, 120)
@@ -90,7 +92,7 @@ def test_kills_lose_no_checkpoint_and_each_resumes_to_the_bit(pool, tmp_path, la
         for marker in notes.glob("step-*"):
             marker.unlink()
     assert interrupted >= max(kills // 4, 1), "Too few kills fell into a save for this test to mean anything."
-    print(f"{interrupted} of {kills} kills fell into a save.")
+    print(f"{interrupted} of {number} kills fell into a save.")
 
     last_step = _newest(folder, "checkpoint-") + 3
     pool.run(ranks, _saving_run, layout, model, folder, notes, last_step)
@@ -121,6 +123,8 @@ class Killer(transformers.TrainerCallback):
 trainer = TIED.trainer(folder, plugin_for(layout))
 trainer.add_callback(Killer())
 trainer.train()
+if rank == 1 and attempt == len(deadly_steps) > 0:
+    os.kill(os.getpid(), signal.SIGKILL)
 trainer.save_model()
 """
 
@@ -129,7 +133,7 @@ trainer.save_model()
 @pytest.mark.sweep
 def test_with_max_restarts_a_killed_job_goes_on_by_itself(tmp_path, layout):
     def run(*deadly_steps):
-        code, output = launch(script, tmp_path / "run", layout, *deadly_steps, options=["--max_restarts", "2"])
+        code, output = launch(script, tmp_path / "run", layout, *deadly_steps, options=["--max_restarts", "3"])
         assert code == 0, output
         state = json.loads((tmp_path / "run/checkpoint-7/trainer_state.json").read_text())
         return (
@@ -142,5 +146,5 @@ def test_with_max_restarts_a_killed_job_goes_on_by_itself(tmp_path, layout):
     _, *straight = run()
     # The checkpoints that are there by now are another launch's, and none of them may be taken up.
     output, *restarted = run(2, 6)
-    assert [f"attempt {n} begins at step {step}" in output for n, step in enumerate((0, 0, 4))] == [True] * 3, output
+    assert [f"attempt {n} begins at step {step}" in output for n, step in enumerate((0, 0, 4, 7))] == [True] * 4, output
     assert restarted == straight

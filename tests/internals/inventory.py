@@ -39,6 +39,10 @@ PRIVATE_TRAINER_OVERRIDES = {
         "transformers.Trainer._save_scaler(output_dir)",
         "transformers.Trainer._save_rng_state(output_dir)",
     ],
+    "It says which epoch comes first, and after a restart there may be none left.": [
+        "transformers.Trainer._init_training_state(max_steps, num_update_steps_per_epoch, num_train_epochs, "
+        "resume_from_checkpoint, trial)",
+    ],
     "A checkpoint in the background must be whole before the best is loaded, and others are removed.": [
         "transformers.Trainer._finalize_training(trial, num_train_samples, start_time)",
     ],

@@ -22,6 +22,7 @@ class _AfterTheStep(TrainerCallback):
         manager, world = self._stock.jit_manager, self._stock.trainer._parallel.mesh.world
         if any(world.all_gather_object(manager.is_checkpoint_requested)):
             manager.is_checkpoint_requested, control.should_save, control.should_training_stop = False, True, True
+            self._stock.trainer._parallel_notes.run.is_preempted = True
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         self._stock.on_train_end(*args, **kwargs)

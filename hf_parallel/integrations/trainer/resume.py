@@ -19,7 +19,7 @@ def _load_from_checkpoint(trainer: Any, stock: Stock, resume_from_checkpoint: st
     folder = Path(resume_from_checkpoint)
     if _is_stock(trainer, folder):
         return stock(resume_from_checkpoint, model)
-    if getattr(trainer, "_parallel", None) is None or folder != trainer._parallel_notes.verified:
+    if getattr(trainer, "_parallel", None) is None or folder != trainer._parallel_notes.run.start:
         newest.verify(folder, _weights(trainer).mesh.world)
     if is_checkpoint(folder) and not trainer.args.ignore_data_skip:
         saved = Checkpoint(folder, _weights(trainer)).facts["global_batch_size"]

@@ -35,21 +35,22 @@ def _save(trainer: Any, stock: Stock, output_dir: str | None = None, state_dict:
         return write(output_dir, state_dict)
     weights, folder = trainer._parallel.weights, Path(output_dir or trainer.args.output_dir)
     trainer.accelerator.saver.wait_alone()
-    # A subclass may save on one rank alone, or read the files as soon as this returns.
-    writes = None if _is_customized(trainer, "save_model", "_save") else trainer.accelerator.saver.writes
+    # A subclass may save on one rank alone, read the files as soon as this returns, or leave out the state.
+    is_stock = not _is_customized(trainer, "save_model", "_save", "_save_optimizer_and_scheduler")
+    writes = trainer.accelerator.saver.writes if is_stock else None
     if writes and trainer.model is weights.model:
         later = writes if isinstance(writes, LaterWrites) else None
-        export(weights, folder, write, writes=trainer.args.should_save, later=later)
+        export(weights, folder, write, is_writer=trainer.args.should_save, later=later)
     elif not weights.is_spread:
         # Then the model may have been changed freely, as by merging its adapters; and the main process may save alone.
         with weights.mesh.world.following_the_first(f"saved {folder}"):
             if trainer.args.should_save:
-                export(ShardedWeights.of(trainer.model, Mesh.alone(weights.mesh.device)), folder, write, writes=True)
+                export(ShardedWeights.of(trainer.model, Mesh.alone(weights.mesh.device)), folder, write, is_writer=True)
     elif trainer.model is not weights.model:
         raise ValueError("trainer.model was replaced after it was sharded. Save first, and change the saved model.")
     else:
         weights.mesh.check_all_call("save_model", remedy=_SAVE_ON_ALL)
-        export(weights, folder, write, writes=trainer.args.should_save)
+        export(weights, folder, write, is_writer=trainer.args.should_save)
 
 
 @override
@@ -58,15 +59,16 @@ def _save_checkpoint(trainer: Any, stock: Stock, model: nn.Module, trial: Any) -
     parallel, saver, state = trainer._parallel, trainer.accelerator.saver, trainer.state
     folder = Path(trainer._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
     best = str(folder) if state.best_global_step == state.global_step else state.best_model_checkpoint
-    facts = sharded_state.facts_of(parallel.weights)
-    facts |= {"global_batch_size": trainer.get_total_train_batch_size(trainer.args)}
+    damaged, limit = trainer._parallel_notes.run.damaged, trainer.args.save_total_limit
+    if folder in damaged:
+        damaged.remove(folder)
     with (
         saver.saving(
             folder,
             parallel.mesh,
-            facts | ({"run": names} if (names := trainer._parallel_notes.run_names) else {}),
+            _facts(trainer),
             background_timeout=parallel.timeout if parallel.config.async_save else None,
-            tidy_up=partial(_remove_old_checkpoints, folder, best, trainer.args.save_total_limit),
+            tidy_up=partial(_remove_old_checkpoints, folder, best, [*damaged], limit),
             then=partial(_push, trainer, copy(state), folder),
         ) as staged,
         temporarily(trainer, "_get_output_dir", lambda trial: str(staged.parent)),
@@ -75,9 +77,9 @@ def _save_checkpoint(trainer: Any, stock: Stock, model: nn.Module, trial: Any) -
         stock(model, trial)
         state.best_model_checkpoint = best
         parallel.mesh.world.on_first_rank(state.save_to_json, str(staged / TRAINER_STATE_NAME))
-        if trainer.args.save_only_model and isinstance(later := saver.writes, LaterWrites) and later.after_state:
+        if trainer.args.save_only_model and isinstance(later := saver.writes, LaterWrites) and later.from_state:
             sharded_state.save_state(parallel.weights, [], staged, later)
-            later.after_state.append(lambda world: world.on_first_rank(atomic.discard, staged / STATE))
+            later.from_state.append(lambda world: world.on_first_rank(atomic.discard, staged / STATE))
     if (
         _is_customized(trainer, "_save_checkpoint") or not trainer.is_in_train
     ):  # The caller may go on to use the folder.
@@ -110,6 +112,13 @@ def _write(trainer: Any, folder: str, name: str, value: object) -> None:
     trainer._parallel.mesh.world.on_first_rank(sharded_state.write_plain, value, Path(folder, name))
 
 
+def _facts(trainer: Any) -> dict[str, object]:
+    run, facts = trainer._parallel_notes.run, sharded_state.facts_of(trainer._parallel.weights)
+    facts["global_batch_size"] = trainer.get_total_train_batch_size(trainer.args)
+    is_last = trainer.control.should_training_stop and not run.is_preempted
+    return facts | ({"run": run.names, "is_last": is_last} if run.names else {})
+
+
 def _is_customized(trainer: Any, *methods: str) -> bool:
     """TRL's own `_save_checkpoint` only writes a model card first."""
     of_trl = tuple(kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.trainer."))
@@ -122,9 +131,10 @@ def _push(trainer: Any, state: Any, folder: Path) -> None:
             trainer._push_from_checkpoint(str(folder))
 
 
-def _remove_old_checkpoints(newest: Path, best: str | None, limit: int | None) -> None:
+def _remove_old_checkpoints(newest: Path, best: str | None, damaged: list[Path], limit: int | None) -> None:
     kept = {newest, Path(best or newest)}
     others = [Path(each) for each in sort_checkpoints(str(newest.parent), use_mtime=True) if Path(each) not in kept]
+    others.sort(key=lambda folder: folder not in damaged)  # Or a damaged one would push out the last that is whole.
     if limit and limit > 0:
         for folder in others[: max(len(others) + len(kept) - limit, 0)]:
             atomic.remove_folder(folder)

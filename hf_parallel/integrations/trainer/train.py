@@ -9,9 +9,9 @@ from transformers.trainer_utils import SaveStrategy
 
 from hf_parallel.checkpoint import atomic, manifest, newest
 from hf_parallel.checkpoint.saver import Saver
-from hf_parallel.checkpoint.shared_disk import check_shared
+from hf_parallel.checkpoint.shared_disk import why_not_shared
 from hf_parallel.distributed.mesh import Axis
-from hf_parallel.integrations.overrides import Stock, always_override, override
+from hf_parallel.integrations.overrides import Run, Stock, always_override, override
 from hf_parallel.integrations.trainer import out_of_memory, records
 from hf_parallel.integrations.trainer.restarts import names_of_this_run
 from hf_parallel.utils.patching import temporarily
@@ -21,29 +21,51 @@ logger = logging.getLogger("hf_parallel")
 
 @always_override
 def train(trainer: Any, stock: Stock, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-    run = Path(trainer.args.output_dir)
+    folder = Path(trainer.args.output_dir)
     if getattr(trainer, "_parallel", None) is None:
-        checkpoints = newest.checkpoints_in(run) if resume_from_checkpoint is True else []
+        checkpoints = newest.checkpoints_in(folder) if resume_from_checkpoint is True else []
         if any(map(manifest.is_checkpoint, checkpoints)):
             resume_from_checkpoint = str(newest.whole_checkpoint(checkpoints, Axis()))
         return stock(resume_from_checkpoint, *args, **kwargs)
 
-    world, saver, notes = trainer._parallel.mesh.world, trainer.accelerator.saver, trainer._parallel_notes
-    if world.size > 1 and _all_ranks_use_checkpoints(trainer):
-        check_shared(run, world)
-    notes.run_names = names_of_this_run(world)
-    found = _checkpoint_to_resume(run, resume_from_checkpoint, notes.run_names, world)
+    world, saver = trainer._parallel.mesh.world, trainer.accelerator.saver
+    can_restart = _check_disk(trainer, folder)
+    names = names_of_this_run(world)
+    run = _find_start(folder, resume_from_checkpoint, names if can_restart else [], world)
     polling = [_Polling(saver)] if trainer._parallel.config.async_save else []
     trainer.callback_handler.callbacks += polling
     try:
-        with temporarily(notes, "verified", found):
-            output = stock(str(found) if found else resume_from_checkpoint, *args, **kwargs)
+        with temporarily(trainer._parallel_notes, "run", run):
+            output = stock(str(run.start) if run.start else resume_from_checkpoint, *args, **kwargs)
         saver.close()  # A subclass's own loop may not have.
         return output
+    except BaseException as error:
+        saver.close_after(error)
+        raise
     finally:
-        saver.abandon()
         for callback in polling:
             trainer.remove_callback(callback)
+
+
+@override
+def _init_training_state(
+    trainer: Any,
+    stock: Stock,
+    max_steps: int,
+    num_update_steps_per_epoch: int,
+    num_train_epochs: int,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[int, int]:
+    """The stock loop looks for the end only after a step, so it would take one more from its last checkpoint."""
+    done, run = (
+        stock(max_steps, num_update_steps_per_epoch, num_train_epochs, *args, **kwargs),
+        trainer._parallel_notes.run,
+    )
+    if not run.had_ended:
+        return done
+    trainer._load_rng_state(str(run.start))
+    return num_train_epochs, 0
 
 
 @override
@@ -66,26 +88,40 @@ class _Polling(TrainerCallback):
         self._saver.poll()
 
 
-def _all_ranks_use_checkpoints(trainer: Any) -> bool:
-    args = trainer.args
-    first_may_write_alone = args.save_only_model and not (
-        args.load_best_model_at_end or trainer._parallel.config.async_save
-    )
-    return (args.save_strategy != SaveStrategy.NO or args.enable_jit_checkpoint) and not first_may_write_alone
+def _check_disk(trainer: Any, folder: Path) -> bool:
+    """Returns whether all ranks could resume from what this run saves."""
+    args, parallel, world = trainer.args, trainer._parallel, trainer._parallel.mesh.world
+    saves = args.save_strategy != SaveStrategy.NO or args.enable_jit_checkpoint
+    if world.size == 1 or not (saves and (reason := why_not_shared(folder, world))):
+        return True
+    if args.save_only_model:
+        is_spread = parallel.config.async_save and parallel.weights.is_spread
+    else:
+        is_spread = parallel.config.shard_optimizer or parallel.weights.is_spread
+    if is_spread or args.load_best_model_at_end:
+        raise ValueError(
+            f"{reason} All ranks must save to one file system, as each has a part in a checkpoint. Put output_dir on a "
+            "shared disk, or save no checkpoints."
+        )
+    if world.rank == 0:
+        logger.warning("%s Checkpoints will be on rank 0's disk alone, and must be copied to resume.", reason)
+    return False
 
 
-def _checkpoint_to_resume(run: Path, asked_for: Any, run_names: list[str], world: Axis) -> Path | None:
-    """Or None, to leave it to the stock Trainer."""
-    if not (asked_for or run_names):
-        return None
-    world.on_first_rank(atomic.recover, run)
-    checkpoints = world.broadcast_object(world.on_first_rank(newest.checkpoints_in, run))
-    if asked_for is True:
-        if not checkpoints:
-            raise ValueError(f"No valid checkpoint found in output directory ({run}). Train without resuming.")
-        return newest.whole_checkpoint(checkpoints, world)
-    own = world.broadcast_object(world.on_first_rank(newest.written_by, run_names, checkpoints))
-    found = newest.whole_checkpoint(own, world) if own else None
-    if found and world.rank == 0:
-        logger.warning("The launcher has restarted this run, which goes on from %s.", found)
-    return found
+def _find_start(folder: Path, asked_for: Any, names: list[str], world: Axis) -> Run:
+    """With no start, that is left to the stock Trainer."""
+    if not (asked_for or names):
+        return Run()
+    world.on_first_rank(atomic.recover, folder)
+    checkpoints = world.broadcast_object(world.on_first_rank(newest.checkpoints_in, folder))
+    if asked_for is not True:
+        checkpoints = world.broadcast_object(world.on_first_rank(newest.written_by, names, checkpoints))
+    elif not checkpoints:
+        raise ValueError(f"No valid checkpoint found in output directory ({folder}). Train without resuming.")
+    if not checkpoints:
+        return Run(names)
+    start = newest.whole_checkpoint(checkpoints, world)
+    if asked_for is not True and world.rank == 0:
+        logger.warning("The launcher has restarted this run, which goes on from %s.", start)
+    had_ended = world.broadcast_object(world.on_first_rank(newest.is_last_of, names, start))
+    return Run(names, start, damaged=checkpoints[: checkpoints.index(start)], had_ended=had_ended)
