@@ -22,7 +22,7 @@ SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9,
 SMOL |= {"num_hidden_layers": 30, "vocab_size": 49152, "tie_word_embeddings": True}
 NARROW = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
 NARROW |= {"vocab_size": 128}
-SAVES, MOST_OF_PLAIN, MOST_GROWTH = 5, 0.25, 12
+SAVES, ROUNDS, MOST_OF_PLAIN, MOST_GROWTH = 5, 2, 0.25, 12
 
 
 def seconds_of_saves(layout: str, family: str, shape: dict[str, Any], folder: str) -> dict[str, list[float]]:
@@ -31,6 +31,7 @@ def seconds_of_saves(layout: str, family: str, shape: dict[str, Any], folder: st
     model = plugin.from_config(transformers.AutoModelForCausalLM, transformers.AutoConfig.for_model(family, **shape))
     data = [{"input_ids": row, "labels": row} for row in torch.randint(100, (64, 16), generator=torch.manual_seed(0))]
     args = arguments(folder, per_device_train_batch_size=2, max_steps=10**4, save_total_limit=1)
+    args.save_strategy, args.save_steps = "steps", 10**4  # The clock decides.
     trainer = hf_parallel.Trainer(model, args, train_dataset=data, parallel_plugin=plugin)
 
     class Clock(transformers.TrainerCallback):
@@ -43,7 +44,7 @@ def seconds_of_saves(layout: str, family: str, shape: dict[str, Any], folder: st
             seconds["checkpoint"] = [*seconds.get("checkpoint", []), time.perf_counter() - self.began]
 
         def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-            is_idle = not trainer.accelerator.saver.is_writing
+            is_idle = state.global_step > 0 and not trainer.accelerator.saver.is_writing
             control.should_training_stop = is_idle and len(seconds.get("checkpoint", ())) == SAVES
             control.should_save = is_idle and not control.should_training_stop
             dist.barrier()
@@ -71,18 +72,19 @@ def stalls(layouts: list[str], parent: str | None) -> bool:
     for layout in layouts:
         plain = statistics.median(measure(layout, "llama", SMOL, parent)["checkpoint"])
         first, *later = measure(f"{layout},async_save=true", "llama", SMOL, parent)["checkpoint"]
-        shares.append((usual := statistics.median(later)) / plain)
+        shares += [first / plain, (usual := statistics.median(later)) / plain]
         print(f"| `{layout}` | {plain:.2f} | {usual:.2f} | {shares[-1]:.0%} | {first:.2f} | {first / plain:.0%} |")
     return max(shares) <= MOST_OF_PLAIN
 
 
 def growth(parent: str | None) -> bool:
+    """The depths take turns and the fastest save counts, as a shared machine's speed drifts."""
     print(table(["model", "what", "8 blocks, s", "80 blocks, s", "ratio"], []))
     ratios = []
     for family in ("llama", "mixtral"):
-        runs = [measure("tp=2", family, NARROW | {"num_hidden_layers": blocks}, parent) for blocks in (8, 80)]
+        runs = [measure("tp=2", family, NARROW | {"num_hidden_layers": blocks}, parent) for blocks in (8, 80) * ROUNDS]
         for what in runs[0]:
-            shallow, deep = (statistics.median(run[what]) for run in runs)
+            shallow, deep = (min(min(run[what]) for run in runs[first::2]) for first in (0, 1))
             ratios.append(deep / shallow)
             print(f"| {family} | {what} | {shallow:.3f} | {deep:.3f} | {ratios[-1]:.1f} |")
     return max(ratios) <= MOST_GROWTH

@@ -15,6 +15,10 @@ class HostBuffers:
         self._buffers: list[Tensor] = []
         self._used: list[int] = []
 
+    def reserve(self, size: int) -> None:
+        for start in range(0, size, _BYTES):
+            self._take(min(size - start, _BYTES)).zero_()
+
     def copy(self, tensor: Tensor) -> Tensor:
         """It holds the values after `synchronize`, and until `reuse`."""
         place = self._take(tensor.nbytes).view(tensor.dtype).view(tensor.shape)

@@ -38,8 +38,12 @@ class StateToSave:
                     elementwise[f"{name}/{key}"] = placement.weights.specs[name].shape, placement.blocks(name, value)
                 else:
                     kind = whole if any(tensor.numel() > 1 for tensor in tensors_in(value)) else small
-                    kind.setdefault(name, {})[key] = map_tensors(keep if kind is whole else Tensor.cpu, value)
+                    kind.setdefault(name, {})[key] = map_tensors(keep if kind is whole else _copy_of_scalar, value)
         return cls(elementwise, whole, small)
+
+
+def _copy_of_scalar(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", copy=True)
 
 
 def groups_to_save(optimizer: Optimizer, placement: Placement) -> list[dict[str, Any]]:

@@ -61,6 +61,10 @@ class Saver:
         else:
             then()
 
+    def reserve(self, size: int, mesh: Mesh) -> None:
+        """Then a host without room for the copy shows at the start, and the first save is as quick as any."""
+        self._reused_buffers(mesh).reserve(size)
+
     @property
     def is_writing(self) -> bool:
         return self._background is not None

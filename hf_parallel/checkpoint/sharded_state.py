@@ -3,6 +3,7 @@
 import io
 import pickle
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,32 +29,44 @@ from hf_parallel.weights.sharded import ShardedWeights
 def save_state(weights: ShardedWeights, optimizers: Sequence[Optimizer], folder: Path, writes: Writes) -> None:
     """All ranks call this."""
     weights.refresh()
-    world, names = weights.mesh.world, _saved_names(weights)
-    tensors = {f"model/{name}": (name, tensor) for name, tensor in weights.tensors().items() if name in names}
-    parts = _parts(weights, optimizers)
+    world, parts = weights.mesh.world, _parts(weights, optimizers)
     states = {label: StateToSave.of(part, placement, writes.keep) for label, part, placement in parts}
-    entries = {f"{label}/{key}": each for label, state in states.items() for key, each in state.elementwise.items()}
     world.on_first_rank(lambda: (folder / STATE).mkdir(parents=True, exist_ok=True))
-    dcp.save({**_entries(weights, tensors), **entries}, folder / STATE, writes)
+    dcp.save(_entries_to_save(weights, states), folder / STATE, writes)
 
     for label, part, placement in parts:
-        state = states[label]
-        writes.run(partial(_write_whole_state, state.whole, _whole_state(folder, label, world.rank)))
-        everyone = world.all_gather_object((state.small, list(state.whole)))
-        contents = {
-            "type": type(part).__name__,
-            "groups": groups_to_save(part, placement),
-            "state": {name: values for small, _ in everyone for name, values in small.items()},
-            "writers": {name: rank for rank, (_, written) in enumerate(everyone) for name in written},
-        }
-        world.on_first_rank(write_plain, contents, folder / STATE / f"{label}.pt")
+        contents = {"type": type(part).__name__, "groups": deepcopy(groups_to_save(part, placement))}
+        writes.run(partial(_write_other_state, states[label].small, states[label].whole, contents, folder, label))
 
 
-def _write_whole_state(states: States, path: Path, world: Axis) -> None:
+def bytes_to_save(weights: ShardedWeights, optimizers: Sequence[Optimizer]) -> int:
+    """Of the shards that this rank would write. All ranks call this."""
+    parts = _parts(weights, optimizers)
+    states = {label: StateToSave.of(part, placement, lambda tensor: tensor) for label, part, placement in parts}
+    entries = _entries_to_save(weights, states).values()
+    return sum(block.values.nbytes for _, blocks in entries for block in blocks if block.primary)
+
+
+def _entries_to_save(weights: ShardedWeights, states: Mapping[str, StateToSave]) -> dcp.Entries:
+    names = _saved_names(weights)
+    tensors = {f"model/{name}": (name, tensor) for name, tensor in weights.tensors().items() if name in names}
+    moments = {f"{label}/{key}": each for label, state in states.items() for key, each in state.elementwise.items()}
+    return {**_entries(weights, tensors), **moments}
+
+
+def _write_other_state(
+    small: States, whole: States, contents: dict[str, Any], folder: Path, label: str, world: Axis
+) -> None:
     with world.failing_together():
-        if states:
-            write_plain(map_tensors(_alone_in_its_storage, states), path)
+        if whole:
+            write_plain(map_tensors(_alone_in_its_storage, whole), path := _whole_state(folder, label, world.rank))
             flush(path)
+    everyone = world.all_gather_object((pickle.dumps(small), list(whole)))  # Only one rank needs to unpickle them.
+    with world.failing_together():
+        if world.rank == 0:
+            state = {name: values for each, _ in everyone for name, values in pickle.loads(each).items()}
+            writers = {name: rank for rank, (_, written) in enumerate(everyone) for name in written}
+            write_plain({**contents, "state": state, "writers": writers}, folder / STATE / f"{label}.pt")
 
 
 def _alone_in_its_storage(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import SaveStrategy
 
 from hf_parallel.checkpoint import atomic, manifest, newest
-from hf_parallel.checkpoint.saver import Saver
+from hf_parallel.checkpoint.sharded_state import bytes_to_save
 from hf_parallel.checkpoint.shared_disk import why_not_shared
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.integrations.overrides import Run, Stock, always_override, override
@@ -32,8 +32,8 @@ def train(trainer: Any, stock: Stock, resume_from_checkpoint: Any = None, *args:
     can_restart = _check_disk(trainer, folder)
     names = names_of_this_run(world)
     run = _find_start(folder, resume_from_checkpoint, names if can_restart else [], world)
-    polling = [_Polling(saver)] if trainer._parallel.config.async_save else []
-    trainer.callback_handler.callbacks += polling
+    own_callbacks = [_BetweenSaves(trainer)] if trainer._parallel.config.async_save else []
+    trainer.callback_handler.callbacks += own_callbacks
     try:
         with temporarily(trainer._parallel_notes, "run", run):
             output = stock(str(run.start) if run.start else resume_from_checkpoint, *args, **kwargs)
@@ -43,7 +43,7 @@ def train(trainer: Any, stock: Stock, resume_from_checkpoint: Any = None, *args:
         saver.close_after(error)
         raise
     finally:
-        for callback in polling:
+        for callback in own_callbacks:
             trainer.remove_callback(callback)
 
 
@@ -80,19 +80,27 @@ def _finalize_training(trainer: Any, stock: Stock, *args: Any, **kwargs: Any) ->
     return stock(*args, **kwargs)
 
 
-class _Polling(TrainerCallback):
-    def __init__(self, saver: Saver) -> None:
-        self._saver = saver
+class _BetweenSaves(TrainerCallback):
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._will_reserve = trainer, _saves_checkpoints(trainer.args)
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self._saver.poll()
+    def on_step_end(self, args: Any, *_: Any, **kwargs: Any) -> None:
+        saver, weights = self._trainer.accelerator.saver, self._trainer._parallel.weights
+        if self._will_reserve and not saver.is_writing:  # Only now does the optimizer have its state.
+            optimizers = [] if args.save_only_model else [self._trainer.optimizer.optimizer]
+            saver.reserve(bytes_to_save(weights, optimizers), weights.mesh)
+        self._will_reserve = False
+        saver.poll()
+
+
+def _saves_checkpoints(args: Any) -> bool:
+    return args.save_strategy != SaveStrategy.NO or args.enable_jit_checkpoint
 
 
 def _check_disk(trainer: Any, folder: Path) -> bool:
     """Returns whether all ranks could resume from what this run saves."""
     args, parallel, world = trainer.args, trainer._parallel, trainer._parallel.mesh.world
-    saves = args.save_strategy != SaveStrategy.NO or args.enable_jit_checkpoint
-    if world.size == 1 or not (saves and (reason := why_not_shared(folder, world))):
+    if world.size == 1 or not (_saves_checkpoints(args) and (reason := why_not_shared(folder, world))):
         return True
     if args.save_only_model:
         is_spread = parallel.config.async_save and parallel.weights.is_spread
