@@ -147,7 +147,7 @@ def test_a_model_too_large_for_a_node_is_given_more_and_time_is_kept():
 
 
 @pytest.mark.parametrize("prepare", [lambda model: model, pytest.param(models.with_lora, marks=sweep)])
-def test_a_outline_has_the_shapes_and_the_frozen_weights(prepare):
+def test_an_outline_has_the_shapes_and_the_frozen_weights(prepare):
     def facts(model):
         return {name: (weight.shape, weight.requires_grad) for name, weight in model.named_parameters()}
 
