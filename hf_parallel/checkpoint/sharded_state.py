@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -57,16 +58,28 @@ def _entries_to_save(weights: ShardedWeights, states: Mapping[str, StateToSave])
 def _write_other_state(
     small: States, whole: States, contents: dict[str, Any], folder: Path, label: str, world: Axis
 ) -> None:
+    """Step counts meet on the disk, as those of many ranks are too much for the store. Most ranks have the same."""
+    digest = xxhash.xxh3_64_intdigest(repr((map_tensors(Tensor.tolist, small), [*whole])).encode())
+    digests = world.all_gather_object(digest if small or whole else None)
+    senders = sorted({each: rank for rank, each in enumerate(digests) if each is not None}.values())
+    parts = {rank: folder / STATE / f"{label}.part{rank}" for rank in senders}
     with world.failing_together():
         if whole:
             write_plain(map_tensors(_alone_in_its_storage, whole), path := _whole_state(folder, label, world.rank))
             flush(path)
-    everyone = world.all_gather_object((pickle.dumps(small), list(whole)))  # Only one rank needs to unpickle them.
-    with world.failing_together():
-        if world.rank == 0:
-            state = {name: values for each, _ in everyone for name, values in pickle.loads(each).items()}
-            writers = {name: rank for rank, (_, written) in enumerate(everyone) for name in written}
-            write_plain({**contents, "state": state, "writers": writers}, folder / STATE / f"{label}.pt")
+        if world.rank in parts:
+            parts[world.rank].write_bytes(pickle.dumps((small, [*whole])))
+    world.on_first_rank(_merge_other_state, parts, contents, folder / STATE / f"{label}.pt")
+
+
+def _merge_other_state(parts: Mapping[int, Path], contents: dict[str, Any], path: Path) -> None:
+    state, writers = States(), {}
+    for rank, part in parts.items():
+        small, written = pickle.loads(part.read_bytes())
+        state |= small
+        writers |= dict.fromkeys(written, rank)
+        part.unlink()
+    write_plain({**contents, "state": state, "writers": writers}, path)
 
 
 def _alone_in_its_storage(tensor: Tensor) -> Tensor:

@@ -33,6 +33,8 @@ _LOST_PEER = re.compile(
     r"Timed out waiting \d+ms|timeout caused pair closure|gloo/transport.*(Connection (closed|reset)|Broken pipe)"
     r"|remote process exit|collective operation timeout|communicator was aborted|store->get.*[Tt]imeout"
 )
+# Of the store. A port that is taken, or an unknown host, has the same types.
+_LOST_STORE = re.compile(r"(?i)(wait|socket) timeout|timed out after|failed to (recv|send)|reset by peer|broken pipe")
 
 
 def install() -> None:
@@ -91,7 +93,9 @@ def _hook_parsers() -> None:
 
     def exit(parser: argparse.ArgumentParser, status: int = 0, message: str | None = None) -> None:
         if status and message and last_word.is_one_of_several():
-            exit_with(message, status)
+            show_traceback_if_wanted()
+            last_word.say_unless_caught(Cause(f"From {last_word.this_rank()}.", message.strip()))
+            message = None
         stock_exit(parser, status, message)
 
     argparse.ArgumentParser.error, argparse.ArgumentParser.exit = error, exit  # type: ignore[method-assign, assignment]
@@ -151,13 +155,14 @@ def _of_lost_peer(error: Exception) -> Cause | None:
 
     from hf_parallel.distributed import watch
 
-    if not (isinstance(error, DistNetworkError | DistStoreError) or _LOST_PEER.search(str(error))):
+    if not (_LOST_STORE if isinstance(error, DistNetworkError | DistStoreError) else _LOST_PEER).search(str(error)):
         return None
     found = watch.cause_of_silence(place_of(stack_of(error)))
     if not isinstance(found, str):
         return found
-    text = re.sub(r"^\[.*?\] ", "", str(error).partition("\n")[0])  # without gloo's line of C++
-    return watch.timed_out(f"{type(error).__name__} on {last_word.this_rank()}: {text.rstrip('.')}. {_HINT}", found)
+    text = re.sub(r"(?s)^\[.*?\] |\nException raised from .*", "", str(error)).rstrip(". \n")  # without C++ frames
+    origin = [f"{type(error).__name__} on {last_word.this_rank()}: {text}. {_HINT}", *getattr(error, "__notes__", ())]
+    return watch.timed_out("\n".join(origin), found)
 
 
 def _end(cause: Cause) -> None:

@@ -12,6 +12,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -70,9 +71,15 @@ def say(cause: Cause) -> None:
     if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) < int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
         show(cause)  # The launcher will start again, with no report.
     else:
-        timer = threading.Timer(_SECONDS_TO_EXIT, show, [cause])  # The script's threads may keep it from exiting.
-        timer.daemon = True
-        timer.start()
+        _later(_SECONDS_TO_EXIT, show, cause)  # The script's threads may keep it from exiting.
+
+
+def say_unless_caught(cause: Cause) -> None:
+    """Of an exit that the script may catch. If the rank lives on, this is not why the job will end."""
+    say(cause)
+    if file := _error_file():
+        with suppress(OSError):
+            _later(_SECONDS_TO_BE_ENDED, _unsay, file, file.read_bytes())
 
 
 def leave(cause: Cause) -> None:
@@ -110,6 +117,22 @@ def show_once(text: str, likeness: str) -> None:
     show(text)
     with suppress(OSError):
         (mark / "shown").touch()
+
+
+def _unsay(file: Path, said: bytes) -> None:
+    with _lock, suppress(OSError):
+        if file.read_bytes() == said:
+            file.unlink()
+            _has_spoken.clear()
+            if _shared(file, _SAID).readlink() == file:
+                _shared(file, f"{_SAID}.written").unlink()
+                _shared(file, _SAID).unlink()
+
+
+def _later(seconds: float, function: Callable[..., None], *args: object) -> None:
+    timer = threading.Timer(seconds, function, args)
+    timer.daemon = True
+    timer.start()
 
 
 def _error_file() -> Path | None:

@@ -26,6 +26,7 @@ from hf_parallel.distributed.whereabouts import Answer
 _SECONDS = 1.0  # between two looks, unless the timeout is short
 _LOOKS_TO_ANSWER = 3
 _LOOKS_TO_BE_ENDED = 15
+_LAUNCHERS_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 _current: list["_Watch"] = []
 
 
@@ -96,6 +97,7 @@ class _Watch:
         self._own: Cause | None = None
         self._last_answer: Answer | None = None
         self._looks_since_failure, self._is_ending, self._is_stopped = 0, False, False
+        self._was_waiting = self._is_closing = False
         self._woken = threading.Event()
         self._thread = threading.Thread(target=self._run, name="hf_parallel watch", daemon=True)
         self._thread.start()
@@ -139,8 +141,8 @@ class _Watch:
                 self._look()
 
     def _look(self) -> None:
-        if not self._is_ending and (begun := whereabouts.begun()) != self._begun:
-            self._begun, self._since = begun, time.monotonic()
+        if not self._is_ending and self._has_moved_on():
+            self._since, self._was_waiting = time.monotonic(), False
             if self.stall and not self.failure:
                 self.stall = None
                 last_word.take_back()
@@ -148,6 +150,8 @@ class _Watch:
             self._read()
         if self.failure:
             self._keep_failure(self.failure)
+        elif self._is_closing:
+            return
         elif self._own:
             if self._post(failure=self._own):
                 self.failed_at, self.failure = time.monotonic(), self._own
@@ -156,12 +160,18 @@ class _Watch:
         elif self._should_ask():
             self._ask()
 
+    def _has_moved_on(self) -> bool:
+        before, self._begun = self._begun, whereabouts.begun()
+        return before != self._begun or (self._was_waiting and not whereabouts.answer().waits)
+
     def _read(self) -> None:
         if (text := self._store.get("news").decode()) == self._news:
             return
         self._news, news = text, json.loads(text)
         if "failure" in news:
             self.failed_at, self.failure = time.monotonic(), Cause(*news["failure"])
+        elif "closing" in news:
+            self.stall, self._is_closing, self._is_stopped = news["closing"], True, True
         elif "stall" in news:
             self.stall = news["stall"]
         else:
@@ -207,6 +217,7 @@ class _Watch:
             self.stall = stall
 
     def _answer(self, question: str | None, answer: Answer) -> None:
+        self._was_waiting = answer.waits
         self._store.set(f"answer/{self._rank}", json.dumps([question, *answer]))
 
     def _get(self, kind: str, ranks: list[int]) -> list[str]:
@@ -229,5 +240,16 @@ class _Watch:
         if not self._is_ending:
             last_word.take_back()
             with suppress(RuntimeError):
-                if not (self._thread.is_alive() or self.failure):
+                if not (self._thread.is_alive() or self.failure or self._is_closing):
                     self._answer(None, Answer(has_exited=True))
+                    self._close_own_store()
+
+    def _close_own_store(self) -> None:
+        """Without torchrun it goes with rank 0, and torch prints a C++ stack on each rank that reads it afterwards."""
+        store = self._shared
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        if self._rank == 0 and isinstance(store, dist.TCPStore) and os.environ.get(_LAUNCHERS_STORE) != "True":
+            stall = whereabouts.diagnosis({0: Answer(has_exited=True)}, {0: socket.gethostname()})
+            self._store.set("news", json.dumps({"closing": stall}))
+            time.sleep(1.5 * self.pause)

@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import threading
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,10 @@ import torch.distributed as dist
 import transformers
 from accelerate import Accelerator
 
-from hf_parallel.checkpoint import dcp, saver
+from hf_parallel.checkpoint import dcp, saver, sharded_state
 from hf_parallel.checkpoint.sharded_state import read_plain
+from hf_parallel.distributed.mesh import Axis
+from hf_parallel.distributed.store_axis import StoreAxis
 from hf_parallel.utils.first_call import before_any_call
 from hf_parallel.utils.pytree import map_tensors
 from tests.checkpoint.test_checkpoint import ADAMW, TIED, contents, train
@@ -270,3 +273,19 @@ def test_a_loop_resumes_from_it(pool, tmp_path):
 
     straight = pool.run(2, run, False)[0]
     assert pool.run(2, run, True)[0] == straight[2:]
+
+
+@pytest.mark.sweep
+def test_step_counts_may_be_more_than_the_store_takes(pool, tmp_path):
+    def save():
+        dist.init_process_group("gloo")  # The pool's own store is a file, which has no limit.
+        world = Axis(dist.group.WORLD)
+        small = {f"{world.rank}/{number}": {"step": torch.tensor(float(number))} for number in range(12_000)}
+        (tmp_path / "parallel_state").mkdir(exist_ok=True)
+        ranks = StoreAxis(world.group, name="counts", timeout=timedelta(seconds=60))
+        sharded_state._write_other_state(small, {}, {}, tmp_path, "optimizer", ranks)
+
+    assert pool.exit_codes(2, save) == [0, 0]
+    (file,) = (tmp_path / "parallel_state").iterdir()
+    state = read_plain(file)["state"]
+    assert len(state) == 24_000 and state["1/11999"]["step"] == 11_999

@@ -148,3 +148,27 @@ def test_with_max_restarts_a_killed_job_goes_on_by_itself(tmp_path, layout):
     output, *restarted = run(2, 6)
     assert [f"attempt {n} begins at step {step}" in output for n, step in enumerate((0, 0, 4, 7))] == [True] * 4, output
     assert restarted == straight
+
+
+STAGES = """
+import os, signal, sys
+from pathlib import Path
+from tests.checkpoint.test_checkpoint import TIED
+from tests.support.parity import plugin_for
+
+folder = Path(sys.argv[1])
+for steps in (7, 5):
+    if not (done := folder.parent / f"done-{steps}").exists():
+        trainer = TIED.trainer(folder, plugin_for("tp=2"), max_steps=steps)
+        print(f"stage of {steps} steps ends at {trainer.train().global_step}", flush=True)
+        done.touch()
+        if steps == 7:
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.sweep
+def test_a_restarted_script_that_skips_a_stage_does_not_take_its_checkpoint_for_the_next(tmp_path):
+    (script := tmp_path / "train.py").write_text(STAGES)
+    code, output = launch(script, tmp_path / "run", options=["--max_restarts", "1"])
+    assert code == 0 and "stage of 5 steps ends at 5" in output and "has no checkpoint of it" in output, output

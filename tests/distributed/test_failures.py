@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 import textwrap
@@ -119,6 +120,30 @@ def test_a_refusal_that_is_caught_leaves_no_trace(pool, tmp_path):
 
     end = ending(pool, 2, script)
     assert not end.report and not end.count("multiple of 3"), end
+
+
+@sweep
+def test_a_bad_flag_that_is_caught_is_not_the_cause_of_a_later_failure(pool, tmp_path):
+    def script():
+        plugin_for("tp=2")
+        with pytest.raises(SystemExit):
+            _parse("--seed", "x")
+        time.sleep(6)
+        _train(tmp_path, "tp=2", _with_a_bug, [1])
+
+    end = ending(pool, 2, script)
+    assert end.last.endswith("a bug of the script's") and "invalid int" not in end.report, end
+
+
+@sweep
+def test_a_port_that_is_taken_is_no_timeout(pool):
+    def script():
+        hf_parallel.ParallelPlugin()
+        with socket.create_server(("127.0.0.1", 0)) as taken:
+            dist.TCPStore(*taken.getsockname(), is_master=True)
+
+    end = ending(pool, 2, script)
+    assert "address already in use" in end.last and not end.count("ddp_timeout"), end
 
 
 @sweep

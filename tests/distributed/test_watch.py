@@ -16,6 +16,7 @@ import hf_parallel
 from hf_parallel.distributed import launch, watch
 from hf_parallel.distributed.whereabouts import Answer, diagnosis
 from tests.distributed.test_failures import AfterAStep
+from tests.support import launching
 from tests.support.endings import ending
 from tests.support.parity import Case, plugin_for, ranks_for
 
@@ -133,6 +134,30 @@ def test_a_rank_that_comes_just_in_time_is_not_blamed_for_a_later_failure(pool):
 
     end = ending(pool, 2, script)
     assert "Did not arrive" in end.printed and "Did not arrive" not in end.report, end
+
+
+@sweep
+def test_nor_is_it_blamed_when_the_rank_that_waited_is_killed(pool):
+    def script():
+        _join(6)
+        time.sleep(5 * dist.get_rank())
+        dist.barrier()
+        time.sleep(1 + 60 * dist.get_rank())
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    end = ending(pool, 2, script)
+    assert "Did not arrive" in end.printed and "Did not arrive" not in end.report, end
+
+
+@sweep
+def test_without_torchrun_the_first_rank_may_end_long_before_the_others():
+    script = (
+        "import hf_parallel, time; a = hf_parallel.TrainingArguments(use_cpu=True); time.sleep(6 * a.process_index)"
+    )
+    job = ["env", "WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={launching.free_port()}"]
+    ranks = [launching.start(*job, f"RANK={n}", f"LOCAL_RANK={n}", sys.executable, "-c", script) for n in range(2)]
+    for code, output in [launching.finish(rank, 240) for rank in ranks]:
+        assert code == 0 and "TCPStore" not in output, output
 
 
 @sweep

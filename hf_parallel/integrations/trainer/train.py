@@ -13,7 +13,7 @@ from hf_parallel.checkpoint.shared_disk import why_not_shared
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.integrations.overrides import Run, Stock, always_override, override
 from hf_parallel.integrations.trainer import out_of_memory, records
-from hf_parallel.integrations.trainer.restarts import names_of_this_run
+from hf_parallel.integrations.trainer.restarts import names_of_this_run, was_restarted
 from hf_parallel.utils.patching import temporarily
 
 logger = logging.getLogger("hf_parallel")
@@ -30,7 +30,7 @@ def train(trainer: Any, stock: Stock, resume_from_checkpoint: Any = None, *args:
 
     world, saver = trainer._parallel.mesh.world, trainer.accelerator.saver
     can_restart = _check_disk(trainer, folder)
-    names = names_of_this_run(world)
+    names = names_of_this_run(trainer, world)
     run = _find_start(folder, resume_from_checkpoint, names if can_restart else [], world)
     own_callbacks = [_BetweenSaves(trainer)] if trainer._parallel.config.async_save else []
     trainer.callback_handler.callbacks += own_callbacks
@@ -127,6 +127,8 @@ def _find_start(folder: Path, asked_for: Any, names: list[str], world: Axis) -> 
     elif not checkpoints:
         raise ValueError(f"No valid checkpoint found in output directory ({folder}). Train without resuming.")
     if not checkpoints:
+        if was_restarted() and world.rank == 0:
+            logger.warning("The launcher has restarted this run, and %s has no checkpoint of it to go on from.", folder)
         return Run(names)
     start = newest.whole_checkpoint(checkpoints, world)
     if asked_for is not True and world.rank == 0:
