@@ -73,7 +73,7 @@ def _write_other_state(
 
 
 def _merge_other_state(parts: Mapping[int, Path], contents: dict[str, Any], path: Path) -> None:
-    state, writers = States(), {}
+    state, writers = States(), dict[str, int]()
     for rank, part in parts.items():
         small, written = pickle.loads(part.read_bytes())
         state |= small
