@@ -274,6 +274,7 @@ def test_a_shell_script_that_hides_the_exit_code_does_not_hide_the_message():
 @sweep
 def test_one_process_prints_the_message_alone(tmp_path):
     command = [sys.executable, *map(str, _command(tmp_path, "tp=2"))]
-    done = subprocess.run(command, cwd=launching.ROOT, capture_output=True, text=True, timeout=240)
+    environment = dict(os.environ, PYTHONPATH=str(launching.ROOT))
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert re.match("hf_parallel: .* but this run has 1", done.stderr.splitlines()[-1])
