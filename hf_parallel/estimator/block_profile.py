@@ -57,7 +57,7 @@ class Part(NamedTuple):
     resent: float = 0  # in the backward pass on top of that, to all-gather a sequence shard again
     dispatched: float = 0  # to the experts and back in the forward pass, also to those of this rank
     kept: float = 0  # for the backward pass
-    remade: float = 0  # inputs of linear layers, which are not kept but under checkpointing
+    remade: float = 0  # what `ops.recompute` spares, which is kept only under checkpointing
     scores: float = 0  # the part of `kept` that grows with the square of the length
     joints: float = 0  # inputs and outputs of trained linear layers: what a split backward pass keeps halfway
     widest: float = 0
@@ -209,6 +209,7 @@ class _Walk:
         self.experts: dict[str, int] = {}
         self.specs, self.head, self._recomputation = {}, None, Recomputation()
         self._recomputation.watch(structure.blocks)
+        self._recomputation.on_dropped = lambda size: self._counter.counts.update(kept=-size, remade=size)
         for name, parameter in copy.named_parameters():
             self.specs[name] = spec = experts.spec_of(parameter, sharding.spec_of(parameter))
             parameter.data = hollow(spec.shard_shape(tp=axis.rank, ep=0), spec.dtype)

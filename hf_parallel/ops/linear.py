@@ -37,7 +37,7 @@ class GradAccumulator:
         self.postponed = Counter[Tensor]()  # the products that each weight's gradient still lacks
         self.on_added: Work = lambda: None  # called after each of those
         self.after_forward: Work = lambda: None
-        self.recomputation = Recomputation()
+        self.recomputation = Recomputation(least_bytes // 8)  # Most of a layer's bytes may be its weight's.
         self.layers = {layer for layer in model.modules() if is_product(layer) and "forward" not in vars(layer)}
         for layer in model.modules():
             if layer in self.layers:

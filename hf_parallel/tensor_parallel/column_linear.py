@@ -18,9 +18,9 @@ from hf_parallel.distributed.collectives import (
     start_reduce_scatter,
 )
 from hf_parallel.distributed.mesh import Axis
+from hf_parallel.ops.factors import Recipe
 from hf_parallel.ops.linear import GradAccumulator
 from hf_parallel.ops.onednn import linear, outer_products, sum_of_products
-from hf_parallel.ops.recompute import Recipe
 from hf_parallel.utils.padding import pad
 from hf_parallel.utils.precision import cast, narrowed
 

@@ -5,7 +5,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from hf_parallel.data_parallel import scattered_grads
@@ -97,22 +96,6 @@ def test_postponed_products_give_the_gradients_of_autograd():
         product()
     for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
         assert_close(ours.grad, theirs.grad, "gradient", scale=max(theirs.grad.abs().max(), 1e-2))
-
-
-def test_an_input_that_is_a_product_is_not_kept():
-    model, batch, inputs = models.tiny_model(), models.collate(CHAT[1:4]), []
-    layer = model.model.layers[0].mlp.down_proj
-    layer.register_forward_pre_hook(lambda _, given: inputs.append(StorageWeakRef(given[0].untyped_storage())))
-    loss = model(**batch).loss
-    assert not inputs[0].expired()
-    (expected,) = torch.autograd.grad(loss, layer.weight)
-    accumulator = GradAccumulator(model)
-    accumulator.recomputation.watch(model.model.layers)
-    with accumulator.training():
-        loss = model(**batch).loss
-        assert inputs[1].expired()
-        loss.backward()
-    assert_close(layer.weight.grad, expected, "gradient")
 
 
 @pytest.mark.sweep

@@ -136,6 +136,13 @@ PRIVATE_NAMES = {
         "peft.tuners.lora.layer.ParamWrapper._did_swap_in_out_features",
     ],
     "It shows where an activation checkpoint begins.": ["torch._C._autograd._top_saved_tensors_default_hooks"],
+    "What a node of the graph keeps can be read and replaced only under these names, which torch documents.": [
+        "torch._C._functions.MulBackward0._saved_self",
+        "torch._C._functions.MulBackward0._saved_other",
+        "torch._C._functions.MulBackward0._raw_saved_self",
+        "torch._C._functions.MulBackward0._raw_saved_other",
+        "torch._C._functions.GeluBackward0._saved_approximate",
+    ],
     "It tells a loss's call of `backward` from one of `grad`.": ["torch.autograd._is_checkpoint_valid"],
     "FSDP must not all-gather these weights in 16 bits.": [
         "transformers.PreTrainedModel._keep_in_fp32_modules",

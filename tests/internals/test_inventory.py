@@ -99,7 +99,7 @@ def test_every_private_name_is_listed_and_none_is_stale(source):
     listed = {part for entry in entries for part in _parts(entry) if is_private(part)}
     listed, used = listed | {*_entries(inventory.SET_ON_LAYERS_BY)}, source.private_names()
     assert not {name: used[name] for name in used.keys() - listed - inventory.OUR_OWN}
-    assert not (listed | inventory.OUR_OWN) - used.keys()
+    assert not (listed | inventory.OUR_OWN) - used.keys() - {"_functions"}  # Its classes are met only as instances.
 
 
 def test_every_patch_is_listed_and_none_is_stale(source):

@@ -1,0 +1,138 @@
+"""Cheap activations are not kept, and no gradient shows it."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hf_parallel.estimator.block_profile import profile
+from hf_parallel.estimator.job import Job
+from hf_parallel.ops.linear import GradAccumulator
+from hf_parallel.utils.pytree import tensors_in
+from tests.support import models
+from tests.support.parity import assert_close
+
+IDS = torch.arange(3, 35)[None]
+
+
+class _Alive(TorchDispatchMode):
+    """Unlike hooks on saved tensors, it does not change what is kept."""
+
+    def __init__(self):
+        super().__init__()
+        self._made = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        for tensor in () if func.is_view else tensors_in(result):
+            self._made[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+        return result
+
+    def bytes(self):
+        return sum(size for storage, size in self._made.items() if not storage.expired())
+
+
+def _watched(model):
+    accumulator = GradAccumulator(model)
+    accumulator.recomputation.watch(model.model.layers)
+    return accumulator.training()
+
+
+def _loss(model):
+    return model(IDS, labels=IDS, use_cache=False).loss
+
+
+def _assert_stock_gradients(run, family="llama", **config):
+    expected, model = (models.tiny_model(family, **config).train() for _ in range(2))
+    run(expected)
+    with _watched(model):
+        run(model)
+    for (name, ours), theirs in zip(model.named_parameters(), expected.parameters(), strict=True):
+        assert_close(ours.grad, theirs.grad, name)
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+@pytest.mark.parametrize(("family", "share"), [("llama", 0.7), ("qwen3", 0.7), ("gemma2", 0.8)])  # which has four norms
+def test_a_block_keeps_what_the_planner_says_and_far_less_than_stock(family, share, autocast):
+    def kept(blocks, is_watched):
+        model = models.tiny_model(family).train()
+        del model.model.layers[blocks:]
+        with _watched(model) if is_watched else nullcontext(), _Alive() as alive:
+            with torch.autocast("cpu", enabled=bool(autocast)):
+                loss = _loss(model)
+            found = alive.bytes()
+            loss.backward()
+        return found
+
+    ours, stock = (kept(4, is_watched) - kept(2, is_watched) for is_watched in (True, False))
+    parts = profile(models.tiny_model(family), {}, 1, False, Job(IDS.numel(), autocast), on_cpu=True).parts
+    assert ours == pytest.approx(parts["model.layers.2"].kept + parts["model.layers.3"].kept, rel=0.02)
+    assert ours < share * stock
+
+
+def test_the_backward_pass_frees_all_even_if_the_loss_lives_on():
+    model = models.tiny_model().train()
+    with _Alive() as alive, _watched(model):
+        (loss := _loss(model)).backward()
+    model.zero_grad()
+    assert alive.bytes() == loss.nbytes
+
+
+@pytest.mark.parametrize("activation", ["silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new", "quick_gelu", "relu"])
+def test_each_activation_gives_the_gradients_of_autograd(activation):
+    _assert_stock_gradients(lambda model: _loss(model).backward(), hidden_act=activation)
+
+
+def _twice(model):
+    loss = _loss(model)
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def _of_second_order(model):
+    model.set_attn_implementation("eager")
+    gradients = torch.autograd.grad(_loss(model), list(model.model.layers.parameters()), create_graph=True)
+    sum(gradient.square().sum() for gradient in gradients).backward()
+
+
+def _offloaded(model):
+    with torch.autograd.graph.save_on_cpu():
+        _loss(model).backward()
+
+
+def _with_a_hook_that_is_gone_when_a_checkpoint_runs_again(model):
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with model.model.layers[1].input_layernorm.register_forward_hook(lambda *_: None):
+        loss = _loss(model)
+    loss.backward()
+
+
+@pytest.mark.parametrize(
+    "run", [_twice, _of_second_order, _offloaded, _with_a_hook_that_is_gone_when_a_checkpoint_runs_again]
+)
+def test_other_backward_passes(run):
+    _assert_stock_gradients(run)
+
+
+@pytest.mark.parametrize("layer", ["mlp.act_fn", "mlp.down_proj", "input_layernorm"])
+def test_a_hook_that_writes_where_autograd_does_not_look(layer):
+    def ablate(module, inputs, output=None):
+        (inputs[0] if output is None else output).data[..., :5] = 0
+
+    def run(model):
+        module = model.model.layers[1].get_submodule(layer)
+        (module.register_forward_pre_hook if layer == "mlp.down_proj" else module.register_forward_hook)(ablate)
+        _loss(model).backward()
+
+    _assert_stock_gradients(run)
+
+
+def test_a_weight_that_changes_before_the_backward_pass_is_still_an_error():
+    model = models.tiny_model().train()
+    with _watched(model):
+        loss = _loss(model)
+        model.model.layers[1].input_layernorm.weight.detach().add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
