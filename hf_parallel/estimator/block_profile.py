@@ -209,7 +209,7 @@ class _Walk:
         self.experts: dict[str, int] = {}
         self.specs, self.head, self._recomputation = {}, None, Recomputation()
         self._recomputation.watch(structure.blocks)
-        self._recomputation.on_dropped = lambda size: self._counter.counts.update(kept=-size, remade=size)
+        self._recomputation.on_cheap_factors = lambda size: self._counter.counts.update(kept=-size, remade=size)
         for name, parameter in copy.named_parameters():
             self.specs[name] = spec = experts.spec_of(parameter, sharding.spec_of(parameter))
             parameter.data = hollow(spec.shard_shape(tp=axis.rank, ep=0), spec.dtype)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -35,11 +34,6 @@ class Recipe:
         return value
 
 
-def saved_tensors_hooks() -> object:
-    """Those of the enclosing activation checkpoint, or of offloading. None if autograd keeps tensors itself."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
-
-
 def cheap_factors(product: Tensor) -> list[int]:
     """Their places in the product: 0, 1, both or none."""
     node: Any = product.grad_fn
@@ -48,16 +42,22 @@ def cheap_factors(product: Tensor) -> list[int]:
     return [place for place, (origin, _) in enumerate(node.next_functions) if _keeps_its_inputs(origin)]
 
 
-def drop_factors(product: Tensor, places: list[int]) -> Recipe:
-    """Returns how to compute the product itself, which then shares their recomputation. Not under other hooks."""
+def drop_factors(product: Tensor, places: list[int]) -> Recipe | None:
+    """Returns how to compute the product itself, which then shares their recomputation. None if nothing was dropped."""
     node: Any = product.grad_fn
-    factors, slots = (node._saved_self, node._saved_other), (node._raw_saved_self, node._raw_saved_other)
-    for place in places:
-        if factors[place]._version == 0:  # Else it may have been changed where autograd did not look.
-            origin = node.next_functions[place][0]
-            recipe = Recipe(partial(_RESULTS[origin.name()], origin), users=2)
-            slots[place].register_hooks(_nothing, partial(_recomputed, recipe))
+    origins = {place: node.next_functions[place][0] for place in places}
+    if any(slot.unpack_hook for each in (node, *origins.values()) for slot in _slots(each)):
+        return None  # A checkpoint gives each tensor back only once, and offloading would copy it twice.
+    if any((node._saved_other if place else node._saved_self)._version for place in places):
+        return None  # It may have been changed where autograd did not look.
+    for place, origin in origins.items():
+        recipe = Recipe(partial(_RESULTS[origin.name()], origin), users=2)
+        _slots(node)[place].register_hooks(_nothing, partial(_recomputed, recipe))
     return Recipe(partial(_RESULTS[_PRODUCT], node))
+
+
+def _slots(node: Any) -> list[Any]:
+    return [node._raw_saved_self, node._raw_saved_other] if node.name() == _PRODUCT else [node._raw_saved_self]
 
 
 def _keeps_its_inputs(node: Any) -> bool:

@@ -48,7 +48,11 @@ class GradAccumulator:
     @contextmanager
     def training(self) -> Iterator[None]:
         """Around the passes of a step."""
-        with temporarily(self, "_is_training", True), temporarily(self, "_is_ours", True):
+        with (
+            temporarily(self, "_is_training", True),
+            temporarily(self, "_is_ours", True),
+            temporarily(self.recomputation, "drops_factors", True),
+        ):
             yield
         self.recomputation.forget()  # what the last activation checkpoint has left
 

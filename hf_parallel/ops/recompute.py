@@ -1,6 +1,7 @@
 """Activations that the backward pass computes again, from tensors that autograd keeps anyway.
 
 They are the output of a norm, the product in a gated MLP, and a factor of each: about half of a block's activations.
+A write to a tensor's `data` leaves no trace, so blocks with a user's layer are left alone, and so are hooked tensors.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -9,9 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from hf_parallel.ops.factors import Recipe, cheap_factors, drop_factors, saved_tensors_hooks
+from hf_parallel.ops.factors import Recipe, cheap_factors, drop_factors
 from hf_parallel.utils.patching import around_forward
+
+_LIBRARIES = {"torch", "transformers", "peft", "bitsandbytes", "torchao", "hf_parallel"}
 
 
 class _Remade(NamedTuple):
@@ -21,25 +25,43 @@ class _Remade(NamedTuple):
     sources: tuple[Tensor, ...]
 
 
+class _Path(NamedTuple):
+    """The layers that a tensor may leave and enter."""
+
+    makers: Sequence[nn.Module]
+    takers: Sequence[nn.Module]
+
+    def is_hooked(self) -> bool:
+        return (
+            bool(_global_forward_hooks or _global_forward_pre_hooks)
+            or any(layer._forward_hooks for layer in self.makers)
+            or any(layer._forward_pre_hooks for layer in self.takers)
+        )
+
+
 class Recomputation:
     """Remembers only within a block, as FSDP frees the weights of the others."""
 
     def __init__(self, least_bytes: int = 0) -> None:
-        self.on_dropped: Callable[[int], None] = lambda size: None  # also where hooks keep a factor from being dropped
+        self.drops_factors = False
+        self.on_cheap_factors: Callable[[int], None] = lambda size: None  # with their bytes, dropped or not
         self._least_bytes = least_bytes
         self._latest: tuple[_Remade, ...] = ()  # Three, as the norms of queries and keys run before the values' layer.
         self._factors: tuple[Tensor, ...] = ()  # the last two outputs in an MLP
         self._checkpoint: object = None  # the one inside which all of those were made
 
     def watch(self, blocks: Iterable[nn.Module]) -> None:
-        for block in blocks:
+        for block in filter(_is_stock, blocks):
             around_forward(block, self._run_block)
-            for layer in block.modules():
-                name, children = type(layer).__name__, list(layer.children())
-                if name.endswith(("RMSNorm", "LayerNorm")) and _is_stock_fp32(layer):
-                    around_forward(layer, partial(self._run_norm, layer))
-                for child in children if name.endswith("MLP") and len(children) > 3 else ():
-                    around_forward(child, partial(self._run_in_mlp, children))
+            layers = list(block.modules())[1:]
+            takers = [layer for layer in layers if any(isinstance(part, nn.Linear) for part in layer.modules())]
+            for layer in layers:
+                if _is_fp32_norm(layer):
+                    around_forward(layer, partial(self._run_norm, _Path([layer], takers)))
+                elif _is_gated_mlp(layer):
+                    inside = list(layer.modules())[1:]
+                    for child in layer.children():
+                        around_forward(child, partial(self._run_in_mlp, _Path(inside, inside)))
 
     def recipe_for(self, inputs: Tensor) -> tuple[Recipe | None, tuple[Tensor, ...]]:
         """For a linear layer. Also returns what to keep for the backward pass."""
@@ -54,7 +76,8 @@ class Recomputation:
 
     def _forget_across_checkpoints(self) -> None:
         """One inside a block is computed again without what preceded it, and must then keep the same tensors."""
-        if (checkpoint := saved_tensors_hooks()) != self._checkpoint:
+        checkpoint = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        if checkpoint != self._checkpoint:
             self._latest, self._factors, self._checkpoint = (), (), checkpoint
 
     def _run_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -63,29 +86,24 @@ class Recomputation:
         finally:
             self.forget()
 
-    def _run_norm(self, norm: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _run_norm(self, path: _Path, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
         # A norm keeps its input only if that is fp32. Else it keeps a copy.
-        if self._is_worth_it(output, [norm]) and len(args) == 1 and not kwargs and args[0].dtype == torch.float32:
-            self._remember(output, Recipe(forward), args)
+        if self._is_large(output) and len(args) == 1 and not kwargs and args[0].dtype == torch.float32:
+            self._remember(output, path, Recipe(forward), args)
         return output
 
-    def _run_in_mlp(
-        self, layers: Sequence[nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        if args and self._is_worth_it(args[0], layers) and (factors := self._factors_of(args[0])):
-            self._remember(args[0], Recipe(torch.mul), factors)
-        if self._is_worth_it(output := forward(*args, **kwargs), layers):
+    def _run_in_mlp(self, path: _Path, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if args and self._is_large(args[0]) and (factors := self._factors_of(args[0])):
+            self._remember(args[0], path, Recipe(torch.mul), factors)
+        if self._is_large(output := forward(*args, **kwargs)):
             self._forget_across_checkpoints()
             self._factors = *self._factors[-1:], output
         return output
 
-    def _is_worth_it(self, tensor: Any, layers: Sequence[nn.Module]) -> bool:
-        if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.nbytes < self._least_bytes:
-            return False
-        # A hook may write to `data`, which leaves no trace. But a checkpoint must keep the same if the hook is gone.
-        is_hooked = any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers)
-        return not (tensor.is_leaf or (is_hooked and saved_tensors_hooks() is None))
+    def _is_large(self, tensor: Any) -> bool:
+        is_recorded = not torch.compiler.is_compiling() and type(tensor) is Tensor and not tensor.is_leaf
+        return is_recorded and tensor.nbytes >= self._least_bytes
 
     def _factors_of(self, product: Tensor) -> tuple[Tensor, ...]:
         self._forget_across_checkpoints()
@@ -95,15 +113,28 @@ class Recomputation:
         factors = tuple(by_edge[edge] for edge in edges if edge in by_edge)
         return factors if len(factors) == 2 else ()
 
-    def _remember(self, tensor: Tensor, recipe: Recipe, sources: tuple[Tensor, ...]) -> None:
+    def _remember(self, tensor: Tensor, path: _Path, recipe: Recipe, sources: tuple[Tensor, ...]) -> None:
         self._forget_across_checkpoints()
+        # A checkpoint must keep the same tensors when it runs again, and by then a hook may be gone.
+        if self._checkpoint is None and path.is_hooked():
+            return
         if places := cheap_factors(tensor):
-            self.on_dropped(len(places) * tensor.nbytes)
-            if self._checkpoint is None:
-                recipe, sources = drop_factors(tensor, places), ()
+            self.on_cheap_factors(len(places) * tensor.nbytes)
+            if self.drops_factors and (shared := drop_factors(tensor, places)):
+                recipe, sources = shared, ()
         self._latest, self._factors = (*self._latest[-2:], _Remade(tensor, tensor._version, recipe, sources)), ()
 
 
-def _is_stock_fp32(norm: nn.Module) -> bool:
-    is_stock = type(norm).__module__.startswith(("torch.", "transformers.")) and "forward" not in vars(norm)
-    return is_stock and all(weight.dtype == torch.float32 for weight in norm.parameters())
+def _is_stock(block: nn.Module) -> bool:
+    return all(type(layer).__module__.partition(".")[0] in _LIBRARIES for layer in block.modules())
+
+
+def _is_fp32_norm(layer: nn.Module) -> bool:
+    is_norm = type(layer).__name__.endswith(("RMSNorm", "LayerNorm")) and "forward" not in vars(layer)
+    return is_norm and all(weight.dtype == torch.float32 for weight in layer.parameters())
+
+
+def _is_gated_mlp(layer: nn.Module) -> bool:
+    children = list(layer.children())
+    is_patched = any("forward" in vars(child) for child in children if not [*child.parameters()])  # its activation
+    return type(layer).__name__.endswith("MLP") and len(children) > 3 and not is_patched

@@ -83,7 +83,7 @@ class _Columns(torch.autograd.Function):
         axis, weights, kept = route.axis, saved[:count], saved[count:]
         used = {number: _rows(gradient) for number, gradient in enumerate(gradients) if gradient is not None}
         results: list[Tensor | None] = [None] * (2 * count)
-        if kept:
+        if has_inputs := bool(kept or route.recipe):
             inputs = cast(route.recipe.compute(*kept) if route.recipe else kept[0], ctx.dtype)
             gathering = start_all_gather(inputs, axis, -2) if route.splits_tokens else None
         if wants_inputs:
@@ -93,7 +93,7 @@ class _Columns(torch.autograd.Function):
                 reducing = start_reduce_scatter(pad(to_inputs, -2, ctx.padded_length), axis, -2)
             else:
                 reducing = start_all_reduce_(to_inputs, axis)
-        if kept:
+        if has_inputs:
             inputs = gathering() if gathering else inputs
             rows = _rows(inputs if inputs.shape == shape else inputs.narrow(-2, 0, shape[-2]))
         for number, gradient in used.items():

@@ -70,7 +70,7 @@ def test_each_kind_of_checkpointing_keeps_what_it_should():
     assert kept(estimate(every_n_layers=2)) == (kept(plain) + kept(full)) / 2
     assert kept(selective) == kept(full) + 4 * (row + LENGTH * 4 * 4)
     assert selective.speed.traffic.context == plain.speed.traffic.context < full.speed.traffic.context
-    assert kept(estimate("cp=2,mlp_tiles=4", recomputes=False)) == kept(plain) - 4 * (3 * 4 * row - row)
+    assert kept(estimate("cp=2,mlp_tiles=4", recomputes=False)) == kept(plain) - 4 * (2 * 4 * row - row)
     assert estimate("cp=2,mlp_tiles=4").fullest.buffers < full.fullest.buffers
 
 

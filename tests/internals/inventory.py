@@ -142,6 +142,7 @@ PRIVATE_NAMES = {
         "torch._C._functions.MulBackward0._raw_saved_self",
         "torch._C._functions.MulBackward0._raw_saved_other",
         "torch._C._functions.GeluBackward0._saved_approximate",
+        "torch._C._autograd.SavedTensor.unpack_hook",
     ],
     "It tells a loss's call of `backward` from one of `grad`.": ["torch.autograd._is_checkpoint_valid"],
     "FSDP must not all-gather these weights in 16 bits.": [
@@ -170,6 +171,8 @@ PRIVATE_NAMES = {
     "Hooks can be added in public, but not listed, copied or set aside.": [
         "torch.nn.Module._forward_hooks",
         "torch.nn.Module._forward_pre_hooks",
+        "torch.nn.modules.module._global_forward_hooks",
+        "torch.nn.modules.module._global_forward_pre_hooks",
         "torch.nn.Module._backward_pre_hooks",
         "torch.nn.Module._load_state_dict_pre_hooks",
         "torch.nn.Module._load_state_dict_post_hooks",

@@ -1,9 +1,9 @@
 """Small products are left to autograd, and a weight's gradient may come both ways in one step."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
-import torch
 from torch.utils.checkpoint import checkpoint
 
 from hf_parallel.ops import linear
@@ -39,18 +39,9 @@ def test_only_a_pipeline_takes_small_products(pool, tmp_path, layout, takes_smal
         assert (min(sizes) < 6000) == takes_small_ones
 
 
-class _Checkpointed(torch.nn.Module):
-    def __init__(self, layer):
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, hidden):
-        return checkpoint(self.layer, hidden, use_reentrant=False)
-
-
 def _with_checkpointed_mlps(model):
     for block in model.model.layers:
-        block.mlp = _Checkpointed(block.mlp)
+        block.mlp.forward = partial(checkpoint, block.mlp.forward, use_reentrant=False)
     return model
 
 

@@ -4,7 +4,9 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.modules.module import register_module_forward_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_parallel.estimator.block_profile import profile
@@ -44,8 +46,8 @@ def _loss(model):
     return model(IDS, labels=IDS, use_cache=False).loss
 
 
-def _assert_stock_gradients(run, family="llama", **config):
-    expected, model = (models.tiny_model(family, **config).train() for _ in range(2))
+def _assert_stock_gradients(run, prepare=lambda model: model, **config):
+    expected, model = (prepare(models.tiny_model(**config)).train() for _ in range(2))
     run(expected)
     with _watched(model):
         run(model)
@@ -116,17 +118,63 @@ def test_other_backward_passes(run):
     _assert_stock_gradients(run)
 
 
-@pytest.mark.parametrize("layer", ["mlp.act_fn", "mlp.down_proj", "input_layernorm"])
-def test_a_hook_that_writes_where_autograd_does_not_look(layer):
-    def ablate(module, inputs, output=None):
-        (inputs[0] if output is None else output).data[..., :5] = 0
+def _ablate(module, inputs, output=None):
+    (inputs[0] if output is None else output).data[..., :5] = 0
 
+
+@pytest.mark.parametrize(
+    "add_hook",
+    [
+        lambda block: block.mlp.act_fn.register_forward_hook(_ablate),
+        lambda block: block.input_layernorm.register_forward_hook(_ablate),
+        lambda block: block.mlp.down_proj.register_forward_pre_hook(_ablate),
+        lambda block: block.mlp.register_forward_pre_hook(_ablate),
+        lambda block: register_module_forward_hook(
+            lambda *call: _ablate(*call) if call[0] is block.mlp.act_fn else None
+        ),
+    ],
+    ids=["activation", "norm", "down_proj", "MLP", "global"],
+)
+def test_a_hook_that_writes_where_autograd_does_not_look(add_hook):
     def run(model):
-        module = model.model.layers[1].get_submodule(layer)
-        (module.register_forward_pre_hook if layer == "mlp.down_proj" else module.register_forward_hook)(ablate)
-        _loss(model).backward()
+        with add_hook(model.model.layers[1]):
+            _loss(model).backward()
 
     _assert_stock_gradients(run)
+
+
+class _StraightThrough(torch.nn.Module):
+    def __init__(self, before=None, after=None):
+        super().__init__()
+        self.before, self.after = before or torch.nn.Identity(), after or torch.nn.Identity()
+
+    def forward(self, hidden):
+        hidden = self.before(hidden)
+        hidden.data.clamp_(max=0.05)
+        return self.after(hidden)
+
+
+def _with_a_hook_inside(activation):
+    activation.register_forward_hook(_ablate)
+    return torch.nn.Sequential(activation)
+
+
+@pytest.mark.parametrize(
+    ("name", "wrap"),
+    [
+        ("act_fn", _StraightThrough),
+        ("act_fn", _with_a_hook_inside),
+        ("act_fn", checkpoint_wrapper),
+        ("down_proj", lambda layer: _StraightThrough(after=layer)),
+    ],
+)
+def test_a_layer_of_the_user_in_an_mlp(name, wrap):
+    def prepare(model):
+        for block in model.model.layers:
+            setattr(block.mlp, name, wrap(getattr(block.mlp, name)))
+        return model
+
+    _assert_stock_gradients(lambda model: _loss(model).backward(), prepare)
 
 
 def test_a_weight_that_changes_before_the_backward_pass_is_still_an_error():
