@@ -156,6 +156,6 @@ def test_the_flags_of_a_run_name_its_checkpointing_and_optimizer(plan):
 @pytest.mark.sweep
 def test_checkpointing_is_advised_where_it_helps(capsys):
     model = str(ROOT / "benchmarks/models/llama-70b.json")
-    assert main(["plan", model, "--devices=64", "--seq-len=4096", "--global-batch=128", "--json"]) == 0
+    assert main(["plan", model, "--devices=32", "--seq-len=16384", "--global-batch=32", "--json"]) == 0
     advised = json.loads(capsys.readouterr().out)["layouts"][0]
     assert advised["activation_checkpointing"] and advised["mfu"] > 0.25

@@ -35,7 +35,9 @@ def test_the_command_starts_its_ranks_and_prints_a_table(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "hf_parallel.cli.main", *words], capture_output=True, text=True, cwd=ROOT, timeout=200
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    of_torchao = "/torchao/", "register_constant()"  # It warns when Transformers imports it.
+    others = [line for line in done.stderr.splitlines() if not any(word in line for word in of_torchao)]
+    assert (done.returncode, others) == (0, [])
     assert "on 4 x cpu" in done.stdout
     assert [line.split()[0] for line in done.stdout.splitlines() if line.endswith(" ok")] == ["padded", "packed"]
 

@@ -16,6 +16,7 @@ from hf_parallel.estimator.block_profile import profile
 from hf_parallel.estimator.empty_model import empty_model
 from hf_parallel.estimator.job import Job
 from hf_parallel.estimator.search import rank_layouts, rank_one
+from hf_parallel.parallelize import running
 from hf_parallel.parallelize.decide import decide
 from hf_parallel.parallelize.model import ParallelModel
 from tests.estimator.released import BILLIONS, released_config
@@ -83,7 +84,7 @@ def _sent_in_a_forward_pass(family, spec):
         mock.patch.object(halo, "all_gather_scatter_grad", gathered),
         mock.patch.object(ring, "start_passing_on", passed_on),
     ):
-        parallel.run(lambda: model(**inputs), inputs, **options)
+        running.run(parallel, lambda: model(**inputs), inputs, **options)
     return sent
 
 

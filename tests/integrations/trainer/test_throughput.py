@@ -310,6 +310,13 @@ def test_only_the_active_weights_of_qwen3_30b_a3b_count():
     assert flops.of_tokens(torch.tensor([1, 2, 3, 0])) == 3 * 6 * weights + (1 + 2 + 3) * attention
 
 
+def test_flops_of_blocks_whose_heads_differ():
+    config = transformers.Gemma4TextConfig(num_hidden_layers=6, num_attention_heads=8, head_dim=256, sliding_window=512)
+    with torch.device("meta"):
+        model = transformers.Gemma4ForCausalLM(config)
+    assert ModelFlops.of(ModelStructure(model)).of_pair == {512: 5 * 12 * 8 * 256, None: 12 * 8 * 512}
+
+
 @pytest.mark.parametrize(
     ("product", "tflops"),
     [("NVIDIA H100 80GB HBM3", 989), ("NVIDIA A100-PCIE-40GB", 312), ("NVIDIA H100 PCIe", 756), ("Tesla T4", None)],
