@@ -1,7 +1,8 @@
 """Activations that the backward pass computes again, from tensors that autograd keeps anyway.
 
 They are the output of a norm, the product in a gated MLP, and a factor of each: about half of a block's activations.
-A write to a tensor's `data` leaves no trace, so blocks with a user's layer are left alone, and so are hooked tensors.
+A write to a tensor's `data` leaves no trace. So blocks with a user's layer are left alone, and what a hook has seen is
+compared with its recomputation.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -23,6 +24,16 @@ class _Remade(NamedTuple):
     version: int
     recipe: Recipe
     sources: tuple[Tensor, ...]
+    is_hooked: bool
+
+    def gives(self, inputs: Tensor) -> bool:
+        if self.tensor is not inputs or self.version != inputs._version:
+            return False
+        if not self.is_hooked:
+            return True
+        # A hook that only looks must change nothing that is kept, as it may be gone when a checkpoint runs again.
+        with torch.no_grad():
+            return torch.allclose(self.recipe.function(*self.sources), inputs, rtol=0, atol=0, equal_nan=True)
 
 
 class _Path(NamedTuple):
@@ -67,7 +78,7 @@ class Recomputation:
         """For a linear layer. Also returns what to keep for the backward pass."""
         self._forget_across_checkpoints()
         for remade in self._latest:
-            if remade.tensor is inputs and remade.version == inputs._version:
+            if remade.gives(inputs):
                 return remade.recipe, remade.sources
         return None, (inputs,)
 
@@ -115,14 +126,12 @@ class Recomputation:
 
     def _remember(self, tensor: Tensor, path: _Path, recipe: Recipe, sources: tuple[Tensor, ...]) -> None:
         self._forget_across_checkpoints()
-        # A checkpoint must keep the same tensors when it runs again, and by then a hook may be gone.
-        if self._checkpoint is None and path.is_hooked():
-            return
-        if places := cheap_factors(tensor):
+        if not (is_hooked := path.is_hooked()) and (places := cheap_factors(tensor)):
             self.on_cheap_factors(len(places) * tensor.nbytes)
             if self.drops_factors and (shared := drop_factors(tensor, places)):
                 recipe, sources = shared, ()
-        self._latest, self._factors = (*self._latest[-2:], _Remade(tensor, tensor._version, recipe, sources)), ()
+        self._latest = *self._latest[-2:], _Remade(tensor, tensor._version, recipe, sources, is_hooked)
+        self._factors = ()
 
 
 def _is_stock(block: nn.Module) -> bool:

@@ -135,8 +135,11 @@ def _ablate(module, inputs, output=None):
     ],
     ids=["activation", "norm", "down_proj", "MLP", "global"],
 )
-def test_a_hook_that_writes_where_autograd_does_not_look(add_hook):
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_hook_that_writes_where_autograd_does_not_look(add_hook, is_checkpointed):
     def run(model):
+        if is_checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
         with add_hook(model.model.layers[1]):
             _loss(model).backward()
 
