@@ -106,7 +106,7 @@ def test_a_handler_gets_the_error_as_it_was(pool, tmp_path, case, planner_fails,
 @sweep
 def test_the_hosts_memory_is_not_planned_for_on_an_accelerator():
     trainer = SimpleNamespace(args=SimpleNamespace(device=torch.device("cuda")))
-    with pytest.raises(RuntimeError) as caught, out_of_memory._advising(trainer, None):
+    with pytest.raises(RuntimeError) as caught, out_of_memory.advising(trainer, None):
         torch.empty(2**50)
     assert "host's memory" in caught.value.__notes__[0]
 
