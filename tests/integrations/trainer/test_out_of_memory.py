@@ -68,9 +68,18 @@ def test_what_it_says_does_fit(pool, tmp_path, layout):
     assert not second.report, (end, second)
 
 
+def _train_with_room_to_plan(*arguments):
+    """Weights fill the limit to within one tensor. On a GPU, the planner has the host's memory to itself."""
+    plan = out_of_memory._plan
+    with mock.patch.object(out_of_memory, "_plan", lambda *given: (_limit(500), plan(*given))[1]):
+        _train(*arguments)
+
+
 @sweep
 def test_while_the_trainer_is_built_it_says_how_many_devices_would_do(pool, tmp_path):
-    end = ending(pool, 2, _train, tmp_path, "--parallel_config dp_replicate=2", (0, 1), 330, LARGE, 16)
+    end = ending(
+        pool, 2, _train_with_room_to_plan, tmp_path, "--parallel_config dp_replicate=2", (0, 1), 330, LARGE, 16
+    )
     assert "No layout fits" in end.last and re.search(r"On (8|16) devices.* should fit", end.last), end
 
 
