@@ -1,8 +1,8 @@
 """Activations that the backward pass computes again, from tensors that autograd keeps anyway.
 
 They are the output of a norm, the product in a gated MLP, and a factor of each: about half of a block's activations.
-A write to a tensor's `data` leaves no trace. So blocks with a user's layer are left alone, and what a hook has seen is
-compared with its recomputation.
+A write to a tensor's `data` leaves no trace. So blocks with a user's layer or `forward` are left alone, and what a hook
+has seen is compared with its recomputation.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from hf_parallel.ops.factors import Recipe, cheap_factors, drop_factors
-from hf_parallel.utils.patching import around_forward
+from hf_parallel.utils.patching import around_forward, packages_behind
 
-_LIBRARIES = {"torch", "transformers", "peft", "bitsandbytes", "torchao", "hf_parallel"}
+_LIBRARIES = {"torch", "transformers", "kernels", "peft", "bitsandbytes", "torchao", "hf_parallel"}
 
 
 class _Remade(NamedTuple):
@@ -135,7 +135,10 @@ class Recomputation:
 
 
 def _is_stock(block: nn.Module) -> bool:
-    return all(type(layer).__module__.partition(".")[0] in _LIBRARIES for layer in block.modules())
+    return all(
+        {type(layer).__module__.partition(".")[0], *packages_behind(layer.forward)} <= _LIBRARIES
+        for layer in block.modules()
+    )
 
 
 def _is_fp32_norm(layer: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """Cheap activations are not kept, and no gradient shows it."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -175,6 +176,20 @@ def test_a_layer_of_the_user_in_an_mlp(name, wrap):
     def prepare(model):
         for block in model.model.layers:
             setattr(block.mlp, name, wrap(getattr(block.mlp, name)))
+        return model
+
+    _assert_stock_gradients(lambda model: _loss(model).backward(), prepare)
+
+
+def test_a_forward_of_the_user_on_a_stock_mlp():
+    def forward(mlp, hidden):
+        gate = mlp.act_fn(mlp.gate_proj(hidden))
+        gate.data.clamp_(max=0.05)
+        return mlp.down_proj(gate * mlp.up_proj(hidden))
+
+    def prepare(model):
+        for block in model.model.layers:
+            block.mlp.forward = partial(forward, block.mlp)
         return model
 
     _assert_stock_gradients(lambda model: _loss(model).backward(), prepare)
