@@ -31,8 +31,10 @@ _current: list["_Watch"] = []
 
 
 def start() -> None:
-    """It takes no collective, and does nothing if this process group is watched already."""
-    if dist.is_initialized() and dist.get_world_size() > 1 and dist.get_backend() != "fake" and not _live():
+    """It takes no collective. A process group that is watched already keeps its thread."""
+    if _live():
+        _current[0].wake()  # Its pause may be that of a longer timeout.
+    elif dist.is_initialized() and dist.get_world_size() > 1 and dist.get_backend() != "fake":
         stop()
         with suppress(RuntimeError):  # A script's own kind of store may have no `clone`.
             _current.append(_Watch())
@@ -114,18 +116,21 @@ class _Watch:
     def is_live(self) -> bool:
         return dist.is_initialized() and self._world() is dist.group.WORLD
 
+    def wake(self) -> None:
+        self._woken.set()
+
     def stop(self) -> None:
         """A thread that is inside torch when the interpreter finalizes would abort the process."""
         atexit.unregister(self._leave)
         self._is_stopped = True
-        self._woken.set()
+        self.wake()
         self._thread.join(5 * _SECONDS)
 
     def end(self, own: Cause | None, answer: Answer | None) -> None:
         """Wait until the thread has posted this rank's `own` failure, or else has found another cause."""
         self._own, self._last_answer, self._is_ending = own, answer or self._last_answer, True
         deadline = time.monotonic() + (2 * _LOOKS_TO_ANSWER + 3) * _SECONDS
-        self._woken.set()
+        self.wake()
         while self._thread.is_alive() and time.monotonic() < deadline:
             if self.failure or (self.stall and not own):
                 return
@@ -182,7 +187,7 @@ class _Watch:
         """Only if no other rank has posted since this one last read. Returns the id of the news."""
         text = json.dumps({"id": (name := uuid.uuid4().hex), **news})
         if self._store.compare_set("news", self._news, text).decode() != text:
-            self._woken.set()
+            self.wake()
             return None
         self._news = text
         return name

@@ -66,13 +66,15 @@ def _join(seconds):
     launch.set_timeout(timedelta(seconds=seconds))
 
 
-def _as_under_nccl():
+def _as_under_nccl(timeout=16):
     """The call returns at once, the host blocks elsewhere, and the process is ended with no exception."""
-    _join(3)
+    _join(timeout)
     if dist.get_rank() == 1:
         _stop(None)
     dist.all_reduce(torch.ones(1), async_op=True)
-    time.sleep(3)
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline and not watch._current[0].stall:  # Nothing more is said after that.
+        time.sleep(0.05)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
