@@ -34,12 +34,15 @@ class Recipe:
         return value
 
 
+def factor_edges(product: Tensor) -> tuple[tuple[Any, int], ...]:
+    """Where the two factors come from in autograd's graph. Empty unless it is a product that keeps both."""
+    node: Any = product.grad_fn
+    return node.next_functions if _keeps_its_inputs(node) and node.name() == _PRODUCT and product._version == 0 else ()
+
+
 def cheap_factors(product: Tensor) -> list[int]:
     """Their places in the product: 0, 1, both or none."""
-    node: Any = product.grad_fn
-    if not (_keeps_its_inputs(node) and node.name() == _PRODUCT and product._version == 0):
-        return []
-    return [place for place, (origin, _) in enumerate(node.next_functions) if _keeps_its_inputs(origin)]
+    return [place for place, (origin, _) in enumerate(factor_edges(product)) if _keeps_its_inputs(origin)]
 
 
 def drop_factors(product: Tensor, places: list[int]) -> Recipe | None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from hf_parallel.ops.factors import Recipe, cheap_factors, drop_factors
+from hf_parallel.ops.factors import Recipe, cheap_factors, drop_factors, factor_edges
 from hf_parallel.utils.patching import around_forward, packages_behind
 
 _LIBRARIES = {"torch", "transformers", "kernels", "peft", "bitsandbytes", "torchao", "hf_parallel"}
@@ -24,21 +24,37 @@ class _Remade(NamedTuple):
     version: int
     recipe: Recipe
     sources: tuple[Tensor, ...]
-    is_hooked: bool
+    is_exposed: bool  # to code of the user's
 
     def gives(self, inputs: Tensor) -> bool:
         if self.tensor is not inputs or self.version != inputs._version:
             return False
-        if not self.is_hooked:
+        if not self.is_exposed:
             return True
         # A hook that only looks must change nothing that is kept, as it may be gone when a checkpoint runs again.
         with torch.no_grad():
             return torch.allclose(self.recipe.function(*self.sources), inputs, rtol=0, atol=0, equal_nan=True)
 
 
+class _Block:
+    """A script may replace a layer or a `forward` at any time."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._block = block
+        self._forwards: list[Any] = []
+        self._is_stock = False
+
+    def is_stock(self) -> bool:
+        if (forwards := [layer.forward for layer in self._block.modules()]) != self._forwards:
+            classes = {type(layer).__module__.partition(".")[0] for layer in self._block.modules()}
+            self._forwards, self._is_stock = forwards, classes.union(*map(packages_behind, forwards)) <= _LIBRARIES
+        return self._is_stock
+
+
 class _Path(NamedTuple):
     """The layers that a tensor may leave and enter."""
 
+    block: _Block
     makers: Sequence[nn.Module]
     takers: Sequence[nn.Module]
 
@@ -62,17 +78,19 @@ class Recomputation:
         self._checkpoint: object = None  # the one inside which all of those were made
 
     def watch(self, blocks: Iterable[nn.Module]) -> None:
-        for block in filter(_is_stock, blocks):
+        for block in blocks:
+            if not (watched := _Block(block)).is_stock():
+                continue
             around_forward(block, self._run_block)
             layers = list(block.modules())[1:]
             takers = [layer for layer in layers if any(isinstance(part, nn.Linear) for part in layer.modules())]
             for layer in layers:
                 if _is_fp32_norm(layer):
-                    around_forward(layer, partial(self._run_norm, _Path([layer], takers)))
+                    around_forward(layer, partial(self._run_norm, _Path(watched, [layer], takers)))
                 elif _is_gated_mlp(layer):
                     inside = list(layer.modules())[1:]
                     for child in layer.children():
-                        around_forward(child, partial(self._run_in_mlp, _Path(inside, inside)))
+                        around_forward(child, partial(self._run_in_mlp, _Path(watched, inside, inside)))
 
     def recipe_for(self, inputs: Tensor) -> tuple[Recipe | None, tuple[Tensor, ...]]:
         """For a linear layer. Also returns what to keep for the backward pass."""
@@ -118,27 +136,23 @@ class Recomputation:
 
     def _factors_of(self, product: Tensor) -> tuple[Tensor, ...]:
         self._forget_across_checkpoints()
-        node: Any = product.grad_fn
-        edges = node.next_functions if node.name() == "MulBackward0" and product._version == 0 else ()
         by_edge = {(factor.grad_fn, factor.output_nr): factor for factor in self._factors}
-        factors = tuple(by_edge[edge] for edge in edges if edge in by_edge)
+        factors = tuple(by_edge[edge] for edge in factor_edges(product) if edge in by_edge)
         return factors if len(factors) == 2 else ()
 
     def _remember(self, tensor: Tensor, path: _Path, recipe: Recipe, sources: tuple[Tensor, ...]) -> None:
         self._forget_across_checkpoints()
-        if not (is_hooked := path.is_hooked()) and (places := cheap_factors(tensor)):
+        if not (is_stock := path.block.is_stock()):
+            if self._checkpoint is None:
+                return
+            # The user's `forward` may be gone when the checkpoint runs again, so as many tensors must be kept.
+            sources = tuple(source.clone() for source in sources)
+        if not (is_exposed := not is_stock or path.is_hooked()) and (places := cheap_factors(tensor)):
             self.on_cheap_factors(len(places) * tensor.nbytes)
             if self.drops_factors and (shared := drop_factors(tensor, places)):
                 recipe, sources = shared, ()
-        self._latest = *self._latest[-2:], _Remade(tensor, tensor._version, recipe, sources, is_hooked)
+        self._latest = *self._latest[-2:], _Remade(tensor, tensor._version, recipe, sources, is_exposed)
         self._factors = ()
-
-
-def _is_stock(block: nn.Module) -> bool:
-    return all(
-        {type(layer).__module__.partition(".")[0], *packages_behind(layer.forward)} <= _LIBRARIES
-        for layer in block.modules()
-    )
 
 
 def _is_fp32_norm(layer: nn.Module) -> bool:

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hf_parallel.estimator.block_profile import profile
 from hf_parallel.estimator.job import Job
 from hf_parallel.ops.linear import GradAccumulator
+from hf_parallel.utils.patching import temporarily
 from hf_parallel.utils.pytree import tensors_in
 from tests.support import models
 from tests.support.parity import assert_close
@@ -112,8 +113,23 @@ def _with_a_hook_that_is_gone_when_a_checkpoint_runs_again(model):
     loss.backward()
 
 
+def _with_a_forward_that_is_gone_when_a_checkpoint_runs_again(model):
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    forward = (mlp := model.model.layers[1].mlp).forward
+    with temporarily(mlp, "forward", lambda hidden: forward(hidden)):
+        loss = _loss(model)
+    loss.backward()
+
+
 @pytest.mark.parametrize(
-    "run", [_twice, _of_second_order, _offloaded, _with_a_hook_that_is_gone_when_a_checkpoint_runs_again]
+    "run",
+    [
+        _twice,
+        _of_second_order,
+        _offloaded,
+        _with_a_hook_that_is_gone_when_a_checkpoint_runs_again,
+        _with_a_forward_that_is_gone_when_a_checkpoint_runs_again,
+    ],
 )
 def test_other_backward_passes(run):
     _assert_stock_gradients(run)
@@ -181,18 +197,49 @@ def test_a_layer_of_the_user_in_an_mlp(name, wrap):
     _assert_stock_gradients(lambda model: _loss(model).backward(), prepare)
 
 
-def test_a_forward_of_the_user_on_a_stock_mlp():
-    def forward(mlp, hidden):
-        gate = mlp.act_fn(mlp.gate_proj(hidden))
-        gate.data.clamp_(max=0.05)
-        return mlp.down_proj(gate * mlp.up_proj(hidden))
+def _clamping_the_gate(mlp, hidden):
+    gate = mlp.act_fn(mlp.gate_proj(hidden))
+    gate.data.clamp_(max=0.05)
+    return mlp.down_proj(gate * mlp.up_proj(hidden))
 
-    def prepare(model):
+
+def _clamping_the_product(mlp, hidden):
+    product = mlp.act_fn(mlp.gate_proj(hidden)) * mlp.up_proj(hidden)
+    product.data.clamp_(max=0.001)
+    return mlp.down_proj(product)
+
+
+def _clamping_afterwards(mlp, hidden):
+    output = mlp.down_proj(mlp.act_fn(mlp.gate_proj(hidden)) * (up := mlp.up_proj(hidden)))
+    up.data.clamp_(max=0.05)
+    return output.tanh()  # Else a checkpoint would stop running again before the write.
+
+
+@pytest.mark.parametrize("forward", [_clamping_the_gate, _clamping_the_product, _clamping_afterwards])
+@pytest.mark.parametrize("when", ["before the Trainer", "later", "later, with checkpoints"])
+def test_a_forward_of_the_user_on_a_stock_mlp(forward, when):
+    def patch(model):
         for block in model.model.layers:
             block.mlp.forward = partial(forward, block.mlp)
         return model
 
-    _assert_stock_gradients(lambda model: _loss(model).backward(), prepare)
+    def run(model):
+        if when.endswith("checkpoints"):
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        _loss(model).backward()
+        _loss(patch(model)).backward()
+
+    _assert_stock_gradients(run, patch if when.startswith("before") else lambda model: model)
+
+
+def test_a_layer_of_the_user_that_is_added_later():
+    def run(model):
+        for block in model.model.layers:
+            block.mlp.down_proj = _StraightThrough(after=block.mlp.down_proj)
+            block.input_layernorm = _StraightThrough(block.input_layernorm)
+        _loss(model).backward()
+
+    _assert_stock_gradients(run)
 
 
 def test_a_weight_that_changes_before_the_backward_pass_is_still_an_error():
