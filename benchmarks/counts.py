@@ -4,6 +4,7 @@ It exits with 1 if a count misses its target. Only the host's time needs a machi
 """
 
 import argparse
+import os
 import sys
 import tempfile
 import time
@@ -15,6 +16,7 @@ from itertools import product
 from typing import Any
 from unittest import mock
 
+import bare_calls
 import torch
 import torch.distributed as dist
 import transformers
@@ -28,7 +30,14 @@ from hf_parallel.utils.pytree import tensors_in
 
 ROWS, LENGTH, WIDTH, FEATURES = 2, 32, 64, 176
 DEPTHS = 2, 10  # blocks
+NARROW = 16  # a width at which the arithmetic costs almost nothing
 SEQUENCE = "tp={},sequence_parallel=true".format
+BARE_CALLS = {
+    "dp_replicate=2": {},
+    "tp=2": bare_calls.TENSOR,
+    SEQUENCE(2): bare_calls.SEQUENCE,
+    "cp=2": bare_calls.RING_OF_TWO,
+}
 Row = tuple[str, str, float, float]  # what is counted, the layout, the count, and the most that it may be
 
 
@@ -39,8 +48,8 @@ def build(layout: str, blocks: int, steps: int = 2, width: int = WIDTH, data: An
     data = data or [{"input_ids": row, "labels": row} for row in torch.randint(64, (4 * ROWS * steps, LENGTH))]
     options = {"per_device_train_batch_size": ROWS, "max_steps": steps, "save_strategy": "no", **options}
     args = transformers.TrainingArguments(tempfile.gettempdir(), use_cpu=True, disable_tqdm=True, **options)
-    plugin = hf_parallel.ParallelPlugin.from_spec(layout) if layout else None
-    trainer = hf_parallel.Trainer(model=model, args=args, train_dataset=data, parallel_plugin=plugin)
+    plugin = {"parallel_plugin": hf_parallel.ParallelPlugin.from_spec(layout)} if layout else {}
+    trainer = (hf_parallel if layout else transformers).Trainer(model=model, args=args, train_dataset=data, **plugin)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 
@@ -114,10 +123,13 @@ def graphs(layout: str, blocks: int = 4) -> tuple[float, int, int]:
     return counts["run"] / (trainer.state.global_step * blocks), counts["compiled"], counts["products"]
 
 
-def host_seconds(layout: str, as_if_large: bool) -> list[float]:
+def host_seconds(layout: str, variant: str) -> list[float]:
     """The main thread's CPU time in its best step, at each of `DEPTHS`."""
-    if as_if_large:
+    if variant == "large":
         linear.LEAST_BYTES["cpu"] = 0
+    if variant == "bare":  # Each rank trains alone, without DDP.
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+            del os.environ[name]
 
     def best(blocks: int) -> float:
         times = []
@@ -128,7 +140,9 @@ def host_seconds(layout: str, as_if_large: bool) -> list[float]:
             yield
             times.append(time.thread_time() - start)
 
-        trainer = build(layout, blocks, steps=30, width=16)
+        trainer = build("" if variant == "bare" else layout, blocks, steps=30, width=NARROW)
+        if variant == "bare":
+            bare_calls.add_bare_calls(trainer.model.model.layers, BARE_CALLS[layout], ROWS * LENGTH * NARROW)
         trainer.add_callback(AroundSteps(timed, first=3))
         trainer.train()
         return min(times)
@@ -143,7 +157,10 @@ def shapes_on_an_accelerator() -> set[tuple[int, ...]]:
     data = [
         {"input_ids": row, "labels": row.where(torch.arange(512) < torch.randint(8, 513, ()), -100)} for row in rows
     ]
-    trainer, shapes = build("dp_replicate=2", 1, steps=25, width=16, data=data, per_device_train_batch_size=8), set()
+    trainer, shapes = (
+        build("dp_replicate=2", 1, steps=25, width=NARROW, data=data, per_device_train_batch_size=8),
+        set(),
+    )
     forward = trainer.model.model.embed_tokens.forward  # A hook would turn the rebalancing off.
     trainer.model.model.embed_tokens.forward = lambda ids: (shapes.add(tuple(ids.shape)), forward(ids))[1]  # type: ignore[func-returns-value]
     with mock.patch.dict(rebalance.COSTS, cpu=rebalance.COSTS["accelerator"]):
@@ -181,17 +198,14 @@ def _from_all(value: Any) -> list[Any]:
 
 def host_times(rounds: int) -> list[Row]:
     targets = {"dp_replicate=2": 1.3, "tp=2": 1.8, SEQUENCE(2): 2.3, "cp=2": 2.3}
-    found: dict[tuple[str, bool], list[list[float]]] = {
-        key: [] for key in [("", False), *product(targets, (False, True))]
-    }
-    for layout, as_if_large in list(found) * rounds:
-        found[layout, as_if_large] += on_ranks(2 if layout else 1, "counts.host_seconds", layout, as_if_large)[:1]
+    keys = [("", "plain"), *product(targets, ("plain", "large", "bare"))]
+    found: dict[tuple[str, str], list[list[float]]] = {key: [] for key in keys}
+    for layout, variant in keys * rounds:
+        found[layout, variant] += on_ranks(2 if layout else 1, "counts.host_seconds", layout, variant)[:1]
     block = {key: min(deep for _, deep in runs) - min(shallow for shallow, _ in runs) for key, runs in found.items()}
-    over = {key: seconds / block["", False] for key, seconds in block.items()}
-    return [
-        (f"host time over stock (with the products of a large model: {over[x, True]:.2f})", x, over[x, False], most)
-        for x, most in targets.items()
-    ]
+    over = {key: seconds / block["", "plain"] for key, seconds in block.items()}
+    what = "host time over stock (with the products of a large model: {:.2f}; stock with bare collectives: {:.2f})"
+    return [(what.format(over[x, "large"], over[x, "bare"]), x, over[x, "plain"], most) for x, most in targets.items()]
 
 
 def main() -> int:
