@@ -27,6 +27,7 @@ import torch.distributed as dist
 
 from hf_parallel.check.placement import Placement
 from hf_parallel.check.results import Status
+from hf_parallel.distributed.attempts import restart_count
 
 PATIENCE = timedelta(days=1)  # of a process group or a store. It is the supervisor that ends a wait.
 _POLL_SECONDS = 0.2
@@ -48,7 +49,7 @@ class Supervisors:
         if placement.launched_as is not None:
             store, self.rank, self._size = next(dist.rendezvous("env://", timeout=timedelta(minutes=5)))
             store.set_timeout(PATIENCE)
-        self._prefix = f"check/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        self._prefix = f"check/{restart_count()}"
         self._store = dist.PrefixStore(self._prefix, store)
 
     @property

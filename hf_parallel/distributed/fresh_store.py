@@ -4,7 +4,6 @@ The launcher's store outlives the ranks that it restarts. A new rank would read 
 and fail to connect, or wait for ever.
 """
 
-import os
 import time
 import uuid
 from collections.abc import Iterator
@@ -14,10 +13,12 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.rendezvous import _rendezvous_handlers
 
+from hf_parallel.distributed.attempts import max_restarts
+
 
 def install() -> None:
     """Before the default process group is started, by whomever."""
-    if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+    if max_restarts():
         _rendezvous_handlers["env"] = partial(_rendezvous, _rendezvous_handlers["env"])
 
 

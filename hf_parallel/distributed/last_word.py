@@ -20,6 +20,8 @@ from typing import NamedTuple
 
 import psutil
 
+from hf_parallel.distributed.attempts import max_restarts, restart_count
+
 _ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 _SAID, _LEFT = "hf_parallel_said", "hf_parallel_left"  # links to the error file of the first rank that has done so
 _SECONDS_TO_WRITE, _SECONDS_TO_BE_ENDED, _SECONDS_TO_EXIT = 2, 5, 20
@@ -68,7 +70,7 @@ def say(cause: Cause) -> None:
                 left.unlink()
         with suppress(OSError):
             _shared(file, f"{_SAID}.written").touch()
-    if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) < int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+    if restart_count() < max_restarts():
         show(cause)  # The launcher will start again, with no report.
     else:
         _later(_SECONDS_TO_EXIT, show, cause)  # The script's threads may keep it from exiting.

@@ -53,7 +53,7 @@ CASES = [(*layout, action) for layout in LAYOUTS for action in STATES]
 @pytest.mark.parametrize(("layout", "rank", "action"), [CASES[0], *(pytest.param(*c, marks=sweep) for c in CASES[1:])])
 def test_the_rank_that_all_others_wait_for_is_named(pool, tmp_path, layout, rank, action):
     size = ranks_for(layout)
-    end = ending(pool, size, _train, tmp_path, layout, action, rank, 2 * size)
+    end = ending(pool, size, _train, tmp_path, layout, action, rank, 8)
     (absent,) = _absent(end.last)
     assert re.fullmatch(f"rank {rank} on {HOST}: {STATES[action]}", absent), end
     assert end.printed.count("Did not arrive") == end.report.count("Did not arrive") == 1, end

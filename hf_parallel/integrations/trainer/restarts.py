@@ -11,6 +11,7 @@ from typing import Any
 import xxhash
 from transformers.trainer_utils import has_length
 
+from hf_parallel.distributed.attempts import max_restarts
 from hf_parallel.distributed.mesh import Axis
 
 logger = logging.getLogger("hf_parallel")
@@ -26,7 +27,7 @@ def names_of_this_run(trainer: Any, world: Axis) -> list[str]:
     A launcher makes a folder with a random name for its workers' errors, and keeps it when it restarts them.
     """
     errors, name = os.environ.get("TORCHELASTIC_ERROR_FILE"), None
-    if errors and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+    if errors and max_restarts():
         folder = Path(trainer.args.output_dir).resolve()
         if folder in _folders and world.rank == 0:
             logger.warning(
@@ -39,10 +40,6 @@ def names_of_this_run(trainer: Any, world: Axis) -> list[str]:
         _calls[call] += 1
         name = xxhash.xxh3_64_hexdigest(f"{call} {_calls[call]}".encode())
     return sorted({*filter(None, world.all_gather_object(name))})
-
-
-def was_restarted() -> bool:
-    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0
 
 
 def _describe_call(trainer: Any) -> list[object]:

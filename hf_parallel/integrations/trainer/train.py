@@ -10,10 +10,11 @@ from transformers.trainer_utils import SaveStrategy
 from hf_parallel.checkpoint import atomic, manifest, newest
 from hf_parallel.checkpoint.sharded_state import bytes_to_save
 from hf_parallel.checkpoint.shared_disk import why_not_shared
+from hf_parallel.distributed.attempts import restart_count
 from hf_parallel.distributed.mesh import Axis
 from hf_parallel.integrations.overrides import Run, Stock, always_override, override
 from hf_parallel.integrations.trainer import out_of_memory, records
-from hf_parallel.integrations.trainer.restarts import names_of_this_run, was_restarted
+from hf_parallel.integrations.trainer.restarts import names_of_this_run
 from hf_parallel.utils.patching import temporarily
 
 logger = logging.getLogger("hf_parallel")
@@ -127,7 +128,7 @@ def _find_start(folder: Path, asked_for: Any, names: list[str], world: Axis) -> 
     elif not checkpoints:
         raise ValueError(f"No valid checkpoint found in output directory ({folder}). Train without resuming.")
     if not checkpoints:
-        if was_restarted() and world.rank == 0:
+        if restart_count() and world.rank == 0:
             logger.warning("The launcher has restarted this run, and %s has no checkpoint of it to go on from.", folder)
         return Run(names)
     start = newest.whole_checkpoint(checkpoints, world)
