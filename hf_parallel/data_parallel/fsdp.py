@@ -104,7 +104,7 @@ class FullySharded:
             replace_own_forward(block, partial(_of_present_class, block))
             if dtype:
                 around_forward(block, partial(_run_in, dtype))
-        if is_plain_decoder and mesh.pp.size == 1 and blocks and (ends := _untied_ends(structure)):
+        if is_plain_decoder and mesh.pp.size == 1 and blocks and (ends := untied_ends(structure)):
             self._root.ends.extend(shard(_Holder(end)) for end in ends)
             around_forward(ends[0], self._run_embedding)
             around_forward(structure.body(structure.stacks[0]), self._run_body)
@@ -297,7 +297,7 @@ def _left_out(unit: nn.Module, others: set[nn.Parameter]) -> set[nn.Parameter]:
     }
 
 
-def _untied_ends(structure: ModelStructure) -> list[nn.Module]:
+def untied_ends(structure: ModelStructure) -> list[nn.Module]:
     """The embedding and the head, if there are both and their weights are theirs alone."""
     ends = [end for end in (structure.embedding, structure.head) if end is not None]
     uses = Counter(parameter for _, _, parameter in parameter_slots(structure.model))

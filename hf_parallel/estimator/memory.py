@@ -105,9 +105,8 @@ def _state(setting: Setting, holding: Holding) -> _State:
             )
         return state._replace(gradients=setting.widening * share.whole.trained)
     blocks = _GATHERED_BLOCKS * setting.narrowing * share.block.all + unreduced
-    return state._replace(
-        gathered=share.ends.all, in_transit=blocks, ends_in_transit=share.ends.all, temporary=dequantized
-    )
+    gathered = share.ends.all - share.idle_end
+    return state._replace(gathered=gathered, in_transit=blocks, ends_in_transit=share.ends.all, temporary=dequantized)
 
 
 def _load(setting: Setting, number: int, state: _State) -> _Load:

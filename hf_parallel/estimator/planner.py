@@ -33,7 +33,7 @@ from hf_parallel.modeling.mlps import dense_mlps, routed_experts
 from hf_parallel.modeling.structure import ModelStructure
 from hf_parallel.modeling.token_mixers import Scan
 from hf_parallel.parallelize import validate
-from hf_parallel.parallelize.decide import decide
+from hf_parallel.parallelize.decide import decide, reads_only_backwards
 from hf_parallel.parallelize.mlp_tiles import Mlps
 from hf_parallel.pipeline_parallel.assignment import StageAssigner, StageAssignment
 from hf_parallel.pipeline_parallel.partition import Cost
@@ -93,7 +93,7 @@ class Planner:
         self.model, self.cluster, self.job = model, cluster, job
         self._structure = ModelStructure(model)
         self._inner = self._structure.model
-        self._owners = Owners(self._structure, job)
+        self._owners = Owners(self._structure, job, is_plain_decoder=reads_only_backwards(model))
         self._moe_layers = moe_layers(self._structure)
         self._uses_flash = uses_flash(model)
         self._known: dict[tuple[object, ...], Any] = {}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from hf_parallel.data_parallel.fsdp import untied_ends
 from hf_parallel.estimator.block_profile import AFTER, BEFORE, BlockProfile, Part, total
 from hf_parallel.estimator.job import Job
 from hf_parallel.estimator.mixers import Mixing
@@ -70,6 +71,7 @@ class Share:
     shapes: dict[str, torch.Size]
     whole: Bytes
     ends: Bytes  # outside the blocks
+    idle_end: int  # bytes of the smaller of the embedding and the head, if FSDP gathers them at different times
     block: Bytes  # of the largest block
     largest: int  # bytes of the largest trained parameter
     optimizer: int  # bytes of its state, before FSDP or `shard_optimizer`
@@ -94,7 +96,7 @@ def _padded_part(sides: tuple[int, ...], shards: int) -> float:
 class Owners:
     """Which block each parameter lies in, and whether it is trained or quantized."""
 
-    def __init__(self, structure: ModelStructure, job: Job) -> None:
+    def __init__(self, structure: ModelStructure, job: Job, *, is_plain_decoder: bool) -> None:
         model, blocks = structure.model, {p: block for block in structure.blocks for p in block.parameters()}
         self.blocks = {name: blocks.get(parameter) for name, parameter in model.named_parameters()}
         self._in_towers = {block for stack in structure.towers for block in stack}
@@ -103,6 +105,8 @@ class Owners:
         self._embeddings = {name for name, layer in layers.items() if isinstance(layer, nn.Embedding)}
         linears = {name for name, layer in layers.items() if is_product(layer) and self.blocks.get(name) is not None}
         self._quantized = linears - self.trained if job.quantized_bits else set()
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        self._ends = [[names[p] for p in end.parameters()] for end in untied_ends(structure) if is_plain_decoder]
 
     def shares(
         self, profile: BlockProfile, tp_rank: int, pp_size: int, holders: Mapping[str, tuple[int, ...]]
@@ -134,6 +138,7 @@ class Owners:
             shapes,
             whole=Bytes(sum(sizes.values()), sum(trained.values())),
             ends=by_block.pop(None, Bytes()),
+            idle_end=min((sum(sizes.get(name, 0) for name in end) for end in self._ends if pp_size == 1), default=0),
             block=max(by_block.values(), default=Bytes()),
             largest=max(trained.values(), default=0),
             optimizer=sum(self._state_of(name, shapes[name], specs[name].dtype.itemsize) for name in trained),

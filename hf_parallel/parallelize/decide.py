@@ -35,7 +35,7 @@ class Decisions:
     mlps: Mlps | None  # under mlp_tiles
 
 
-def _reads_only_backwards(model: nn.Module) -> bool:
+def reads_only_backwards(model: nn.Module) -> bool:
     inner, adapters = without_adapters(model), getattr(model, "peft_config", {}).values()
     is_plain_lora = all(adapter.peft_type == "LORA" and not adapter.alora_invocation_tokens for adapter in adapters)
     return validate.is_causal_decoder(inner) and is_plain_lora and all(map(is_stock, inner.modules()))
@@ -64,8 +64,8 @@ def decide(model: nn.Module, config: ParallelConfig, world_size: int, step: Step
     )
     assignment = StageAssigner(structure).assign(config, step) if config.pp_size > 1 else None
     flash_calls = validate.flash_calls_of(structure) if config.cp_size > 1 else None
-    reads_only_backwards = _reads_only_backwards(model)
     mlps = Mlps.of(model, structure) if config.mlp_tiles > 1 else None
+    is_causal = reads_only_backwards(model)
     return Decisions(
-        dims, structure, rules, assignment, splits_in_collator, reads_only_backwards, flash_calls, layers, others, mlps
+        dims, structure, rules, assignment, splits_in_collator, is_causal, flash_calls, layers, others, mlps
     )

@@ -176,3 +176,16 @@ def test_checkpointing_and_lora_save_what_they_should():
     assert recomputed.speed.seconds > plain.speed.seconds
     adapters = sum(parameter.nbytes for parameter in MODELS["lora"]().parameters() if parameter.requires_grad)
     assert estimate(MODELS["lora"]()).fullest[:3] == (plain.fullest.weights + adapters, adapters, 2 * adapters)
+
+
+@pytest.mark.parametrize("kind", ["uneven heads", "tied", "encoder"])
+def test_the_ends_count_as_gathered_in_turn_just_where_fsdp_makes_units_of_them(pool, kind):
+    config = ParallelConfig(dp_shard_size=2)
+
+    def smaller_unit():
+        parallel = ParallelModel(MODELS[kind](), config, CPU, timedelta(minutes=1), StepShape())
+        return min((sum(weight.nbytes for weight in end.parameters()) for end in parallel.fsdp._root.ends), default=0)
+
+    (share,) = planner_for(MODELS[kind](), 2).shares(config)
+    assert pool.run(2, smaller_unit) == [share.idle_end] * 2
+    assert bool(share.idle_end) == (kind == "uneven heads")
