@@ -118,7 +118,8 @@ class Recomputation:
     def _run_norm(self, path: _Path, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
         # A norm keeps its input only if that is fp32. Else it keeps a copy.
-        if self._is_large(output) and len(args) == 1 and not kwargs and args[0].dtype == torch.float32:
+        keeps_input = self._is_large(output) and len(args) == 1 and not kwargs and args[0].dtype == torch.float32
+        if keeps_input and packages_behind(forward) <= _LIBRARIES:  # A user's may have state, so it never runs again.
             self._remember(output, path, Recipe(forward), args)
         return output
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hf_parallel.estimator.block_profile import profile
 from hf_parallel.estimator.job import Job
 from hf_parallel.ops.linear import GradAccumulator
-from hf_parallel.utils.patching import temporarily
+from hf_parallel.utils.patching import replace_own_forward, temporarily
 from hf_parallel.utils.pytree import tensors_in
 from tests.support import models
 from tests.support.parity import assert_close
@@ -230,6 +230,16 @@ def test_a_forward_of_the_user_on_a_stock_mlp(forward, when):
         _loss(patch(model)).backward()
 
     _assert_stock_gradients(run, patch if when.startswith("before") else lambda model: model)
+
+
+def test_a_forward_of_the_user_never_runs_again():
+    def run(model):
+        for block in model.model.layers:
+            scales = iter(range(1, 9))
+            replace_own_forward(block.input_layernorm, lambda own, scales=scales: lambda x: own(x) * next(scales))
+        _offloaded(model)
+
+    _assert_stock_gradients(run)
 
 
 def test_a_layer_of_the_user_that_is_added_later():
