@@ -30,15 +30,13 @@ def training_step(trainer: Any, stock: Stock, model: nn.Module, inputs: Any, num
     """
     args, notes, adapter = trainer.args, trainer._parallel_notes, adapter_of(trainer)
     loaded = notes.loaded[notes.place] if notes.place < len(notes.loaded) else inputs
-    if not model.training:  # TRL's trainers go by it when they prepare a batch.
-        model.train()
+    model.train()  # TRL's trainers run the model when they prepare a batch.
     notes.collected.append(marked_like(loaded, trainer._prepare_inputs(inputs)))
     if isinstance(loaded, list) and notes.place < len(notes.loaded):  # Those were prompts.
         notes.loaded[notes.place] = notes.collected[-1]
     at_once = has_own_step(trainer)
     if not (at_once or trainer.accelerator.sync_gradients):
         return torch.zeros((), device=args.device)
-    model.train()
     if callable(train := getattr(trainer.optimizer, "train", None)):
         train()
     if args.torch_empty_cache_steps and trainer.state.global_step % args.torch_empty_cache_steps == 0:

@@ -290,3 +290,21 @@ def _sizes(folder, **given):
 def test_a_config_counts_only_data_ranks(pool, tmp_path):
     assert pool.run(2, _sizes, str(tmp_path), generation_batch_size=8) == [(8, 1)] * 2
     assert pool.run(2, _sizes, str(tmp_path), steps_per_generation=3) == [(24, 3)] * 2
+
+
+def _modes_in_the_first_rollout(folder):
+    with installed():
+        trainer, modes = WITH_LORA["GRPO"].build(folder, "cp=2", max_steps=1), set()
+        roll_out = trainer._generate_and_score_completions
+
+        def noting_modes(prompts):
+            modes.update(module.training for module in trainer.model.modules())
+            return roll_out(prompts)
+
+        trainer._generate_and_score_completions = noting_modes
+        trainer.train()
+    return modes
+
+
+def test_loaded_layers_under_new_adapters_are_in_training_mode_from_the_first_rollout(pool, tmp_path):
+    assert pool.run(2, _modes_in_the_first_rollout, tmp_path) == [{True}] * 2
