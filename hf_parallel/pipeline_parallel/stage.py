@@ -4,7 +4,7 @@ Every block keeps its place in its list, so per-layer masks stay right. An earli
 received, and NaN for those that nothing here should need. The pass ends after the stage's last block.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -75,6 +75,7 @@ class Stages:
         self._copies: list[tuple[nn.Module, str, int]] = []  # of this rank's parameters there, which others hold too
         self._fault: ValueError | None = None
         self._records_hidden_states = False
+        self._may_lack_weights = False  # of layers outside the blocks, which the dry run may not have run
         self._lost = torch.zeros((), dtype=torch.long, device=device)  # 1 + the place at which a NaN of ours was met
         self._placeholders = Placeholders(model, device)
         self._tower_outputs: dict[nn.Module, Any] = {}
@@ -98,6 +99,7 @@ class Stages:
         """`shapes` gives the shape that each parameter's shard would have."""
         holders, seen = self.holders(), self.assignment.flow.users
         unseen = {parameter for name, parameter in self._model.named_parameters() if name not in seen}
+        owners = Counter(parameter for _, _, parameter in parameter_slots(self._model))
         copied, names = {}, {module: name for name, module in self._model.named_modules()}
         blocks = (*(block.module for block in self._blocks), *self.assignment.flow.towers)
         in_blocks, outside = {module for block in blocks for module in block.modules()}, defaultdict(list)
@@ -108,8 +110,9 @@ class Stages:
                 copied[parameter] = owner, name, len(holders[parameter])
             if self._rank not in holders[parameter]:
                 self._placeholders.drop(owner, name, shapes[parameter])
-                if parameter in unseen:
+                if parameter in unseen or owners[parameter] > 1:  # The dry run may have run only its twin.
                     owner.register_forward_pre_hook(partial(self._check_not_needed, names[owner]))
+                    self._may_lack_weights |= owner not in in_blocks
         self._outside_blocks = [(holders[parameter][0], places) for parameter, places in outside.items()]
         self._copies = list(copied.values())
         self._proxies.drop_all_but(self._my_places())
@@ -152,7 +155,8 @@ class Stages:
                     self.abort(NeedsLockstep("The loss does not run all of the model's blocks.", _INSTEAD))
                 if isinstance(result, Tensor) and derives_from(result, self._placeholders.nan):
                     self.abort(_lost_at("the loss, or a layer before it,"))
-                if self._records_hidden_states:  # Those of earlier stages are NaN, and may have been detached.
+                # No graph shows a detached hidden state of an earlier stage, or a weight read without gradients.
+                if self._records_hidden_states or (self._may_lack_weights and not torch.is_grad_enabled()):
                     self._check_for_our_nan(running, len(self._blocks), tensors_in(result))
                 return result
         except _EndOfStage:

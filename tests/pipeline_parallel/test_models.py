@@ -1,5 +1,7 @@
 """Any stack of blocks runs as a pipeline, by its own `forward`; and how it is partitioned into stages."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -14,7 +16,7 @@ from hf_parallel.pipeline_parallel.simulator import step_time
 from tests.support import models
 from tests.support.losses import with_loss
 from tests.support.media import media_case
-from tests.support.parity import Case, assert_parity, largest_share, refusal
+from tests.support.parity import Case, assert_parity, largest_share, plugin_for, refusal
 
 DEEP = {"num_hidden_layers": 4}
 KINDS = {
@@ -250,3 +252,17 @@ def test_the_dry_run_leaves_no_trace():
     assert not calls
     assert [dict(vars(module)) for module in model.modules()] == before
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def _without_adapters(copied, layout, folder):
+    case = Case(config={"tie_word_embeddings": True}, prepare=partial(models.with_lora, modules_to_save=[copied]))
+    trainer = case.trainer(folder, layout and plugin_for(layout))
+    with trainer.model.disable_adapter():
+        return trainer.evaluate()["eval_loss"]
+
+
+@pytest.mark.parametrize("copied", ["embed_tokens", "lm_head", "norm"])
+@pytest.mark.sampled
+def test_with_adapters_off_a_stage_may_need_a_weight_that_lies_on_another(pool, tmp_path, copied):
+    losses = pool.run(2, _without_adapters, copied, "pp=2,pp_schedule=1f1b", tmp_path)
+    assert losses == pytest.approx([_without_adapters(copied, None, tmp_path)] * 2, rel=1e-5)

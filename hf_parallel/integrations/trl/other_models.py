@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -21,11 +22,14 @@ from hf_parallel.integrations.trl import fused_head
 from hf_parallel.modeling.introspection import patchers_of
 from hf_parallel.parallelize.generate import score
 from hf_parallel.parallelize.model import ParallelModel
+from hf_parallel.pipeline_parallel.lockstep import NeedsLockstep
 from hf_parallel.quantization.loading import from_pretrained_quantized
 from hf_parallel.utils.patching import around_forward, temporarily
 from hf_parallel.utils.rng import mix
 from hf_parallel.weights.lazy_tensor import realise
 from hf_parallel.weights.materialize import checksum
+
+_in_lockstep = WeakSet[ParallelModel]()  # whose batches could not pass from stage to stage
 
 
 def load_lazily(layout: ParallelConfig, load: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
@@ -79,8 +83,16 @@ def map_batches(model: nn.Module, function: Callable[[Inputs], Any], batches: Se
     In groups of rows they would be rounded otherwise, and a reference that equals the policy would not seem to.
     """
     parallel = prepared(model)
-    if parallel is None or parallel.stages is None or parallel.rope.needed or parallel.hooks.first_in_a_block():
-        return list(map(function, batches))
+    if parallel and parallel.stages and not (parallel.rope.needed or parallel.hooks.first_in_a_block()):
+        try:
+            if parallel not in _in_lockstep:
+                return _through_stages(parallel, function, batches)
+        except NeedsLockstep:  # With the adapters off, a stage may need a weight that it does not hold.
+            _in_lockstep.add(parallel)
+    return list(map(function, batches))
+
+
+def _through_stages(parallel: ParallelModel, function: Callable[[Inputs], Any], batches: Sequence[Inputs]) -> list[Any]:
     passes, config = Passes(parallel, True, False, math.inf), parallel.structure.model.config.get_text_config()
     microbatches = [MicroBatch(dict(batch), dict(batch), Size()) for batch in batches]
     # Stages that were chosen for a router loss send its logits.

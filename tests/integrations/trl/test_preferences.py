@@ -37,6 +37,19 @@ def test_with(pool, tmp_path, name, kind, layout):
     assert_same(pool, tmp_path, RUNS[name, kind], layout)
 
 
+COPIED = {
+    name: Run("DPO", rows=11, config={"tie_word_embeddings": True}, lora={"modules_to_save": name.split()})
+    for name in ("embed_tokens", "lm_head", "embed_tokens lm_head", "norm")
+}
+
+
+@pytest.mark.parametrize("layout", ["pp=2,pp_schedule=1f1b", "pp=3"])
+@pytest.mark.parametrize("name", COPIED)
+@pytest.mark.sampled
+def test_a_reference_may_need_weights_that_the_policy_has_replaced(pool, tmp_path, name, layout):
+    assert_same(pool, tmp_path, COPIED[name], layout)
+
+
 WITH_EXPERTS = {
     name: Run(name, rows=rows, family="mixtral", config={"router_aux_loss_coef": 0.3}) for name, rows in ROWS.items()
 }
