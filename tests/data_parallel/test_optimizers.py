@@ -268,6 +268,7 @@ def test_an_earlier_checkpoint_with_one_ranks_scales_is_refused(pool, tmp_path):
     torch.save(saved, path)
     manifest = json.loads((folder / "parallel_checkpoint.json").read_text())
     manifest["files"]["parallel_state/optimizer.pt"] = path.stat().st_size
+    del manifest["checksums"]  # as the first release wrote it
     (folder / "parallel_checkpoint.json").write_text(json.dumps(manifest))
     with pytest.raises(RankFailure, match="only one tensor-parallel rank's share"):
         train(pool, ADAM, "tp=2", tmp_path, str(folder))
